@@ -1,0 +1,3 @@
+from tunefleet.cli.main import main
+
+main()

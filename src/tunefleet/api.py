@@ -1,0 +1,47 @@
+"""The functions behind `tunefleet.tune` and `tunefleet.load`."""
+
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunefleet.options import PathLike, read_options
+from tunefleet.report.progress import Progress
+from tunefleet.report.result import Result
+from tunefleet.runtime.model import Model
+from tunefleet.store.folder import reading_model
+from tunefleet.supervision import supervise
+
+
+def tune(
+    model: PathLike,
+    output: PathLike,
+    *,
+    devices: Sequence[str] = ("local",),
+    budget: str | float | None = None,
+    trials: int | None = None,
+    shapes: Mapping[str, str | Sequence[int]] | None = None,
+    threads: int | None = None,
+    target: str | Mapping[str, Any] | None = None,
+    seed: int = 0,
+    no_cache: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Tune an ONNX model into the folder `output`, as `tunefleet tune` does.
+
+    Ctrl-C, SIGTERM and SIGHUP take their usual effect once the best model so far is written.
+    """
+    del no_cache  # no results are shared between folders, so every tune honours it
+    options = read_options(model, output, devices, budget, trials, shapes, threads, target, seed)
+    ending = supervise(options, Progress(quiet=not progress))
+    if ending.signals:
+        signal.raise_signal(ending.signals[0])
+    if ending.result is None:
+        raise KeyboardInterrupt
+    return ending.result
+
+
+def load(folder: PathLike) -> Model:
+    """The tuned model in a folder, ready to `run` in this process."""
+    with reading_model(Path(folder)) as library:
+        return Model(library)

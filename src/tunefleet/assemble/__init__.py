@@ -1,0 +1,1 @@
+"""From the best kernel of each task to a verified model.so."""

@@ -1,0 +1,40 @@
+"""Writes model.h."""
+
+import json
+from typing import Any
+
+from tunefleet.tensors import TensorType, shape_text
+
+_TEMPLATE = """\
+/* Made by tunefleet. Link with model.so ({architecture}, up to {threads} threads). */
+#ifndef TUNEFLEET_MODEL_H
+#define TUNEFLEET_MODEL_H
+
+{edges}
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* Takes one dense, row-major buffer for each input and output, in the order above.
+ * Returns 0, or -1 if memory ran out. Calls from several threads take turns. */
+int tunefleet_run(const void *const *inputs, void *const *outputs);
+
+#ifdef __cplusplus
+}}
+#endif
+#endif
+"""
+
+
+def header_text(description: dict[str, Any]) -> str:
+    lines = []
+    for side in ("input", "output"):
+        entries, prefix = description[f"{side}s"], f"TUNEFLEET_{side.upper()}"
+        lines.append(f"#define {prefix}_COUNT {len(entries)}")
+        for index, entry in enumerate(entries):
+            kind = TensorType(tuple(entry["shape"]), entry["dtype"])
+            name = json.dumps(entry["name"]).replace("*", r"\u002a")  # it must not end the comment
+            lines.append(f"/* {name}: {kind.dtype}, {shape_text(kind.shape)} */")
+            lines.append(f"#define {prefix}_{index}_BYTES {kind.nbytes}")
+        lines.append("")
+    return _TEMPLATE.format(edges="\n".join(lines), **description)

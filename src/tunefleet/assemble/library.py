@@ -1,0 +1,121 @@
+"""Links kernels, their plan and the packed weights into model.so."""
+
+import json
+import tempfile
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tunefleet import toolchain
+from tunefleet.assemble.memory import ALIGNMENT, aligned, plan_arena
+from tunefleet.graph.ir import Graph
+from tunefleet.graph.tasks import Model
+from tunefleet.hardware import Target
+from tunefleet.kernels import InputOperand, Kernel, Packing
+from tunefleet.runtime.binaries import binaries_for
+from tunefleet.runtime.model import FORMAT, MARKER
+from tunefleet.tensors import Array, TensorType
+from tunefleet.wire.plan import Call, Placed, encode_plan
+
+_ARENA, _WEIGHTS = 0, 1  # the regions of runtime/c/model.c
+_EXPORTS = "{ global: tunefleet_run; __tvm_ffi_main; local: *; };"
+
+
+def describe_model(graph: Graph, target: Target) -> dict[str, Any]:
+    def edges(tensors: Mapping[str, str]) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "shape": list(graph.shape(tensor)), "dtype": graph.types[tensor].dtype}
+            for name, tensor in tensors.items()
+        ]
+
+    return {
+        "format": FORMAT,
+        "architecture": target.profile.architecture,
+        "features": list(target.required_features),
+        "threads": target.threads,
+        "inputs": edges(graph.inputs),
+        "outputs": edges(graph.outputs),
+    }
+
+
+def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> bytes:
+    """`kernels` has one for each task's key."""
+    architecture, graph = target.profile.architecture, model.graph
+    with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
+        scratch = Path(name)
+        with (scratch / "weights").open("wb") as weights:
+            planner = _Planner(model, weights)
+            plan = planner.plan(kernels)
+            weights_size = weights.tell()
+        (scratch / "plan").write_bytes(plan)
+        description = json.dumps(describe_model(graph, target)).encode()
+        (scratch / "description").write_bytes(MARKER + description + b"\0")
+        (scratch / "exports").write_text(_EXPORTS)
+
+        facts = (target.threads, len(graph.inputs), len(graph.outputs), len(kernels))
+        text = _data_source([*facts, planner.arena_size, weights_size, len(plan)], kernels)
+        parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
+        parts.update(binaries_for(architecture).model_parts)
+        for file, content in parts.items():
+            (scratch / file).write_bytes(content)
+        data = toolchain.assemble(text, architecture, scratch / "data.o")
+        objects = [data, *(scratch / file for file in parts)]
+        library = scratch / "model.so"
+        return toolchain.link(objects, library, "--version-script=exports").read_bytes()
+
+
+def _data_source(facts: list[int], kernels: Mapping[str, Kernel]) -> str:
+    def symbol(name: str, *lines: str) -> list[str]:
+        return [f".balign {ALIGNMENT}", f".globl {name}", f"{name}:", *lines]
+
+    lines = [
+        ".section .rodata",
+        '.incbin "description"',
+        *symbol("model_facts", *(f".quad {fact}" for fact in facts)),
+        *symbol("model_plan", '.incbin "plan"'),
+        '.section .data.rel.ro, "aw"',
+        *symbol("model_kernels", *(f".quad {kernel.symbol}" for kernel in kernels.values())),
+        '.section .weights, "a"',
+        *symbol("model_weights", '.incbin "weights"'),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+class _Planner:
+    """Writes weights in the order in which the model reads them."""
+
+    def __init__(self, model: Model, weights: BinaryIO) -> None:
+        self._model = model
+        self._weights = weights
+        self._offsets, self.arena_size = plan_arena(model)
+        self._stored: dict[Hashable, Placed] = {}
+
+    def plan(self, kernels: Mapping[str, Kernel]) -> bytes:
+        graph, number = self._model.graph, {key: index for index, key in enumerate(kernels)}
+        tensors = [self._place(name) for name in (*graph.inputs.values(), *graph.outputs.values())]
+        calls = []
+        for step in self._model.steps:
+            if step.task is None:
+                continue
+            first = len(tensors)
+            for operand in kernels[step.task.key].operands:
+                if isinstance(operand, InputOperand):
+                    tensors.append(self._place(step.inputs[operand.position], operand.packing))
+                else:
+                    tensors.append(self._store(operand, operand.array, None))
+            tensors.append(self._place(step.output))
+            calls.append(Call(number[step.task.key], range(first, len(tensors))))
+        return encode_plan(tensors, calls)
+
+    def _place(self, name: str, packing: Packing | None = None) -> Placed:
+        graph = self._model.graph
+        if name in graph.constants:
+            return self._store((name, packing), graph.constants[name], packing)
+        return Placed(_ARENA, self._offsets[name], graph.types[name])
+
+    def _store(self, key: Hashable, array: Array, packing: Packing | None) -> Placed:
+        if key not in self._stored:
+            array = packing.apply(array) if packing else array
+            self._stored[key] = Placed(_WEIGHTS, self._weights.tell(), TensorType.of(array))
+            self._weights.write(array.tobytes().ljust(aligned(array.nbytes), b"\0"))
+        return self._stored[key]

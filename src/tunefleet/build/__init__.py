@@ -1,0 +1,1 @@
+"""From a recipe to machine code, in warm workers that may die."""

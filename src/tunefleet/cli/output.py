@@ -1,0 +1,29 @@
+"""Results go to standard output, and all else to standard error."""
+
+import os
+import sys
+from typing import Annotated, TextIO
+
+import typer
+
+from tunefleet.journal import printable
+
+INTERRUPTED = 130
+
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every log line.")]
+
+
+def say(text: str) -> None:
+    _write(sys.stdout, text)
+
+
+def complain(text: str) -> None:
+    _write(sys.stderr, text)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        print(printable(text), file=stream, flush=True)
+    except OSError:
+        # The terminal has gone, and Python's last flush would change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

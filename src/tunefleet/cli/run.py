@@ -1,0 +1,35 @@
+"""`tunefleet run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tunefleet.cli.output import Verbose, complain, say
+
+
+def run(
+    folder: Annotated[Path, Argument(metavar="DIR", show_default=False)],
+    device: Annotated[str, Option(metavar="URL", help="Where to run it.")] = "local",
+    inputs: Annotated[
+        list[str] | None,
+        Option("--input", metavar="NAME=FILE.npy", help="Repeatable. Default: made-up inputs."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs by name.")
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Run and time a tuned model."""
+    from tunefleet.devices.urls import parse_url
+    from tunefleet.quantities import format_time, parse_assignments
+    from tunefleet.running import run_folder, save_outputs
+    from tunefleet.tensors import shape_text
+
+    files = parse_assignments("--input", inputs or ())
+    finished = run_folder(folder, parse_url(device), files, complain, verbose)
+    if output:
+        save_outputs(output, finished.outputs)
+    for name, array in finished.outputs.items():
+        say(f"{name}: {array.dtype} {shape_text(array.shape)}")
+    say(f"Latency on {finished.device}: {format_time(finished.seconds * 1000)}")

@@ -1,0 +1,70 @@
+"""`tunefleet tune`."""
+
+import time
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from tunefleet.cli.output import INTERRUPTED, Verbose, complain, say
+
+
+def tune(
+    model: Annotated[str, Argument(metavar="MODEL.onnx", show_default=False)],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the results go.")],
+    device: Annotated[
+        list[str] | None,
+        Option(
+            metavar="URL",
+            help="local (the default), tracker://HOST:PORT/KEY or rpc://HOST:PORT. Repeatable.",
+        ),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        Option(
+            metavar="TIME", help="Wall time of the whole command: 90s, 10m (the default), 1h30m."
+        ),
+    ] = None,
+    trials: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="Stop when DIR holds this many trials. Alone, it has no time limit."
+        ),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=1x3x224x224", help="Fix an input's symbolic dimensions. Repeatable."),
+    ] = None,
+    threads: Annotated[
+        int | None, Option(metavar="N", help="Threads for the model. Default: all allowed cores.")
+    ] = None,
+    target: Annotated[
+        str | None,
+        Option(
+            metavar="TVM_JSON", help="Override attributes of the target that the device implies."
+        ),
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Seed of the search.")] = 0,
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Use no results from other folders.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Tune a model for a device. The same command again goes on from where it stopped."""
+    started = time.monotonic()
+    from tunefleet.options import read_options
+    from tunefleet.quantities import parse_assignments
+    from tunefleet.report.progress import Progress
+    from tunefleet.report.summary import summary_lines
+    from tunefleet.supervision import supervise
+
+    del no_cache  # no results are shared between folders, so every tune honours it
+    shapes = parse_assignments("--shape", shape or ())
+    options = read_options(model, output, device, budget, trials, shapes, threads, target, seed)
+    ending = supervise(options, Progress(), verbose, started)
+    if ending.result:
+        say("\n".join(summary_lines(ending.result, options.output)))
+    if ending.signals or not ending.result:
+        complain("Interrupted. The same command goes on from here.")
+        raise Exit(INTERRUPTED)
+    if not ending.result.verified:
+        raise Exit(1)

@@ -1,0 +1,82 @@
+"""Depthwise convolution: a register tile of pixels in a row, for one block of channels."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.constructors import tiling
+from tunefleet.constructors.base import LoopConstructor
+from tunefleet.constructors.tiling import TileRun
+from tunefleet.constructors.window import Window, is_conv
+from tunefleet.graph.tasks import Task
+from tunefleet.hardware import Target
+from tunefleet.kernels import Knobs, Packing
+
+if TYPE_CHECKING:
+    from tunefleet.constructors.writer import KernelWriter
+
+_MOST_UNROLLED_TAPS = 7
+
+
+class DepthwiseConv(LoopConstructor):
+    """Knobs: the tile's `pixels`, and whether to `unroll` the column taps."""
+
+    name = "depthwise"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return is_conv(task) and Window.of(task).is_depthwise
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self._window = Window.of(task)
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        columns = self._window.columns
+        return {
+            "pixels": tiling.useful_widths(columns.results, self.target.registers - 2),
+            "unroll": [1, 0] if 1 < columns.taps <= _MOST_UNROLLED_TAPS else [0],
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        return 1 + 0.02 * abs(knobs["pixels"] - self.target.registers / 2) - 0.03 * knobs["unroll"]
+
+    def packing(self, knobs: Knobs) -> Packing:
+        """[block, row tap, column tap, channel]"""
+        window = self._window
+        taps = (window.rows.taps, window.columns.taps)
+        return Packing(
+            (window.output_blocks * window.lanes, 1, *taps),
+            (window.output_blocks, window.lanes, *taps),
+            (0, 2, 3, 1),
+        )
+
+    def write(self, knobs: Knobs, code: "KernelWriter") -> None:
+        window = self._window
+        rows = (window.batch, window.output_blocks, window.rows.results)
+        for item in code.parallel(window.batch * window.output_blocks * window.rows.results):
+            image, block, row = code.unravel(item, rows)
+            for run in window.columns.tiles(knobs["pixels"]):
+                for tile in code.loop(0, run.tiles):
+                    column = run.start + tile * run.width
+                    sums = [code.sum(window.lanes) for _ in range(run.width)]
+                    self._reduce(code, knobs, sums, run, (image, block, row, column))
+                    for pixel, total in enumerate(sums):
+                        place = [(image, 1), (block, 1), (row, 1), (column + pixel, 1), (0, 1)]
+                        code.finish(total, place)
+
+    def _reduce(
+        self, code: "KernelWriter", knobs: Knobs, sums: list[Any], run: TileRun, at: Any
+    ) -> None:
+        window, (image, block, row, column) = self._window, at
+        rows, columns, lanes = window.rows, window.columns, window.lanes
+        data_shape = (window.batch, window.input_blocks, rows.size, columns.size, lanes)
+        for row_tap in rows.taps_inside(code, row):
+            for first, stop, pixels in columns.tap_runs(run.start, run.width):
+                for tap in range(first, stop) if knobs["unroll"] else code.loop(first, stop):
+                    corner = (rows.source(row, row_tap), columns.source(column, tap))
+                    data = code.offset(data_shape, (image, block, *corner, 0))
+                    at_tap = code.offset(self.packing(knobs).shape, (block, row_tap, tap, 0))
+                    weights = code.load(code.weights, at_tap, lanes)
+                    for pixel in pixels:
+                        values = code.load(code.data, data + pixel * columns.stride * lanes, lanes)
+                        code.add(sums[pixel], values * weights)

@@ -1,0 +1,34 @@
+"""A parallel, vectorised schedule for any task. build/fallback.py applies it."""
+
+from collections.abc import Sequence
+
+from tunefleet.constructors.base import Constructor
+from tunefleet.graph.tasks import Task
+from tunefleet.kernels import Knobs
+
+# Below this many values, waking other cores costs more than they save.
+_SMALLEST_PARALLEL = 8192
+
+
+class Fallback(Constructor):
+    """Knobs: whether to run in `parallel`; the `vectors` in each step; and whether to `nest` all
+    stages under the outer loop of the last, so that a row passes through them while in cache.
+    """
+
+    name = "fallback"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return True
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        return {
+            "parallel": [1, 0] if self.target.threads > 1 else [0],
+            "vectors": [1, 2, 4],
+            "nest": [1, 0],
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        large = max(self.task.flops, self.task.output_type.size) >= _SMALLEST_PARALLEL
+        misfit = 4 * (knobs["parallel"] != large) + (knobs["vectors"] != 2) + (not knobs["nest"])
+        return 1 + 0.02 * misfit

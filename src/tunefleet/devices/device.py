@@ -1,0 +1,99 @@
+"""The runner's client: sends what a program needs, and waits for its report."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from tunefleet.devices import survey
+from tunefleet.devices.transports import Link
+from tunefleet.errors import DeviceError
+from tunefleet.hardware import Profile
+from tunefleet.wire import runner
+from tunefleet.wire.binary import ProtocolError
+from tunefleet.wire.runner import Blob, Ended, Program, Reply, Timing
+
+_POLL_S = 0.5
+_DEADLINE_GRACE_S = 10
+_MOST_KEPT_BYTES = 384 << 20
+_MOST_KEPT_BLOBS = 512
+
+
+class Device:
+    profile: Profile
+    machine: str
+
+    def __init__(self, link: Link) -> None:
+        self.name = link.name
+        self._link = link
+        self._exchange: asyncio.Future[bytes] | None = None
+        self._kept: dict[int, int] = {}  # sizes by id, the least recently used first
+        self._room = 0
+
+    @classmethod
+    async def open(cls, link: Link) -> "Device":
+        device = cls(link)
+        try:
+            reply = await device._ask(runner.survey(survey.FILES))
+            if not isinstance(reply, runner.Survey) or len(reply.files) != len(survey.FILES):
+                raise DeviceError(f"{link.name} did not describe itself")
+        except BaseException:
+            await device.close()
+            raise
+        files = dict(zip(survey.FILES, reply.files, strict=True))
+        device.profile = survey.read_profile(link.architecture, reply.cores, files)
+        device.machine = files[survey.BOOT_ID].strip() or link.name
+        device._room = min(_MOST_KEPT_BYTES, survey.available_bytes(files) // 4)
+        return device
+
+    async def run(self, program: Program, timing: Timing) -> Ended:
+        """If this is cancelled, call `reset` before anything else."""
+        request = b""
+        for command in self._make_present(program.blobs):
+            if len(request) >= runner.PART_BYTES:
+                await self._ask(request)
+                request = b""
+            request += command
+        reply = await self._ask(request + runner.start(program, timing) + runner.wait(_POLL_S))
+        give_up = time.monotonic() + timing.deadline_s + _DEADLINE_GRACE_S
+        while not isinstance(reply, Ended):
+            if time.monotonic() > give_up:
+                raise DeviceError(f"{self.name} cannot end a program that is past its deadline")
+            reply = await self._ask(runner.wait(_POLL_S))
+        return reply
+
+    async def reset(self) -> None:
+        """Ends whatever a cancelled `run` left. Any blob may be half sent, so all are dropped."""
+        if self._exchange:
+            await asyncio.shield(self._exchange)
+        self._kept.clear()
+        await self._ask(runner.reset())
+
+    async def close(self) -> None:
+        with suppress(DeviceError):
+            await self.reset()
+        await self._link.close()
+
+    def _make_present(self, blobs: list[Blob]) -> Iterator[bytes]:
+        wanted = {blob.id: blob for blob in blobs}
+        total = sum(self._kept.values())
+        total += sum(len(blob.data) for blob in wanted.values() if blob.id not in self._kept)
+        for blob_id in [blob_id for blob_id in self._kept if blob_id not in wanted]:
+            if total > self._room or len(self._kept) > _MOST_KEPT_BLOBS:
+                total -= self._kept.pop(blob_id)
+                yield runner.drop(blob_id)
+        for blob_id, blob in wanted.items():
+            if self._kept.pop(blob_id, None) is None:
+                yield from runner.put(blob)
+            self._kept[blob_id] = len(blob.data)
+
+    async def _ask(self, request: bytes) -> Reply:
+        # A cancelled caller must not leave half a message on the link.
+        self._exchange = asyncio.ensure_future(self._link.exchange(request))
+        try:
+            reply = runner.decode_reply(await asyncio.shield(self._exchange))
+        except ProtocolError as error:
+            raise DeviceError(f"{self.name}: {error}") from None
+        if isinstance(reply, runner.Refused):
+            raise DeviceError(f"{self.name}: {reply.reason}")
+        return reply

@@ -1,0 +1,142 @@
+"""`rpc://`: the runner as a library inside a TVM RPC server."""
+
+import asyncio
+import platform
+from contextlib import suppress
+
+from tunefleet.devices.transports.base import MAX_REPLY_BYTES
+from tunefleet.devices.transports.stream import Stream
+from tunefleet.devices.urls import DeviceUrl, format_address
+from tunefleet.errors import DeviceError, InputError
+from tunefleet.hardware import ARCHITECTURES
+from tunefleet.runtime.binaries import binaries_for
+from tunefleet.wire import rpc
+from tunefleet.wire.binary import ProtocolError
+
+_MAX_KEY_BYTES = 4096
+
+
+class RpcTransport:
+    def __init__(self, url: DeviceUrl) -> None:
+        self._url = url
+
+    async def count(self) -> int:
+        return 1
+
+    async def connect(self) -> "RpcLink":
+        try:
+            return await RpcLink.open(self._url.host, self._url.port, self._url.key)
+        except WrongKeyError as error:
+            raise InputError(
+                f"{error}. Give the server's --key as in rpc://HOST:PORT/KEY or, if it is "
+                "registered with a tracker, use tracker://HOST:PORT/KEY"
+            ) from None
+
+
+class WrongKeyError(DeviceError):
+    pass
+
+
+class RpcLink:
+    architecture: str
+    _step: rpc.Handle
+
+    def __init__(self, name: str, stream: Stream) -> None:
+        self.name = name
+        self._stream = stream
+        self._pending: asyncio.Future[bytes] | None = None
+
+    @classmethod
+    async def open(cls, host: str, port: int, key: str) -> "RpcLink":
+        link = cls(format_address(host, port), await Stream.dial("the TVM server", host, port))
+        try:
+            await link._greet(key)
+            await link._load_runner()
+        except BaseException as error:
+            await link.close()
+            if isinstance(error, ProtocolError | rpc.RemoteError):
+                raise DeviceError(f"{link._stream.name} failed: {error}") from None
+            raise
+        return link
+
+    async def exchange(self, request: bytes) -> bytes:
+        try:
+            reply = await self._call(self._step, request)
+        except (ProtocolError, rpc.RemoteError) as error:
+            raise DeviceError(f"{self._stream.name} failed: {error}") from None
+        if not isinstance(reply, bytes):
+            raise DeviceError(f"{self._stream.name} did not pass on the runner's reply")
+        return reply
+
+    async def close(self) -> None:
+        """A stock server never listens again if its client leaves in the middle of a packet."""
+        try:
+            if self._pending:
+                with suppress(DeviceError):
+                    await self._pending
+                    await self._stream.send(rpc.shutdown())
+        finally:
+            self._stream.close()
+
+    async def _greet(self, key: str) -> None:
+        stream = self._stream
+        try:
+            await stream.send(rpc.greeting(f"client:{key}"))
+            code = await stream.receive_number("i")
+        except DeviceError as error:
+            raise DeviceError(
+                f"{error}. It is busy with another client, or is no TVM server"
+            ) from None
+        if code == rpc.WRONG_KEY:
+            raise WrongKeyError(f"{stream.name} expects another key")
+        if code != rpc.MAGIC:
+            raise InputError(
+                f"{self.name} is not a TVM RPC server. Check the URL's port and scheme"
+            )
+        await stream.receive_sized("i", _MAX_KEY_BYTES)
+        with suppress(rpc.OldServerError):
+            rpc.check_initialised(await self._round_trip(rpc.init_server()))
+            if rpc.decode_return(await self._round_trip(rpc.get_global("ffi.SystemLib"))):
+                return
+        raise InputError(f"{stream.name} runs TVM 0.21 or older. Upgrade it to TVM 0.27")
+
+    async def _load_runner(self) -> None:
+        """A server does not tell its architecture, but only the right library loads there."""
+        upload, load, find = [
+            await self._function(f"tvm.rpc.server.{name}")
+            for name in ("upload", "load_module", "ModuleGetFunction")
+        ]
+        refusals = []
+        for architecture in sorted(ARCHITECTURES, key=lambda name: name != platform.machine()):
+            file = f"tunefleet-runner-{architecture}.so"
+            binaries = await asyncio.to_thread(binaries_for, architecture)
+            await self._call(upload, file, binaries.runner)
+            try:
+                module = await self._call(load, file)
+            except rpc.RemoteError as error:
+                refusals.append(f"  {architecture}: {str(error).strip().splitlines()[-1:]}")
+                continue
+            step = await self._call(find, module, "step", False)
+            if not isinstance(step, rpc.Handle):
+                raise ProtocolError("it loaded the runner, but cannot find its function")
+            self.architecture, self._step = architecture, step
+            return
+        problem = f"{self._stream.name} is not Linux with glibc on a supported architecture:"
+        raise InputError("\n".join([problem, *refusals]))
+
+    async def _function(self, name: str) -> rpc.Handle:
+        handle = rpc.decode_return(await self._round_trip(rpc.get_global(name)))
+        if not isinstance(handle, rpc.Handle):
+            raise ProtocolError(f"it lacks the function {name}")
+        return handle
+
+    async def _call(self, function: rpc.Handle, *arguments: rpc.Value) -> rpc.Value:
+        return rpc.decode_return(await self._round_trip(rpc.call(function, *arguments)))
+
+    async def _round_trip(self, packet: bytes) -> bytes:
+        async def whole() -> bytes:
+            await self._stream.send(packet)
+            return await self._stream.receive_sized("Q", MAX_REPLY_BYTES)
+
+        self._pending = asyncio.ensure_future(whole())
+        return await asyncio.shield(self._pending)

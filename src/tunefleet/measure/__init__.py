@@ -1,0 +1,1 @@
+"""Sends programs to devices: whose turn it is, deadlines, verification and blame."""

@@ -1,0 +1,45 @@
+"""Runs a whole model.so on a device."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tunefleet.errors import TunefleetError
+from tunefleet.measure.fleet import Fleet
+from tunefleet.measure.policy import describe_failure
+from tunefleet.tensors import Array, TensorType
+from tunefleet.wire.runner import Blob, Output, Program, Timing, Verdict
+
+_PATIENCE_S = 10
+
+
+class ModelFailure(TunefleetError):
+    """The model crashed, hung or wrote out of bounds."""
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    outputs: dict[str, Array]
+    seconds: float
+    device: str
+
+
+async def run_model(
+    fleet: Fleet, library: bytes, description: Any, inputs: Sequence[Array], timing: Timing
+) -> ModelRun:
+    kinds = {e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]}
+    blobs = [Blob(array.tobytes()) for array in inputs]
+    program = Program(Blob(library), blobs, [Output(kind.nbytes) for kind in kinds.values()])
+    ended, device = await fleet.run(program, timing, _PATIENCE_S)
+    if ended.verdict != Verdict.OK:
+        raise ModelFailure(f"the model failed on {device}: {describe_failure(ended, timing)}")
+    if len(ended.returned) != sum(kind.nbytes for kind in kinds.values()):
+        raise ModelFailure(f"{device} sent back outputs of the wrong size")
+    outputs, offset = {}, 0
+    for name, kind in kinds.items():
+        values = np.frombuffer(ended.returned, kind.dtype, kind.size, offset)
+        outputs[name], offset = values.reshape(kind.shape), offset + kind.nbytes
+    return ModelRun(outputs, statistics.median(ended.seconds), device)

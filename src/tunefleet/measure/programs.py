@@ -1,0 +1,76 @@
+"""Wraps a built kernel, with inputs and the right answer, as a program for the runner."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from threading import Lock
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tunefleet.build.jobs import Built
+from tunefleet.graph.samples import task_inputs
+from tunefleet.graph.tasks import Task
+from tunefleet.kernels import InputOperand, Operand
+from tunefleet.measure.reference import task_answer
+from tunefleet.measure.tolerance import expected_output
+from tunefleet.tensors import Array, TensorType
+from tunefleet.wire.plan import Call, Placed, encode_plan
+from tunefleet.wire.runner import Blob, Output, Program
+
+_MOST_KEPT_BYTES = 384 << 20
+_T = TypeVar("_T")
+
+
+class ProgramMaker:
+    """Keeps the test data of recent tasks. Any thread may call it."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = Lock()
+
+    def make(self, task: Task, built: Built) -> Program:
+        with self._lock:
+            operands = [self._operand(task, operand) for operand in built.kernel.operands]
+            output = self._keep((task.key, "answer"), lambda: self._answer(task))
+        kinds = [*(kind for _, kind in operands), task.output_type]
+        tensors = [Placed(region, 0, kind) for region, kind in enumerate(kinds)]
+        plan = encode_plan(tensors, [Call(0, range(len(tensors)))])
+        inputs = [blob for blob, _ in operands]
+        program = Program(
+            Blob(built.image), inputs, [output], self._threads, plan, [built.kernel.symbol]
+        )
+        for blob in program.blobs:
+            _ = blob.id  # hashed now, not while a kernel is being timed
+        return program
+
+    def _inputs(self, task: Task) -> list[Array]:
+        def make() -> tuple[list[Array], int]:
+            arrays = task_inputs(task)
+            return arrays, sum(array.nbytes for array in arrays)
+
+        return self._keep((task.key, "inputs"), make)
+
+    def _answer(self, task: Task) -> tuple[Output, int]:
+        answer = task_answer(task, self._inputs(task))
+        return expected_output(answer, task.reduction_length), answer.nbytes
+
+    def _operand(self, task: Task, operand: Operand) -> tuple[Blob, TensorType]:
+        if not isinstance(operand, InputOperand):
+            return Blob(operand.data), operand.kind
+
+        def make() -> tuple[tuple[Blob, TensorType], int]:
+            array = self._inputs(task)[operand.position]
+            array = operand.packing.apply(array) if operand.packing else np.asarray(array)
+            return (Blob(array.tobytes()), TensorType.of(array)), array.nbytes
+
+        return self._keep((task.key, operand), make)
+
+    def _keep(self, key: Hashable, make: Callable[[], tuple[_T, int]]) -> _T:
+        if key not in self._kept:
+            self._kept[key] = make()
+        self._kept.move_to_end(key)
+        value: _T = self._kept[key][0]
+        while sum(size for _, size in self._kept.values()) > _MOST_KEPT_BYTES:
+            self._kept.popitem(last=False)
+        return value

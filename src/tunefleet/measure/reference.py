@@ -1,0 +1,55 @@
+"""ONNX Runtime, whose answers are the right ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from tunefleet.errors import InputError
+from tunefleet.graph import reading
+from tunefleet.graph.exporting import task_to_onnx
+from tunefleet.graph.tasks import Task
+from tunefleet.tensors import Array
+
+_OLDEST_RUNNABLE_OPSET = 7
+_FATAL_ONLY = 4
+
+
+class Reference:
+    def __init__(self, model: Path | bytes, threads: int, optimise: bool = True) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = _FATAL_ONLY
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        source = model if isinstance(model, bytes) else str(model)
+        self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+    @classmethod
+    def of_model(cls, path: Path, threads: int, optimise: bool = True) -> "Reference":
+        header = onnx.load(path, format="protobuf", load_external_data=False)
+        if reading.default_opset(header) < _OLDEST_RUNNABLE_OPSET:
+            upgraded = reading.upgrade(reading.read_model(path))
+            return cls(upgraded.SerializeToString(), threads, optimise)
+        del header
+        return cls(path, threads, optimise)
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        return [np.asarray(output) for output in self._session.run(None, dict(inputs))]
+
+
+def model_answers(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
+    try:
+        return Reference.of_model(path, threads=1, optimise=False).run(inputs)
+    except Exception as error:
+        raise InputError(
+            f"ONNX Runtime cannot run {path}, so no result could be verified: {error}\n"
+            "Check --shape, or export the model again"
+        ) from None
+
+
+def task_answer(task: Task, inputs: list[Array]) -> Array:
+    reference = Reference(task_to_onnx(task).SerializeToString(), threads=1, optimise=False)
+    return reference.run(dict(zip(task.inputs, inputs, strict=True)))[0]

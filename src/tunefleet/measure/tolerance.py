@@ -1,0 +1,59 @@
+"""How far a right answer may lie from the reference."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tunefleet.graph.ir import Graph
+from tunefleet.tensors import Array
+from tunefleet.wire.runner import Blob, Output
+
+# Of an output's largest value. Rounding errors grow through a deep model.
+_MODEL_TOLERANCE = 2e-4
+_HALF_MODEL_TOLERANCE = 1e-2
+# A class or a mask that is computed from floats can flip at a near tie.
+_FLIPPED_SHARE = 1e-3
+
+
+def _scale(expected: Array) -> float:
+    return float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+
+
+def expected_output(expected: Array, reduction_length: int) -> Output:
+    """The rounding error of a sum grows as the root of its length, in whichever order it adds."""
+    blob = Blob(expected.tobytes())
+    if expected.dtype.kind != "f":
+        return Output(expected.nbytes, blob)
+    root = math.sqrt(reduction_length)
+    computed_in = np.promote_types(expected.dtype, np.float32)
+    error = float(np.finfo(computed_in).eps) * (32 + 8 * root)
+    relative = error + 2 * float(np.finfo(expected.dtype).eps)
+    absolute = error * max(_scale(expected), 1 / root) + float(np.finfo(expected.dtype).tiny)
+    return Output(expected.nbytes, blob, expected.itemsize * 8, relative, absolute)
+
+
+def model_disagreement(
+    graph: Graph, actual: Mapping[str, Array], expected: Mapping[str, Array]
+) -> str | None:
+    """What differs between two sets of a model's outputs, if anything does."""
+    dtypes = {kind.dtype for kind in graph.types.values()}
+    for name, wanted in expected.items():
+        got = actual[name]
+        if got.shape != wanted.shape:
+            return f"the output {name!r} has the shape {got.shape}, not {wanted.shape}"
+        if wanted.dtype.kind == "f":
+            tolerance = _HALF_MODEL_TOLERANCE if "float16" in dtypes else _MODEL_TOLERANCE
+            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+            floor = tolerance * _scale(wanted) + 1e-7
+            differs, allowed = ~np.isclose(got, wanted, tolerance, floor, equal_nan=True), 0.0
+        else:
+            from_floats = any(dtype.startswith("float") for dtype in dtypes)
+            differs, allowed = got != wanted, _FLIPPED_SHARE * wanted.size * from_floats
+        if differs.sum() > allowed:
+            first = int(np.argmax(differs))
+            return (
+                f"{differs.sum()} of {wanted.size} values of the output {name!r} differ; "
+                f"the first is {got.flat[first]:.7g}, not {wanted.flat[first]:.7g}"
+            )
+    return None

@@ -1,0 +1,1 @@
+"""What people see: progress, the result and its summary."""

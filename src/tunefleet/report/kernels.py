@@ -1,0 +1,21 @@
+"""A task's state, as progress and the result show it."""
+
+from tunefleet.kernels import Recipe, Untuned, recipe_label
+from tunefleet.report.result import KernelResult, milliseconds
+from tunefleet.search.task_search import TaskSearch
+
+
+def kernel_result(search: TaskSearch, recipe: Recipe, reason: str | None = None) -> KernelResult:
+    seconds = search.seconds(recipe)
+    if recipe == Untuned() and search.best is None:
+        reason = reason or "no schedule passed its own check (see tune.log)"
+    return KernelResult(
+        name=search.task.name,
+        calls=search.calls,
+        trials=search.trial_count,
+        time_ms=milliseconds(seconds),
+        untuned_time_ms=milliseconds(search.seconds(Untuned())),
+        gflops=round(search.task.flops / seconds / 1e9, 2) if seconds else None,
+        schedule=recipe_label(recipe),
+        fallback_reason=reason,
+    )

@@ -1,0 +1,48 @@
+"""result.json. docs/output.md describes the format."""
+
+import msgspec
+
+FORMAT = 1
+
+
+class KernelResult(msgspec.Struct, frozen=True):
+    name: str
+    calls: int
+    trials: int
+    time_ms: float | None
+    untuned_time_ms: float | None
+    gflops: float | None
+    schedule: str
+    fallback_reason: str | None = None
+
+
+class DeviceResult(msgspec.Struct, frozen=True):
+    name: str
+    cpu: str
+    architecture: str
+    programs_run: int
+
+
+class Result(msgspec.Struct, frozen=True):
+    """What a tune came to. Times that could not be measured are None."""
+
+    format: int
+    verified: bool
+    latency_ms: float | None
+    untuned_latency_ms: float | None
+    onnxruntime_latency_ms: float | None
+    wall_s: float
+    threads: int
+    trials: dict[str, int]
+    device_losses: int
+    unverified_reason: str | None
+    kernels: list[KernelResult]
+    devices: list[DeviceResult]
+    seconds_by_phase: dict[str, float]
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+def milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else float(f"{seconds * 1e3:.5g}")

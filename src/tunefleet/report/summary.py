@@ -1,0 +1,33 @@
+"""The lines that close a tune."""
+
+from pathlib import Path
+
+from tunefleet.quantities import format_duration, format_time
+from tunefleet.report.result import Result
+
+
+def summary_lines(result: Result, folder: Path) -> list[str]:
+    tuned = result.latency_ms
+    rows = [("Untuned", result.untuned_latency_ms), ("Tuned", tuned)]
+    if result.onnxruntime_latency_ms:
+        rows.append(("ONNX Runtime", result.onnxruntime_latency_ms))
+    lines = []
+    for label, time in rows:
+        ratio = (
+            f"  {time / tuned:.2f}x the tuned time" if time and tuned and label != "Tuned" else ""
+        )
+        lines.append(f"{label:<13}{format_time(time) if time else 'not measured':>12}{ratio}")
+
+    outcomes = ", ".join(f"{count} {name}" for name, count in result.trials.items() if count)
+    lines.append(
+        f"Trials in this folder: {outcomes or 'none'}. "
+        f"This run took {format_duration(result.wall_s)}."
+    )
+    lines += [
+        f"{kernel.name} fell back to {kernel.schedule}: {kernel.fallback_reason}."
+        for kernel in result.kernels
+        if kernel.fallback_reason
+    ]
+    if result.verified:
+        return [*lines, f"Wrote {folder / 'model.so'}, verified against ONNX Runtime."]
+    return [*lines, f"Wrote {folder / 'model.so'}, NOT verified: {result.unverified_reason}"]

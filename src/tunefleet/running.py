@@ -1,0 +1,111 @@
+"""Runs and times a tuned model, here or on a device."""
+
+import asyncio
+import json
+import time
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunefleet.devices.urls import DeviceUrl
+from tunefleet.errors import InputError
+from tunefleet.files import replace_file
+from tunefleet.journal import Journal
+from tunefleet.measure import policy
+from tunefleet.measure.fleet import Fleet
+from tunefleet.measure.latency import time_in_turns
+from tunefleet.measure.models import ModelRun, run_model
+from tunefleet.runtime.model import Model, check_processor, conform, describe
+from tunefleet.store.folder import RESULT, reading_model
+from tunefleet.tensors import Array
+
+_DEVICE_PATIENCE_S = 60
+_UNKNOWN_LATENCY_S = 10.0
+_TIMED_S = 0.5
+
+
+def run_folder(
+    folder: Path,
+    url: DeviceUrl,
+    files: Mapping[str, str],
+    show: Callable[[str], None],
+    verbose: bool,
+) -> ModelRun:
+    journal = Journal(show, time.monotonic(), verbose)
+    with reading_model(folder) as library:
+        description = describe(library)
+        inputs = _gather_inputs(description, files, journal)
+        arrays = conform(description, inputs)
+        model = Model(library) if url.scheme == "local" else None
+    tuned: Any = {}
+    with suppress(OSError, ValueError):  # model.so runs without its report
+        tuned = json.loads((folder / RESULT).read_bytes())
+    if tuned.get("verified") is False:
+        journal.note(f"This model is not verified: {tuned.get('unverified_reason')}")
+    if model:
+        names = (entry["name"] for entry in description["outputs"])
+        conformed = dict(
+            zip((entry["name"] for entry in description["inputs"]), arrays, strict=True)
+        )
+        (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, _TIMED_S)
+        return ModelRun(dict(zip(names, model.run(conformed), strict=True)), seconds, str(url))
+
+    async def run_there() -> ModelRun:
+        fleet = Fleet([url], journal)
+        try:
+            await fleet.connect(_DEVICE_PATIENCE_S)
+            with reading_model(folder):
+                check_processor(
+                    description, fleet.profile.architecture, set(fleet.profile.features)
+                )
+            await fleet.start(None, every_device=False)
+            expected_s = (tuned.get("latency_ms") or 0) / 1000 or _UNKNOWN_LATENCY_S
+            timing = policy.model_timing(expected_s, timed=True)
+            return await run_model(fleet, library.read_bytes(), description, arrays, timing)
+        finally:
+            await fleet.close()
+
+    return asyncio.run(run_there())
+
+
+def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """`numpy.savez` would take an output named `file` for its own argument."""
+    content = BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+    try:
+        replace_file(path, content.getvalue())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _gather_inputs(
+    description: Any, files: Mapping[str, str], journal: Journal
+) -> dict[str, Array]:
+    entries = description["inputs"]
+    if files:
+        only = entries[0]["name"] if len(entries) == 1 else ""
+        return {name or only: _read_array(Path(file).expanduser()) for name, file in files.items()}
+    journal.note("No --input given: using random floats, and ones for integers")
+    random = np.random.default_rng(0)
+    return {
+        entry["name"]: (random.random if "float" in entry["dtype"] else np.ones)(entry["shape"])
+        for entry in entries
+    }
+
+
+def _read_array(path: Path) -> Array:
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"cannot read the input {path}: {error.strerror}") from None
+    except (ValueError, MemoryError) as error:
+        raise InputError(f"{path} is not a .npy array ({error}). Save it with numpy.save") from None

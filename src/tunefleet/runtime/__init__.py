@@ -1,0 +1,1 @@
+"""What runs on a device: the C runner, the core of model.so, and its Python wrapper."""

@@ -1,0 +1,130 @@
+#include "child.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "system.h"
+
+enum { KEPT_STDERR_BYTES = 4096, ALARM_GRACE_S = 5 };
+
+static struct {
+    Report *report;
+    size_t returned_size;
+    pid_t pid;
+    int stderr_pipe, wait_status;
+    bool timed_out;
+    uint64_t started_ns, deadline_ns;
+    size_t stderr_size;
+    char stderr_tail[2 * KEPT_STDERR_BYTES];
+} child;
+
+static _Noreturn void be_child(const Job *job, pid_t runner, int output) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != runner) _exit(1);
+    /* The runner may be a guest in Python or TVM, whose handlers would swallow a crash. */
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    for (int number = 1; number < 32; number++) signal(number, SIG_DFL);
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    /* The runner enforces the deadline only while the host keeps asking. */
+    alarm((unsigned)(job->deadline_ns / 1000000000u) + ALARM_GRACE_S);
+    dup2(output, STDOUT_FILENO);
+    dup2(output, STDERR_FILENO);
+    child.report->verdict = job_run(job, child.report);
+    _exit(0);
+}
+
+const char *child_start(const Job *job) {
+    child_discard();
+    int ends[2];
+    Report *report =
+        mmap(NULL, sizeof(Report) + job->returned_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (report == MAP_FAILED) return "the device is out of memory";
+    if (pipe(ends)) {
+        munmap(report, sizeof(Report) + job->returned_size);
+        return "the device is out of file descriptors";
+    }
+    report->verdict = JOB_CRASHED;
+    child.report = report;
+    child.returned_size = job->returned_size;
+    child.stderr_pipe = ends[0];
+    child.started_ns = now_ns();
+    child.deadline_ns = job->deadline_ns;
+    pid_t runner = getpid();
+    child.pid = fork();
+    if (child.pid == 0) be_child(job, runner, ends[1]);
+    close(ends[1]);
+    if (child.pid > 0) return NULL;
+    child_discard();
+    return "the device cannot start a process";
+}
+
+bool child_exists(void) { return child.report != NULL; }
+
+static void reap(void) {
+    if (child.pid <= 0) return;
+    kill(child.pid, SIGKILL);
+    while (waitpid(child.pid, &child.wait_status, 0) < 0 && errno == EINTR) continue;
+    child.pid = 0;
+}
+
+/* False at the end of the stream, which is how the child's exit shows. */
+static bool collect_stderr(void) {
+    if (child.stderr_size > KEPT_STDERR_BYTES) {
+        memmove(child.stderr_tail, child.stderr_tail + child.stderr_size - KEPT_STDERR_BYTES, KEPT_STDERR_BYTES);
+        child.stderr_size = KEPT_STDERR_BYTES;
+    }
+    ssize_t size = read(child.stderr_pipe, child.stderr_tail + child.stderr_size, KEPT_STDERR_BYTES);
+    if (size > 0) child.stderr_size += (size_t)size;
+    return size > 0 || (size < 0 && errno == EINTR);
+}
+
+bool child_wait(uint64_t patience_ns) {
+    uint64_t asked_ns = now_ns();
+    while (child.pid) {
+        uint64_t now = now_ns(), age = now - child.started_ns, waited = now - asked_ns;
+        uint64_t to_deadline = age < child.deadline_ns ? child.deadline_ns - age : 0;
+        uint64_t to_answer = waited < patience_ns ? patience_ns - waited : 0;
+        uint64_t timeout_ns = to_deadline < to_answer ? to_deadline : to_answer;
+        struct pollfd output = {child.stderr_pipe, POLLIN, 0};
+        bool readable = poll(&output, 1, (int)((timeout_ns + 999999) / 1000000)) > 0;
+        if (readable && !collect_stderr()) {
+            reap();
+        } else if (!to_deadline) {
+            child.timed_out = true;
+            reap();
+        } else if (!to_answer) {
+            return false;
+        }
+    }
+    return true;
+}
+
+void child_describe(Writer *reply) {
+    const Report *report = child.report;
+    int signal_number = WIFSIGNALED(child.wait_status) ? WTERMSIG(child.wait_status) : 0;
+    bool timed_out = child.timed_out || signal_number == SIGALRM;
+    Verdict verdict = timed_out ? JOB_TIMED_OUT : child.wait_status || report->verdict > JOB_CRASHED ? JOB_CRASHED : report->verdict;
+    uint32_t samples = verdict == JOB_OK && report->sample_count <= MAX_SAMPLES ? report->sample_count : 0;
+    write_u32(reply, verdict);
+    write_u32(reply, timed_out ? 0 : (uint32_t)signal_number);
+    write_span(reply, report->seconds, samples * sizeof(double));
+    write_span(reply, child.stderr_tail, child.stderr_size);
+    write_span(reply, report->returned, verdict == JOB_OK ? child.returned_size : 0);
+}
+
+void child_discard(void) {
+    if (!child.report) return;
+    reap();
+    close(child.stderr_pipe);
+    munmap(child.report, sizeof(Report) + child.returned_size);
+    memset(&child, 0, sizeof child);
+}

@@ -1,0 +1,64 @@
+#include "imports.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "pool.h"
+#include "workspace.h"
+
+typedef struct {
+    const char *name;
+    void (*address)(void);
+} Import;
+
+#define AS(name, function) {name, (void (*)(void))function}
+#define C(function) AS(#function, function)
+#define MATH(function) C(function), C(function##f)
+
+static void print_error(const char *kind, const char *message) { dprintf(STDERR_FILENO, "%s: %s\n", kind, message); }
+
+static void print_error_parts(const char *kind, const char **parts, int32_t count) {
+    for (int32_t index = 0; index < count; index++)
+        if (parts[index]) print_error(kind, parts[index]);
+}
+
+static const Import IMPORTS[] = {
+    MATH(acos), MATH(acosh), MATH(asin), MATH(asinh), MATH(atan), MATH(atan2), MATH(atanh), MATH(ceil), MATH(cos),
+    MATH(cosh), MATH(erf), MATH(exp), MATH(exp10), MATH(exp2), MATH(floor), MATH(fma), MATH(fmax), MATH(fmin),
+    MATH(fmod), MATH(hypot), MATH(ldexp), MATH(log), MATH(log10), MATH(log1p), MATH(log2), MATH(nearbyint),
+    MATH(pow), MATH(rint), MATH(round), MATH(sin), MATH(sincos), MATH(sinh), MATH(sqrt), MATH(tan), MATH(tanh),
+    MATH(trunc), C(memcmp), C(memcpy), C(memmove), C(memset),
+    AS("TVMFFIErrorSetRaisedFromCStr", print_error), AS("TVMFFIErrorSetRaisedFromCStrParts", print_error_parts),
+    /* model.so brings its own pool and plan, which need these. */
+    C(calloc), C(clock_gettime), C(free), C(getpid), C(madvise), C(mmap), C(munmap), C(pthread_attr_destroy),
+    C(pthread_attr_init), C(pthread_attr_setstacksize), C(pthread_create), C(pthread_join), C(pthread_mutex_lock),
+    C(pthread_mutex_trylock), C(pthread_mutex_unlock), C(pthread_sigmask), C(realloc), C(sched_getaffinity),
+    C(sched_yield), C(sigfillset), C(syscall),
+};
+
+static const Import BACKEND[] = {
+    AS("__TVMBackendParallelLaunch", pool_launch),
+    AS("__TVMBackendAllocWorkspace", workspace_take),
+    AS("__TVMBackendFreeWorkspace", workspace_return),
+};
+
+uintptr_t import_address(const char *name) {
+    for (size_t index = 0; index < sizeof IMPORTS / sizeof *IMPORTS; index++)
+        if (!strcmp(IMPORTS[index].name, name)) return (uintptr_t)IMPORTS[index].address;
+    return 0;
+}
+
+void imports_attach_backend(const Image *image) {
+    for (size_t index = 0; index < sizeof BACKEND / sizeof *BACKEND; index++) {
+        void (**pointer)(void) = image_symbol(image, BACKEND[index].name);
+        if (pointer) *pointer = BACKEND[index].address;
+    }
+}

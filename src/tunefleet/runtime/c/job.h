@@ -1,0 +1,42 @@
+/* One program to run, check and time. wire/runner.py writes the encoding. */
+#pragma once
+#include "check.h"
+#include "plan.h"
+
+enum { MAX_OPERANDS = 1024, MAX_KERNELS = 16, MAX_SAMPLES = 1024 };
+
+typedef struct {
+    uint64_t size;
+    const Region *expected; /* NULL: the host wants the output itself */
+    Tolerance tolerance;
+} Output;
+
+typedef struct {
+    uint64_t deadline_ns;
+    uint64_t window_ns;      /* how long to time; zero for one run */
+    uint64_t long_window_ns; /* the same, for a program that may beat its rival */
+    uint64_t rival_ns;       /* the time to beat, or zero */
+    uint32_t threads;
+    const Region *image;
+    Reader plan; /* over the inputs and then the outputs; empty if the image is a model.so */
+    uint32_t kernel_count, input_count, output_count;
+    const char *kernel_names[MAX_KERNELS];
+    Region inputs[MAX_OPERANDS];
+    Output outputs[MAX_OPERANDS];
+    uint64_t returned_size;
+} Job;
+
+typedef enum { JOB_OK, JOB_WRONG, JOB_CRASHED, JOB_TIMED_OUT } Verdict;
+
+/* Shared between the runner and the child that runs the job. */
+typedef struct {
+    Verdict verdict;
+    uint32_t sample_count;
+    double seconds[MAX_SAMPLES];
+    uint8_t returned[];
+} Report;
+
+/* Returns an error or NULL. The job points into `encoded`. */
+const char *job_read(Job *job, Reader encoded);
+/* Only for a disposable process: it trusts the program and frees nothing. */
+Verdict job_run(const Job *job, Report *report);

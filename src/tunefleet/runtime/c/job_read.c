@@ -1,0 +1,47 @@
+#include "blobs.h"
+#include "job.h"
+
+static const uint64_t MAX_OUTPUT_BYTES = (uint64_t)1 << 36;
+
+static const char *read_output(Output *output, Reader *encoded) {
+    output->size = read_u64(encoded);
+    uint64_t expected = read_u64(encoded);
+    uint32_t bits = output->tolerance.float_bits = read_u32(encoded);
+    output->tolerance.relative = read_f64(encoded);
+    output->tolerance.absolute = read_f64(encoded);
+    output->expected = expected ? blob_find(expected) : NULL;
+    if (output->size > MAX_OUTPUT_BYTES) return "an output is too large";
+    if (bits != 0 && bits != 16 && bits != 32 && bits != 64) return "an output has an unknown type";
+    if (expected && (!output->expected || output->expected->size != output->size))
+        return "an expected output is missing or has the wrong size";
+    return NULL;
+}
+
+const char *job_read(Job *job, Reader encoded) {
+    job->deadline_ns = read_u64(&encoded);
+    job->window_ns = read_u64(&encoded);
+    job->long_window_ns = read_u64(&encoded);
+    job->rival_ns = read_u64(&encoded);
+    job->threads = read_u32(&encoded);
+    if (!(job->image = blob_find(read_u64(&encoded)))) return "the job's program is missing";
+    job->plan = read_span(&encoded);
+
+    if ((job->kernel_count = read_u32(&encoded)) > MAX_KERNELS) return "the job has too many kernels";
+    for (uint32_t index = 0; index < job->kernel_count; index++) job->kernel_names[index] = read_text(&encoded);
+
+    if ((job->input_count = read_u32(&encoded)) > MAX_OPERANDS) return "the job has too many inputs";
+    for (uint32_t index = 0; index < job->input_count; index++) {
+        const Region *input = blob_find(read_u64(&encoded));
+        if (!input) return "an input is missing";
+        job->inputs[index] = *input;
+    }
+
+    if ((job->output_count = read_u32(&encoded)) > MAX_OPERANDS) return "the job has too many outputs";
+    job->returned_size = 0;
+    for (uint32_t index = 0; index < job->output_count; index++) {
+        const char *error = read_output(&job->outputs[index], &encoded);
+        if (error) return error;
+        if (!job->outputs[index].expected) job->returned_size += job->outputs[index].size;
+    }
+    return encoded.failed || encoded.left ? "the job is malformed" : NULL;
+}

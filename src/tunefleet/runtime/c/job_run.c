@@ -1,0 +1,136 @@
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "imports.h"
+#include "job.h"
+#include "pool.h"
+#include "system.h"
+
+enum {
+    MARGIN_BYTES = 1024, /* around each output, to catch stray writes */
+    MIN_SAMPLE_NS = 50000,
+    MIN_SAMPLES = 3,
+    HOPELESS = 10, /* times the rival's, in a first run that cold caches slow down */
+    /* Two fills, so that no expected value can pass for an element that was never written. */
+    FIRST_FILL = 0xFF,
+    SECOND_FILL = 0x5A,
+};
+static const double CLEAR_LOSS = 1.5, CLOSE_CALL = 1.08;
+
+typedef struct {
+    Plan plan;
+    int (*model)(const void *const *inputs, void *const *outputs);
+    const void *inputs[MAX_OPERANDS];
+    void *outputs[MAX_OPERANDS];
+} Program;
+
+static bool fail(const char *reason) {
+    dprintf(STDERR_FILENO, "%s\n", reason);
+    return false;
+}
+
+static bool load(Program *program, const Job *job) {
+    static Region regions[2 * MAX_OPERANDS];
+    Image image;
+    if (!image_load(&image, job->image->data, job->image->size)) return false;
+    for (uint32_t index = 0; index < job->input_count; index++) {
+        regions[index] = job->inputs[index];
+        program->inputs[index] = regions[index].data;
+        mprotect(regions[index].data, regions[index].size, PROT_READ);
+    }
+    for (uint32_t index = 0; index < job->output_count; index++) {
+        uint8_t *pages = pages_allocate(job->outputs[index].size + 2 * MARGIN_BYTES);
+        if (!pages) return fail("the device is out of memory");
+        program->outputs[index] = pages + MARGIN_BYTES;
+        regions[job->input_count + index] = (Region){pages + MARGIN_BYTES, job->outputs[index].size};
+    }
+    if (job->plan.left == 0) {
+        *(void **)&program->model = image_symbol(&image, "tunefleet_run");
+        return program->model || fail("the program is not a model");
+    }
+    Kernel kernels[MAX_KERNELS];
+    for (uint32_t index = 0; index < job->kernel_count; index++)
+        if (!(*(void **)&kernels[index] = image_symbol(&image, job->kernel_names[index])))
+            return fail("the program lacks one of its kernels");
+    imports_attach_backend(&image);
+    pool_start((int)job->threads);
+    return plan_read(&program->plan, job->plan, regions, job->input_count + job->output_count, kernels,
+                     job->kernel_count) ||
+           fail("the plan is malformed");
+}
+
+static bool run(const Program *program, uint64_t repeats, uint64_t *elapsed_ns) {
+    uint64_t started = now_ns();
+    for (uint64_t repeat = 0; repeat < repeats; repeat++)
+        if (program->model ? program->model(program->inputs, program->outputs) : plan_run(&program->plan))
+            return fail("the program returned an error");
+    *elapsed_ns = now_ns() - started + 1;
+    return true;
+}
+
+static Verdict run_and_check(const Program *program, const Job *job, uint8_t fill, uint64_t *elapsed_ns) {
+    for (uint32_t index = 0; index < job->output_count; index++)
+        memset((uint8_t *)program->outputs[index] - MARGIN_BYTES, fill, job->outputs[index].size + 2 * MARGIN_BYTES);
+    if (!run(program, 1, elapsed_ns)) return JOB_CRASHED;
+    for (uint32_t index = 0; index < job->output_count; index++) {
+        const Output *output = &job->outputs[index];
+        const uint8_t *data = program->outputs[index];
+        for (int distance = 0; distance < MARGIN_BYTES; distance++) {
+            if (data[-1 - distance] == fill && data[output->size + (size_t)distance] == fill) continue;
+            fail("the program wrote outside its output");
+            return JOB_WRONG;
+        }
+        if (output->expected && !output_matches(data, output->expected->data, output->size, output->tolerance))
+            return JOB_WRONG;
+    }
+    return JOB_OK;
+}
+
+static bool timed_enough(const Job *job, uint32_t samples, double fastest_ns, uint64_t spent_ns) {
+    double rival = (double)job->rival_ns;
+    if (samples == MAX_SAMPLES) return true;
+    if (rival && fastest_ns > CLEAR_LOSS * rival && spent_ns * 4 >= job->window_ns) return true;
+    if (samples < MIN_SAMPLES && spent_ns < job->long_window_ns) return false;
+    return spent_ns >= (!rival || fastest_ns < CLOSE_CALL * rival ? job->long_window_ns : job->window_ns);
+}
+
+static bool take_samples(const Program *program, const Job *job, Report *report) {
+    uint64_t started = now_ns(), repeats = 1, elapsed_ns;
+    double fastest_ns = 1e30;
+    report->sample_count = 0;
+    for (;;) {
+        if (!run(program, repeats, &elapsed_ns)) return false;
+        if (elapsed_ns < MIN_SAMPLE_NS && repeats < MIN_SAMPLE_NS) {
+            repeats *= 2;
+            continue;
+        }
+        double each_ns = (double)elapsed_ns / (double)repeats;
+        report->seconds[report->sample_count++] = each_ns * 1e-9;
+        if (each_ns < fastest_ns) fastest_ns = each_ns;
+        if (timed_enough(job, report->sample_count, fastest_ns, now_ns() - started)) return true;
+    }
+}
+
+Verdict job_run(const Job *job, Report *report) {
+    static Program program;
+    if (!load(&program, job)) return JOB_CRASHED;
+    uint64_t elapsed_ns;
+    Verdict verdict = run_and_check(&program, job, FIRST_FILL, &elapsed_ns);
+    if (verdict != JOB_OK) return verdict;
+    report->seconds[report->sample_count++] = (double)elapsed_ns * 1e-9;
+
+    bool hopeless = job->rival_ns && elapsed_ns > job->window_ns && elapsed_ns > HOPELESS * job->rival_ns;
+    if (job->window_ns && !hopeless) {
+        if (!take_samples(&program, job, report)) return JOB_CRASHED;
+        verdict = run_and_check(&program, job, SECOND_FILL, &elapsed_ns);
+    }
+    uint8_t *returned = report->returned;
+    for (uint32_t index = 0; index < job->output_count; index++) {
+        if (job->outputs[index].expected) continue;
+        memcpy(returned, program.outputs[index], job->outputs[index].size);
+        returned += job->outputs[index].size;
+    }
+    return verdict;
+}

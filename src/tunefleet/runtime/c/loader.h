@@ -1,0 +1,17 @@
+/* Loads a shared object from memory. Unlike dlopen, this needs no file, no folder that allows
+ * execution and no dynamic C library. It runs no constructors and never unloads. */
+#pragma once
+#include <elf.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    char *base;
+    const Elf64_Sym *symbols;
+    const char *names;
+    uint32_t symbol_count;
+} Image;
+
+/* Says why on stderr when it fails. */
+bool image_load(Image *image, const void *file, size_t size);
+void *image_symbol(const Image *image, const char *name);

@@ -1,0 +1,8 @@
+/* The threads behind every parallel loop. One caller at a time. */
+#pragma once
+#include "abi.h"
+
+/* The caller counts as one of `threads`. If some cannot start, the others do their share. */
+void pool_start(int threads);
+void pool_stop(void);
+int pool_launch(ParallelBody body, void *closure, int requested_tasks);

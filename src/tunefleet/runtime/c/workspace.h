@@ -1,0 +1,7 @@
+/* Scratch memory for kernels. Blocks are kept, so only a program's first runs allocate. */
+#pragma once
+#include <stdint.h>
+
+void *workspace_take(int device_type, int device_id, uint64_t size, int type_code, int type_bits);
+int workspace_return(int device_type, int device_id, void *data);
+void workspace_release(void);

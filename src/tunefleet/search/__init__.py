@@ -1,0 +1,1 @@
+"""Proposes candidates, and shares the budget among tasks."""

@@ -1,0 +1,34 @@
+"""Decides which task gets the next trial."""
+
+from collections.abc import Iterable
+
+from tunefleet.search.task_search import TaskSearch
+
+# After this many trials without a gain, a task is half as attractive.
+_PATIENCE = 4
+
+
+def next_task(searches: Iterable[TaskSearch]) -> TaskSearch | None:
+    """Every task is scheduled before any gets more; then trials go where the latency is."""
+    searches = list(searches)
+    unscheduled = [s for s in searches if not s.best and (s.pending or not s.is_exhausted)]
+    if unscheduled:
+        idle = [search for search in unscheduled if not search.pending]
+        return max(idle, key=lambda search: search.calls * search.task.flops, default=None)
+    return max((s for s in searches if not s.is_exhausted), key=_promise, default=None)
+
+
+def _promise(search: TaskSearch) -> float:
+    fruitless = search.trials_since_gain + search.pending
+    return search.calls * (search.best_seconds or 0) / (1 + fruitless / _PATIENCE)
+
+
+def model_seconds(searches: Iterable[TaskSearch], untuned: bool = False) -> float | None:
+    """The sum over all calls, once every task has a time."""
+    total = 0.0
+    for search in searches:
+        trial = search.untuned if untuned else search.best
+        if trial is None or trial.seconds is None:
+            return None
+        total += search.calls * trial.seconds
+    return total

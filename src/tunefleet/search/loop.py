@@ -1,0 +1,78 @@
+"""Keeps builders and devices busy with trials until a limit is reached."""
+
+import asyncio
+import math
+from collections.abc import Callable, Collection
+
+from tunefleet.kernels import Recipe, Untuned
+from tunefleet.search.allocation import next_task
+from tunefleet.search.task_search import Sample, TaskSearch
+from tunefleet.search.trials import TrialRunner
+
+_TRIALS_PER_BUILDER = 3
+_TRIALS_PER_DEVICE = 2
+_CHECK_S = 0.1
+# Untuned kernels are timed only to be reported, so they get a bounded share of the time.
+_UNTUNED_SHARE = 0.25
+
+
+class SearchLoop:
+    def __init__(
+        self,
+        searches: Collection[TaskSearch],
+        trials: TrialRunner,
+        trial_limit: int | None,
+        seconds_left: Callable[[], float],
+    ) -> None:
+        self._searches = searches
+        self._trials = trials
+        self._seconds_left = seconds_left
+        done = sum(trials.store.outcome_counts().values())
+        self._trials_left = math.inf if trial_limit is None else trial_limit - done
+        self._untuned_seconds_left = _UNTUNED_SHARE * seconds_left()
+        self._running: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        try:
+            while self._seconds_left() > 0:
+                self._start_trials()
+                if not self._running:
+                    return
+                done, self._running = await asyncio.wait(
+                    self._running, timeout=_CHECK_S, return_when=asyncio.FIRST_COMPLETED
+                )
+                for trial in done:
+                    trial.result()
+        finally:
+            for trial in self._running:
+                trial.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _start_trials(self) -> None:
+        executor, fleet = self._trials.executor, self._trials.fleet
+        room = _TRIALS_PER_BUILDER * executor.slots + _TRIALS_PER_DEVICE * fleet.size
+        while len(self._running) < room and (chosen := self._choose()):
+            search, proposal = chosen
+            if not isinstance(proposal, Sample):
+                search.claim(proposal)
+            search.pending += 1
+            self._trials_left -= proposal != Untuned()
+            self._running.add(asyncio.create_task(self._attempt(search, proposal)))
+
+    def _choose(self) -> tuple[TaskSearch, Recipe | Sample] | None:
+        search = next_task(self._searches) if self._trials_left > 0 else None
+        first_round = search is not None and search.best is None
+        if not first_round and self._untuned_seconds_left > 0:
+            for other in self._searches:
+                if other.claim(Untuned()):
+                    return other, Untuned()
+        return (search, search.propose()) if search else None
+
+    async def _attempt(self, search: TaskSearch, proposal: Recipe | Sample) -> None:
+        try:
+            if not await self._trials.attempt(search, proposal):
+                self._trials_left += 1
+        finally:
+            search.pending -= 1
+        if proposal == Untuned() and search.untuned:
+            self._untuned_seconds_left -= search.untuned.seconds or 0

@@ -1,0 +1,1 @@
+"""The output folder, and the database of trials in it."""

@@ -1,0 +1,79 @@
+"""Runs a tune to its end on a thread of its own, and turns signals into an orderly stop."""
+
+import asyncio
+import os
+import signal
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+from tunefleet.build.workers import LocalExecutor
+from tunefleet.errors import TunefleetError
+from tunefleet.options import Options
+from tunefleet.report.progress import Progress
+from tunefleet.report.result import Result
+from tunefleet.store.folder import OutputFolder
+
+_SIGNAL_CHECK_S = 0.1
+_MOST_BUILDERS = 32
+
+
+@dataclass
+class Ending:
+    result: Result | None = None  # None if a signal came before there was anything to write
+    signals: list[int] = field(default_factory=list)
+
+
+def supervise(
+    options: Options, progress: Progress, verbose: bool = False, started: float | None = None
+) -> Ending:
+    """The thread lets this work where an event loop is running already, as in a notebook."""
+    ending, started = Ending(), started or time.monotonic()
+    builders = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
+    try:
+        with (
+            _catching_signals(ending.signals.append),
+            OutputFolder(options.output) as output,
+            closing(LocalExecutor(builders)) as executor,
+            ThreadPoolExecutor(1, "tunefleet") as thread,
+        ):
+            # Imported only now, so that the builders load TVM meanwhile.
+            from tunefleet.tuning import Tuning
+
+            async def watch() -> None:
+                tuning = Tuning(options, progress, verbose, started)
+                running, stopping = asyncio.create_task(tuning.run(executor, output)), False
+                while not (await asyncio.wait([running], timeout=_SIGNAL_CHECK_S))[0]:
+                    # A closing terminal may hang up twice, so only Ctrl-C can insist.
+                    insisted = ending.signals.count(signal.SIGINT) > 1
+                    if insisted or (ending.signals and not tuning.has_begun):
+                        running.cancel()
+                        await asyncio.wait([running])
+                    elif ending.signals and not stopping:
+                        stopping = True
+                        tuning.stop_searching()
+                ending.result = None if running.cancelled() else running.result()
+
+            thread.submit(asyncio.run, watch()).result()
+    except (OSError, sqlite3.Error) as error:
+        raise TunefleetError(f"cannot go on with {options.output}: {error}") from error
+    return ending
+
+
+@contextmanager
+def _catching_signals(record: Callable[[int], None]) -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    earlier = {number: signal.signal(number, lambda got, _: record(got)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

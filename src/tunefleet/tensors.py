@@ -1,0 +1,40 @@
+"""The static type of a tensor."""
+
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class TensorType(msgspec.Struct, frozen=True):
+    shape: Shape
+    dtype: str
+
+    @classmethod
+    def of(cls, array: Array) -> "TensorType":
+        return cls(array.shape, array.dtype.name)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+
+def shape_text(shape: tuple[object, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def ceil_div(count: int, part: int) -> int:
+    return -(-count // part)

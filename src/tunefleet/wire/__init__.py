@@ -1,0 +1,1 @@
+"""Codecs for TVM's protocols and ours. Nothing here does I/O."""

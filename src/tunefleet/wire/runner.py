@@ -1,0 +1,164 @@
+"""The runner's messages (runtime/c/runner.c).
+
+A request is any number of commands, so that a trial needs one round trip. Only the last may be one
+that answers: `survey` or `wait`.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+
+from tunefleet.wire.binary import Cursor, ProtocolError, pack, span
+
+PART_BYTES = 1 << 20
+
+
+class _Command(IntEnum):
+    SURVEY = 1
+    PUT = 2
+    DROP = 3
+    START = 4
+    WAIT = 5
+    RESET = 6
+
+
+class Verdict(IntEnum):
+    OK = 0
+    WRONG = 1
+    CRASHED = 2
+    TIMED_OUT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Blob:
+    """Bytes that a device keeps between jobs, under a name that follows from them."""
+
+    data: bytes = field(repr=False)
+
+    @cached_property
+    def id(self) -> int:
+        return int.from_bytes(hashlib.sha256(self.data).digest()[:8], "little") | 1
+
+
+@dataclass(frozen=True)
+class Output:
+    """Without an expected value, the output is sent back instead."""
+
+    size: int
+    expected: Blob | None = None
+    float_bits: int = 0
+    relative: float = 0.0
+    absolute: float = 0.0
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A window of zero runs the program once. One that may beat its rival gets the long window."""
+
+    deadline_s: float
+    window_s: float = 0.0
+    long_window_s: float = 0.0
+    rival_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Program:
+    """Kernels under a plan over the inputs and then the outputs; or, with no plan, a model.so."""
+
+    image: Blob
+    inputs: Sequence[Blob]
+    outputs: Sequence[Output]
+    threads: int = 1
+    plan: bytes = b""
+    symbols: Sequence[str] = ()
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [self.image, *self.inputs, *(out.expected for out in self.outputs if out.expected)]
+
+
+@dataclass(frozen=True)
+class Survey:
+    cores: int
+    files: list[str]  # the start of each; empty where it could not be read
+
+
+@dataclass(frozen=True)
+class Ended:
+    verdict: Verdict
+    signal: int
+    seconds: list[float]
+    stderr: str
+    returned: bytes
+
+
+@dataclass(frozen=True)
+class Refused:
+    reason: str
+
+
+# None: done, or for `wait`, still running.
+Reply = Survey | Ended | Refused | None
+
+
+def _text(text: str) -> bytes:
+    return span(text.encode() + b"\0")
+
+
+def survey(paths: Sequence[str]) -> bytes:
+    return pack("II", _Command.SURVEY, len(paths)) + b"".join(map(_text, paths))
+
+
+def put(blob: Blob) -> Iterator[bytes]:
+    for offset in range(0, len(blob.data) or 1, PART_BYTES):
+        header = pack("IQQQ", _Command.PUT, blob.id, len(blob.data), offset)
+        yield header + span(blob.data[offset : offset + PART_BYTES])
+
+
+def drop(blob_id: int) -> bytes:
+    return pack("IQ", _Command.DROP, blob_id)
+
+
+def start(program: Program, timing: Timing) -> bytes:
+    times = (timing.deadline_s, timing.window_s, timing.long_window_s, timing.rival_s)
+    parts = [
+        pack("4QIQ", *(round(time * 1e9) for time in times), program.threads, program.image.id),
+        span(program.plan),
+        pack("I", len(program.symbols)),
+        *map(_text, program.symbols),
+        pack(f"I{len(program.inputs)}Q", len(program.inputs), *(b.id for b in program.inputs)),
+        pack("I", len(program.outputs)),
+    ]
+    for out in program.outputs:
+        expected = out.expected.id if out.expected else 0
+        parts.append(pack("QQIdd", out.size, expected, out.float_bits, out.relative, out.absolute))
+    return pack("I", _Command.START) + span(b"".join(parts))
+
+
+def wait(patience_s: float) -> bytes:
+    return pack("II", _Command.WAIT, round(patience_s * 1000))
+
+
+def reset() -> bytes:
+    return pack("I", _Command.RESET)
+
+
+def decode_reply(message: bytes) -> Reply:
+    cursor = Cursor(message)
+    match cursor.number("I"):
+        case 0 | 3:
+            return None
+        case 1:
+            return Refused(cursor.text())
+        case 2:
+            return Survey(cursor.number("I"), [cursor.text() for _ in range(cursor.number("I"))])
+        case 4:
+            verdict, signal, samples = cursor.number("I"), cursor.number("I"), cursor.span()
+            if verdict > max(Verdict) or len(samples) % 8 or not (verdict or samples):
+                raise ProtocolError("the runner's report is malformed")
+            seconds = [value for (value,) in struct.iter_unpack("<d", samples)]
+            return Ended(Verdict(verdict), signal, seconds, cursor.text(), cursor.span())
+    raise ProtocolError("the runner's reply is of an unknown kind")
