@@ -28,6 +28,7 @@ class Profile(msgspec.Struct, frozen=True):
     cores: int
     l1_bytes: int
     l2_bytes: int
+    last_cache_bytes: int
 
     @property
     def summary(self) -> str:
@@ -41,10 +42,16 @@ class Target(msgspec.Struct, frozen=True):
     registers: int
     required_features: tuple[str, ...]
     llvm: dict[str, Any]
+    # Whether the model pushes its own weights out of the caches, so that kernels meet them cold.
+    cold_weights: bool = False
 
     @property
     def key(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:24]
+
+    def for_weights(self, size: int) -> "Target":
+        """Activations and other programs take their part of the last cache too."""
+        return msgspec.structs.replace(self, cold_weights=size > self.profile.last_cache_bytes // 2)
 
 
 def derive_target(

@@ -39,10 +39,11 @@ async def prepare(options: Options, executor: Executor, fleet: Fleet, journal: J
     with journal.phase("connect"):
         await fleet.connect(max(options.budget_s or DEFAULT_BUDGET_S, _LEAST_PATIENCE_S))
     target = derive_target(fleet.profile, options.threads, options.target)
-    programs = ProgramMaker(target.threads)
 
     with journal.phase("import"):
         model = await asyncio.to_thread(extract_tasks, graph, target.lanes)
+        target = target.for_weights(model.anchor_weight_bytes)
+        programs = ProgramMaker(target)
         task = canary.make_task()
         try:
             built = await executor.run(Build(task, target, canary.RECIPE), BUILD_DEADLINE_S)

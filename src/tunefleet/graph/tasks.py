@@ -117,6 +117,12 @@ class Model:
     tasks: dict[str, Task]
     calls: dict[str, int]  # how often each task runs, which is its weight in the search
 
+    @property
+    def anchor_weight_bytes(self) -> int:
+        """The weights that every run reads whole, unlike a table of embeddings."""
+        names = {step.inputs[1] for step in self.steps if step.task and step.task.anchor and step.inputs[1:]}
+        return sum(self.graph.constants[name].nbytes for name in names & self.graph.constants.keys())
+
 
 def extract_tasks(source: Graph, lanes: int) -> Model:
     graph = block_channels(source, lanes)

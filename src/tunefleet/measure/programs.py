@@ -1,7 +1,7 @@
 """Wraps a built kernel, with inputs and the right answer, as a program for the runner."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from threading import Lock
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 from tunefleet.build.jobs import Built
 from tunefleet.graph.samples import task_inputs
 from tunefleet.graph.tasks import Task
+from tunefleet.hardware import Target
 from tunefleet.kernels import InputOperand, Operand
 from tunefleet.measure.reference import task_answer
 from tunefleet.measure.tolerance import expected_output
@@ -24,8 +25,8 @@ _T = TypeVar("_T")
 class ProgramMaker:
     """Keeps the test data of recent tasks. Any thread may call it."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = Lock()
 
@@ -37,12 +38,20 @@ class ProgramMaker:
         tensors = [Placed(region, 0, kind) for region, kind in enumerate(kinds)]
         plan = encode_plan(tensors, [Call(0, range(len(tensors)))])
         inputs = [blob for blob, _ in operands]
-        program = Program(
-            Blob(built.image), inputs, [output], self._threads, plan, [built.kernel.symbol]
-        )
+        cold = self._cold_input(task, built.kernel.operands, inputs)
+        threads, symbols = self._target.threads, [built.kernel.symbol]
+        program = Program(Blob(built.image), inputs, [output], threads, plan, symbols, cold)
         for blob in program.blobs:
             _ = blob.id  # hashed now, not while a kernel is being timed
         return program
+
+    def _cold_input(self, task: Task, operands: Sequence[Operand], blobs: list[Blob]) -> Blob | None:
+        weights = task.anchor.inputs[1] if task.anchor and self._target.cold_weights else ""
+        for operand, blob in zip(operands, blobs, strict=True):
+            is_input = isinstance(operand, InputOperand) and task.inputs[operand.position] == weights
+            if is_input and weights in task.weights:
+                return blob
+        return None
 
     def _inputs(self, task: Task) -> list[Array]:
         def make() -> tuple[list[Array], int]:

@@ -74,6 +74,7 @@ class Program:
     threads: int = 1
     plan: bytes = b""
     symbols: Sequence[str] = ()
+    cold: Blob | None = None  # an input to put out of the caches before each timed run
 
     @property
     def blobs(self) -> list[Blob]:
@@ -130,7 +131,7 @@ def start(program: Program, timing: Timing) -> bytes:
         pack("I", len(program.symbols)),
         *map(_text, program.symbols),
         pack(f"I{len(program.inputs)}Q", len(program.inputs), *(b.id for b in program.inputs)),
-        pack("I", len(program.outputs)),
+        pack("QI", program.cold.id if program.cold else 0, len(program.outputs)),
     ]
     for out in program.outputs:
         expected = out.expected.id if out.expected else 0

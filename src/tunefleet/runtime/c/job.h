@@ -22,6 +22,7 @@ typedef struct {
     uint32_t kernel_count, input_count, output_count;
     const char *kernel_names[MAX_KERNELS];
     Region inputs[MAX_OPERANDS];
+    const Region *cold; /* an input to put out of the caches before each timed run, or NULL */
     Output outputs[MAX_OPERANDS];
     uint64_t returned_size;
 } Job;

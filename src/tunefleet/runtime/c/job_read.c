@@ -36,6 +36,9 @@ const char *job_read(Job *job, Reader encoded) {
         job->inputs[index] = *input;
     }
 
+    uint64_t cold = read_u64(&encoded);
+    job->cold = cold ? blob_find(cold) : NULL;
+
     if ((job->output_count = read_u32(&encoded)) > MAX_OPERANDS) return "the job has too many outputs";
     job->returned_size = 0;
     for (uint32_t index = 0; index < job->output_count; index++) {

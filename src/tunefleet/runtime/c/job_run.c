@@ -12,6 +12,7 @@ enum {
     MARGIN_BYTES = 1024, /* around each output, to catch stray writes */
     MIN_SAMPLE_NS = 50000,
     MIN_SAMPLES = 3,
+    CACHE_LINE_BYTES = 64,
     HOPELESS = 10, /* times the rival's, in a first run that cold caches slow down */
     /* Two fills, so that no expected value can pass for an element that was never written. */
     FIRST_FILL = 0xFF,
@@ -96,13 +97,30 @@ static bool timed_enough(const Job *job, uint32_t samples, double fastest_ns, ui
     return spent_ns >= (!rival || fastest_ns < CLOSE_CALL * rival ? job->long_window_ns : job->window_ns);
 }
 
+/* All threads take part, which also keeps them awake, as the kernel before would in a model. */
+static int evict_share(int task, ParallelEnv *env, void *region) {
+    const Region *cold = region;
+    size_t lines = cold->size / CACHE_LINE_BYTES, tasks = (size_t)env->task_count;
+    for (size_t line = lines * (size_t)task / tasks; line < lines * (size_t)(task + 1) / tasks; line++) {
+        const char *address = (const char *)cold->data + line * CACHE_LINE_BYTES;
+#if defined(__x86_64__)
+        __asm__ volatile("clflush (%0)" : : "r"(address) : "memory");
+#else
+        __asm__ volatile("dc civac, %0" : : "r"(address) : "memory");
+#endif
+    }
+    __sync_synchronize();
+    return 0;
+}
+
 static bool take_samples(const Program *program, const Job *job, Report *report) {
     uint64_t started = now_ns(), repeats = 1, elapsed_ns;
     double fastest_ns = 1e30;
     report->sample_count = 0;
     for (;;) {
+        if (job->cold) pool_launch(evict_share, (void *)job->cold, 0);
         if (!run(program, repeats, &elapsed_ns)) return false;
-        if (elapsed_ns < MIN_SAMPLE_NS && repeats < MIN_SAMPLE_NS) {
+        if (!job->cold && elapsed_ns < MIN_SAMPLE_NS && repeats < MIN_SAMPLE_NS) {
             repeats *= 2;
             continue;
         }
