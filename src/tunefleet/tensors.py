@@ -19,6 +19,9 @@ class TensorType(msgspec.Struct, frozen=True):
     def of(cls, array: Array) -> "TensorType":
         return cls(array.shape, array.dtype.name)
 
+    def __str__(self) -> str:
+        return f"{self.dtype} {shape_text(self.shape)}"
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

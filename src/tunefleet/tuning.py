@@ -68,10 +68,10 @@ class Tuning:
 
             output.create()
             self.has_begun = True
-            journal.write_to(stack.enter_context(output.open_log()))
-            stack.callback(journal.write_to, None)
             database = output.path / folder.DATABASE
             self._store = store = stack.enter_context(closing(Store(database, _context(target))))
+            journal.write_to(stack.enter_context(output.open_log()))
+            stack.callback(journal.write_to, None)
             self._searches = searches = {
                 key: TaskSearch(task, model.calls[key], target, options.seed, store.trials(key))
                 for key, task in model.tasks.items()

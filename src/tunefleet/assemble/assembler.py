@@ -16,6 +16,7 @@ from tunefleet.measure.models import ModelFailure, ModelRun, run_model
 from tunefleet.measure.tolerance import model_disagreement
 from tunefleet.search.task_search import TaskSearch
 from tunefleet.search.trials import TrialRunner
+from tunefleet.store.database import Outcome
 from tunefleet.tensors import Array
 
 
@@ -61,6 +62,7 @@ class Assembler:
             untuned = await self._for_each_task(untuned=True)
             key = await find_culprit(choices, untuned, self._is_right)
             if key is None or not self._trials.fleet.online:
+                assembly.problem += self._wrong_untuned()
                 return assembly
             search, blamed = self._searches[key], choices[key].recipe
             self._trials.condemn(search, blamed, f"in the whole model, {assembly.problem}")
@@ -71,6 +73,14 @@ class Assembler:
                 f"{search.task.name}: {fallbacks[key]}; "
                 f"falling back to {recipe_label(choices[key].recipe)}"
             )
+
+    def _wrong_untuned(self) -> str:
+        names = [
+            search.task.name
+            for search in self._searches.values()
+            if search.untuned and search.untuned.outcome == Outcome.WRONG
+        ]
+        return f". TVM gets these wrong even untuned: {', '.join(names)}" if names else ""
 
     async def _for_each_task(self, untuned: bool) -> dict[str, Choice]:
         chosen = await asyncio.gather(*(self._choose(s, untuned) for s in self._searches.values()))

@@ -30,11 +30,12 @@ def header_text(description: dict[str, Any]) -> str:
     lines = []
     for side in ("input", "output"):
         entries, prefix = description[f"{side}s"], f"TUNEFLEET_{side.upper()}"
-        lines.append(f"#define {prefix}_COUNT {len(entries)}")
-        for index, entry in enumerate(entries):
-            kind = TensorType(tuple(entry["shape"]), entry["dtype"])
+        kinds = [TensorType(tuple(entry["shape"]), entry["dtype"]) for entry in entries]
+        for index, (entry, kind) in enumerate(zip(entries, kinds, strict=True)):
             name = json.dumps(entry["name"]).replace("*", r"\u002a")  # it must not end the comment
-            lines.append(f"/* {name}: {kind.dtype}, {shape_text(kind.shape)} */")
-            lines.append(f"#define {prefix}_{index}_BYTES {kind.nbytes}")
-        lines.append("")
+            lines.append(
+                f"/* {side}s[{index}] is {name}: {kind.dtype}, {shape_text(kind.shape)} */"
+            )
+        sizes = ", ".join(str(kind.nbytes) for kind in kinds)
+        lines += [f"#define {prefix}_COUNT {len(kinds)}", f"#define {prefix}_BYTES {{{sizes}}}", ""]
     return _TEMPLATE.format(edges="\n".join(lines), **description)

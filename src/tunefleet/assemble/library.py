@@ -18,7 +18,7 @@ from tunefleet.tensors import Array, TensorType
 from tunefleet.wire.plan import Call, Placed, encode_plan
 
 _ARENA, _WEIGHTS = 0, 1  # the regions of runtime/c/model.c
-_EXPORTS = "{ global: tunefleet_run; __tvm_ffi_main; local: *; };"
+_EXPORTS = "{ global: tunefleet_run; __tvm_ffi_main; PyInit_model; local: *; };"
 
 
 def describe_model(graph: Graph, target: Target) -> dict[str, Any]:

@@ -39,16 +39,20 @@ def _define_through_relax(task: Task) -> Definition:
         warnings.simplefilter("ignore")
         module = from_onnx(task_to_onnx(task))
     passes = relax.transform
-    module = tvm.transform.Sequential(
-        [
+    with tvm.target.Target("llvm"):
+        for step in (
             passes.DecomposeOpsForInference(),
             passes.CanonicalizeBindings(),
+            relax.backend.DispatchSortScan(),
             passes.LegalizeOps(),
             passes.FoldConstant(),
             passes.DeadCodeElimination(),
-        ]
-    )(module)
+        ):
+            module = step(module)
     main = module["main"]
+    result_type = TensorType(tuple(map(int, main.ret_ty.shape)), str(main.ret_ty.dtype.dtype))
+    if result_type != task.output_type:  # kernels check nothing, and would overrun their output
+        raise NotImplementedError(f"TVM makes it {result_type}, and ONNX {task.output_type}")
     lifter = _ConstantLifter()
     body = lifter.visit_expr(main.body)
     parameters = [*main.params, *lifter.variables]

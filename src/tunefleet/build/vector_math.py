@@ -5,6 +5,7 @@ Each is within 4e-7 of the true value, relatively. exp gives zero for results be
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -22,6 +23,8 @@ _TANH = (
     (1.0, 0.13374475, 0.00348781, 2.0481171e-05, 1.3177505e-08),
     (1.0, 0.46707788, 0.025847385, 0.00032729187, 7.7040386e-07),
 )
+# TVM vectorises calls of these, and then cannot lower them.
+_SCALAR_IN_TVM = ("atan", "cosh", "sinh")
 _EXP_RANGE = (-86.5, 89.0)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
 _LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
@@ -30,6 +33,7 @@ _LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
 def register() -> None:
     """The rules apply only to builds that set `tirx.enable_fast_math`."""
     rules: dict[str, Callable[[_Formula, Expr], Expr]] = {
+        **{name: partial(_leave_to_llvm, name) for name in _SCALAR_IN_TVM},
         "exp": _exp,
         "erf": lambda formula, x: _odd_ratio(formula, x, *_ERF),
         "tanh": lambda formula, x: _odd_ratio(formula, x, *_TANH),
@@ -78,6 +82,10 @@ def _lowering(rule: Callable[[_Formula, Expr], Expr]) -> Callable[[Expr], Expr]:
         return formula.close(rule(formula, formula.name(call.args[0])))
 
     return lower
+
+
+def _leave_to_llvm(name: str, formula: _Formula, x: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin("float32" + formula.suffix, f"llvm.{name}", x)
 
 
 def _exp(formula: _Formula, x: Expr) -> Expr:

@@ -43,7 +43,9 @@ def read_profile(architecture: str, cores: int, files: Mapping[str, str]) -> Pro
     if quota := re.fullmatch(r"([1-9]\d{0,17}) ([1-9]\d{0,17})", files[CPU_QUOTA].strip()):
         cores = min(cores, math.ceil(int(quota[1]) / int(quota[2])))
     features = tuple(sorted(KNOWN_FEATURES.intersection(fields.get("flags", "").split())))
-    return Profile(architecture, cpu, features, max(cores, 1), caches["1"], caches["2"], max(caches.values()))
+    return Profile(
+        architecture, cpu, features, max(cores, 1), caches["1"], caches["2"], max(caches.values())
+    )
 
 
 def available_bytes(files: Mapping[str, str]) -> int:

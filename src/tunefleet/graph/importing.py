@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from tunefleet.errors import InputError
@@ -47,7 +47,7 @@ class _Importer:
 
     def visit(self, source: onnx.GraphProto) -> list[str]:
         for tensor in source.initializer:
-            self._tensors[tensor.name] = self.graph.constant(numpy_helper.to_array(tensor))
+            self._tensors[tensor.name] = self.graph.constant(reading.read_tensor(tensor))
         nodes = support.needed_nodes(source)
         outputs = [value.name for value in source.output]
         used = set(outputs).union(*map(support.tensors_read, nodes))
@@ -72,7 +72,7 @@ class _Importer:
         graph, op = self.graph, node.op_type
         attributes = {entry.name: _attribute(entry) for entry in node.attribute}
         if op == "Constant" and "value" in attributes:
-            return [graph.constant(numpy_helper.to_array(attributes["value"]))]
+            return [graph.constant(reading.read_tensor(attributes["value"]))]
         if op == "If" and inputs[0] in graph.constants:
             taken = graph.constants[inputs[0]].item()
             return self.visit(attributes["then_branch" if taken else "else_branch"])

@@ -31,13 +31,15 @@ REDUCING = _names(
 COMPOUND = _names(
     "AveragePool Conv ConvTranspose CumSum DepthToSpace Einsum GlobalLpPool GridSample "
     "GroupNormalization Hardmax InstanceNormalization LayerNormalization LogSoftmax LpPool LRN "
-    "MatMul MaxPool MeanVarianceNormalization OneHot Resize RMSNormalization ScatterElements "
+    "MatMul MaxPool Resize RMSNormalization ScatterElements "
     "ScatterND Softmax SpaceToDepth"
 )
 RESHAPING = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
 REWRITTEN = _names(
     "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool Mean Split Sum"
 )
+# Upgrading the opset replaces these.
+RETIRED = _names("Scatter Upsample")
 SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN
 
 # Only the type of their input matters, so they always fold into constants.
@@ -56,11 +58,16 @@ INDEXING = _names("Gather GatherElements GatherND ScatterElements ScatterND")
 # Positions of the inputs that are settings rather than data, and so must be constant.
 SETTINGS: Mapping[str, tuple[int, ...]] = {
     **dict.fromkeys(REDUCING | _names("CumSum Expand Split Tile Trilu"), (1,)),
-    **dict.fromkeys(_names("Reshape Squeeze Unsqueeze"), (1,)),
-    "OneHot": (1, 2),
+    **dict.fromkeys(_names("Reshape Squeeze Unsqueeze Upsample"), (1,)),
     "Pad": (1, 2, 3),
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
+}
+
+# Attributes that TVM's importer would ignore, with the one value for which that is right.
+IGNORED_ATTRIBUTES: Mapping[str, Mapping[str, int]] = {
+    "BatchNormalization": {"training_mode": 0},
+    "Resize": {"antialias": 0},
 }
 
 DTYPES = _names("bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64")

@@ -51,13 +51,22 @@ def default_opset(model: onnx.ModelProto) -> int:
     return max(versions, default=0)
 
 
+def read_tensor(tensor: onnx.TensorProto) -> Array:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError, onnx.checker.ValidationError):
+        raise InputError(
+            f"the weights {tensor.name!r} are damaged. Download or export the model again"
+        ) from None
+
+
 def detach_weights(model: onnx.ModelProto) -> dict[str, Array]:
     """Turn large initializers into inputs, so that ONNX's own passes need not copy them."""
     graph, weights = model.graph, {}
     declared = {value.name for value in graph.input}
     for position in reversed(range(len(graph.initializer))):
         tensor = graph.initializer[position]
-        array = numpy_helper.to_array(tensor)
+        array = read_tensor(tensor)
         if array.size >= _SMALLEST_DETACHED_WEIGHT:
             weights[tensor.name] = array
             if tensor.name not in declared:

@@ -27,8 +27,12 @@ def refuse_unsupported(graph: onnx.GraphProto, inputs: Iterable[str]) -> None:
             op in operators.DATA_SHAPED or set(reached) & set(operators.SETTINGS.get(op, ()))
         ):
             data_shaped.append(describe(node))
-        elif reached and op not in operators.SUPPORTED:
+        elif reached and op not in operators.SUPPORTED | operators.RETIRED:
             unsupported[op] += 1
+        elif reached:
+            needed = operators.IGNORED_ATTRIBUTES.get(op, {})
+            set_otherwise = (a.name for a in node.attribute if needed.get(a.name, a.i) != a.i)
+            unsupported.update(f"{op} with {name}" for name in set_otherwise)
 
     problems = []
     if unsupported:

@@ -120,8 +120,14 @@ class Model:
     @property
     def anchor_weight_bytes(self) -> int:
         """The weights that every run reads whole, unlike a table of embeddings."""
-        names = {step.inputs[1] for step in self.steps if step.task and step.task.anchor and step.inputs[1:]}
-        return sum(self.graph.constants[name].nbytes for name in names & self.graph.constants.keys())
+        names = {
+            step.inputs[1]
+            for step in self.steps
+            if step.task and step.task.anchor and step.inputs[1:]
+        }
+        return sum(
+            self.graph.constants[name].nbytes for name in names & self.graph.constants.keys()
+        )
 
 
 def extract_tasks(source: Graph, lanes: int) -> Model:

@@ -45,10 +45,14 @@ class ProgramMaker:
             _ = blob.id  # hashed now, not while a kernel is being timed
         return program
 
-    def _cold_input(self, task: Task, operands: Sequence[Operand], blobs: list[Blob]) -> Blob | None:
+    def _cold_input(
+        self, task: Task, operands: Sequence[Operand], blobs: list[Blob]
+    ) -> Blob | None:
         weights = task.anchor.inputs[1] if task.anchor and self._target.cold_weights else ""
         for operand, blob in zip(operands, blobs, strict=True):
-            is_input = isinstance(operand, InputOperand) and task.inputs[operand.position] == weights
+            is_input = (
+                isinstance(operand, InputOperand) and task.inputs[operand.position] == weights
+            )
             if is_input and weights in task.weights:
                 return blob
         return None

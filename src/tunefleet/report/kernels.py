@@ -7,8 +7,8 @@ from tunefleet.search.task_search import TaskSearch
 
 def kernel_result(search: TaskSearch, recipe: Recipe, reason: str | None = None) -> KernelResult:
     seconds = search.seconds(recipe)
-    if recipe == Untuned() and search.best is None:
-        reason = reason or "no schedule passed its own check (see tune.log)"
+    if recipe == Untuned() and not search.is_scheduled:
+        reason = reason or "every schedule failed (see tune.log)"
     return KernelResult(
         name=search.task.name,
         calls=search.calls,

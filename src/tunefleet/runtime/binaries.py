@@ -16,6 +16,7 @@ from tunefleet import toolchain
 from tunefleet.files import replace_file
 
 SOURCES = Path(__file__).with_name("c")
+_MODEL_ONLY = ("model", "model_python")
 _SHARED = ("bytes", "plan", "pool", "system", "workspace")
 
 
@@ -53,6 +54,6 @@ def _build(architecture: str) -> Binaries:
                 path.stem: path for path in threads.map(compile_one, sorted(SOURCES.glob("*.c")))
             }
         stubs = toolchain.system_library_stubs(architecture, scratch)
-        model_parts = [objects.pop("model"), *(objects[name] for name in _SHARED), *stubs]
+        model_parts = [*map(objects.pop, _MODEL_ONLY), *(objects[name] for name in _SHARED), *stubs]
         runner = toolchain.link([*objects.values(), *stubs], scratch / "runner.so")
         return Binaries(runner.read_bytes(), {path.name: path.read_bytes() for path in model_parts})

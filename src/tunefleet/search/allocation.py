@@ -11,7 +11,7 @@ _PATIENCE = 4
 def next_task(searches: Iterable[TaskSearch]) -> TaskSearch | None:
     """Every task is scheduled before any gets more; then trials go where the latency is."""
     searches = list(searches)
-    unscheduled = [s for s in searches if not s.best and (s.pending or not s.is_exhausted)]
+    unscheduled = [s for s in searches if not s.is_scheduled and (s.pending or not s.is_exhausted)]
     if unscheduled:
         idle = [search for search in unscheduled if not search.pending]
         return max(idle, key=lambda search: search.calls * search.task.flops, default=None)

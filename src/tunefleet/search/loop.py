@@ -61,10 +61,10 @@ class SearchLoop:
 
     def _choose(self) -> tuple[TaskSearch, Recipe | Sample] | None:
         search = next_task(self._searches) if self._trials_left > 0 else None
-        first_round = search is not None and search.best is None
+        first_round = search is not None and not search.is_scheduled
         if not first_round and self._untuned_seconds_left > 0:
             for other in self._searches:
-                if other.claim(Untuned()):
+                if not other.pending and other.claim(Untuned()):
                     return other, Untuned()
         return (search, search.propose()) if search else None
 

@@ -46,7 +46,13 @@ class TaskSearch:
         constructors = constructors_for(task, target)
         self._constructor = next(iter(constructors.values()))
         points = {name: constructor.ranked() for name, constructor in constructors.items()}
-        self._openings = [Constructed(name, ranked[0]) for name, ranked in points.items()]
+        # Until one of these runs right: each constructor's first choice, then its second.
+        self._openings = [
+            Constructed(name, knobs)
+            for rank in range(2)
+            for name, ranked in points.items()
+            for knobs in ranked[rank : rank + 1]
+        ]
         self._untried = {
             recipe_text(recipe := Constructed(self._constructor.name, knobs)): (
                 recipe,
@@ -77,8 +83,12 @@ class TaskSearch:
         return len(self._trials) - (self.untuned is not None)
 
     @property
+    def is_scheduled(self) -> bool:
+        return any(trial.recipe != Untuned() for trial in self._ranking)
+
+    @property
     def is_exhausted(self) -> bool:
-        if not self._ranking:
+        if not self.is_scheduled:
             return self._opening() is None
         return not self._untried and self._empty_samples >= _EMPTY_SAMPLES_TO_GIVE_UP
 
@@ -91,7 +101,8 @@ class TaskSearch:
 
     def shippable(self) -> Iterator[Recipe]:
         """What may ship, the most wanted first. Only the last resort may have failed."""
-        yield from (trial.recipe for trial in self._ranking)
+        if self.is_scheduled:
+            yield from (trial.recipe for trial in self._ranking)
         yield from (recipe for recipe in self._openings if recipe_text(recipe) not in self._trials)
         yield Untuned()
 
@@ -120,7 +131,7 @@ class TaskSearch:
 
     def propose(self) -> Recipe | Sample:
         """Only while not exhausted. The caller claims what comes of it."""
-        if opening := not self._ranking and self._opening():
+        if opening := not self.is_scheduled and self._opening():
             return opening
         leaders = [t for t in self._ranking if isinstance(t.recipe, Constructed)][:_LEADERS]
         if self._untried and not self._is_turn_to_sample():
@@ -131,8 +142,7 @@ class TaskSearch:
         return Sample(self._random.getrandbits(31), self._random.choice(traced) if mutate else None)
 
     def _opening(self) -> Recipe | None:
-        ladder: list[Recipe] = [*self._openings, Untuned()]
-        return next((step for step in ladder if recipe_text(step) not in self._claimed), None)
+        return next((r for r in self._openings if recipe_text(r) not in self._claimed), None)
 
     def _is_turn_to_sample(self) -> bool:
         """MetaSchedule gets every third trial while it is close behind, and few otherwise."""

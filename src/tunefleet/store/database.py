@@ -95,8 +95,10 @@ class Store:
             self._run = database.execute(
                 "INSERT INTO runs (context, started_at) VALUES (?, ?)", (self._context, time.time())
             ).lastrowid
-        except BaseException:
+        except BaseException as error:
             database.close()
+            if type(error) is sqlite3.DatabaseError:  # its subclasses are not about the content
+                raise InputError(f"{path} is damaged ({error}). Delete it to start again") from None
             raise
 
     def close(self) -> None:

@@ -1,0 +1,126 @@
+"""Write the ONNX models that the demo and the benchmarks use into a folder.
+
+    python benchmarks/models.py FOLDER [convnet resnet18 minilm]
+
+convnet   three convolutions and a classifier, seeded weights, input 1x3x64x64
+resnet18  timm/resnet18.a1_in1k from Hugging Face, input 1x3x224x224
+minilm    Xenova/all-MiniLM-L6-v2 from Hugging Face; batch and sequence are symbolic
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+SHAPES = {"minilm": dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), "1x128")}
+
+
+class Builder:
+    """An ONNX model, one node at a time. Arrays among a node's inputs become its weights."""
+
+    def __init__(self, opset=17):
+        self.opset = opset
+        self.random = np.random.default_rng(0)
+        self.nodes, self.inputs, self.weights = [], [], []
+
+    def input(self, *shape, name=None, dtype="float32"):
+        name = name or ("x" if not self.inputs else f"x{len(self.inputs)}")
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self.inputs.append(helper.make_tensor_value_info(name, element, shape))
+        return name
+
+    def normal(self, *shape, scale=1.0, dtype="float32"):
+        return np.asarray(self.random.normal(0, scale, shape), dtype)
+
+    def op(self, kind, *inputs, outputs=1, **attributes):
+        names = [each if isinstance(each, str) else self.weight(each) for each in inputs]
+        results = [f"{kind.lower()}{len(self.nodes)}" + "'" * index for index in range(outputs)]
+        self.nodes.append(helper.make_node(kind, names, results, **attributes))
+        return results[0] if outputs == 1 else results
+
+    def weight(self, value):
+        name = f"w{len(self.weights)}"
+        value = np.float32(value) if isinstance(value, float) else value
+        self.weights.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def conv(self, x, inputs, outputs, size=3, stride=1, group=1, dtype="float32", **attributes):
+        """With random weights, and padding that keeps the size."""
+        scale = (size * size * inputs / group / 2) ** -0.5
+        weights = self.normal(outputs, inputs // group, size, size, scale=scale, dtype=dtype)
+        bias = self.normal(outputs, scale=0.1, dtype=dtype)
+        if "auto_pad" not in attributes:
+            attributes.setdefault("pads", [size // 2] * 4)
+        return self.op("Conv", x, weights, bias, strides=[stride] * 2, group=group, **attributes)
+
+    def classify(self, x, weights, bias):
+        pooled = self.op("Flatten", self.op("GlobalAveragePool", x))
+        return self.op("Gemm", pooled, weights, bias, transB=1)
+
+    def save(self, path, *outputs, **options):
+        declared = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(self.nodes, path.stem, self.inputs, declared, self.weights)
+        domains = {"": self.opset} | {node.domain: 1 for node in self.nodes if node.domain}
+        opsets = [helper.make_opsetid(*entry) for entry in domains.items()]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+        model = onnx.shape_inference.infer_shapes(model)
+        del model.graph.value_info[:]
+        onnx.save(model, path, **options)
+        return path
+
+
+def convnet(path):
+    model = Builder()
+    x = model.input(1, 3, 64, 64)
+    for inputs, outputs, stride in [(3, 32, 1), (32, 64, 2), (64, 64, 1)]:
+        x = model.op("Relu", model.conv(x, inputs, outputs, stride=stride))
+    logits = model.classify(x, model.normal(10, 64, scale=0.2), model.normal(10, scale=0.1))
+    return model.save(path, logits)
+
+
+def resnet18(path):
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    state = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    model = Builder()
+
+    def conv_bn(x, conv, norm, stride):
+        """Fold batch normalisation into the convolution, as PyTorch's exporter does."""
+        scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + 1e-5)
+        bias = state[f"{norm}.bias"] - state[f"{norm}.running_mean"] * scale
+        weights = state[f"{conv}.weight"] * scale[:, None, None, None]
+        pads = [weights.shape[-1] // 2] * 4
+        return model.op("Conv", x, weights, bias, strides=[stride] * 2, pads=pads)
+
+    x = model.op("Relu", conv_bn(model.input(1, 3, 224, 224), "conv1", "bn1", 2))
+    x = model.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for layer in range(1, 5):
+        for block in range(2):
+            name, stride = f"layer{layer}.{block}", 2 if layer > 1 and block == 0 else 1
+            y = model.op("Relu", conv_bn(x, f"{name}.conv1", f"{name}.bn1", stride))
+            y = conv_bn(y, f"{name}.conv2", f"{name}.bn2", 1)
+            if stride == 2:
+                x = conv_bn(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
+            x = model.op("Relu", model.op("Add", x, y))
+    return model.save(path, model.classify(x, state["fc.weight"], state["fc.bias"]))
+
+
+def minilm(path):
+    from huggingface_hub import hf_hub_download
+
+    return shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+
+
+MAKERS = {maker.__name__: maker for maker in (convnet, resnet18, minilm)}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(MAKERS):
+        sys.exit(__doc__)
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True, exist_ok=True)
+    for model_name in sys.argv[2:] or MAKERS:
+        MAKERS[model_name](folder / f"{model_name}.onnx")

@@ -1,0 +1,59 @@
+"""A worker that dies, hangs or wears out costs one job at most."""
+
+import asyncio
+import ctypes
+import os
+import time
+from contextlib import closing
+
+import psutil
+import pytest
+from support.processes import is_alive
+
+from tunefleet.build import workers
+from tunefleet.build.jobs import Build, Define, JobError
+from tunefleet.build.workers import LocalExecutor
+from tunefleet.kernels import Constructed
+from tunefleet.measure import canary
+
+
+class OnArrival:
+    """A job that calls a function in the worker, as it is unpickled there."""
+
+    def __init__(self, function, *arguments):
+        self._call = (function, arguments)
+
+    def __reduce__(self):
+        return self._call
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        (OnArrival(ctypes.string_at, 8), "(?s)Segmentation fault.*the compiler ended with SIGSEGV"),
+        (OnArrival(os._exit, 3), "the compiler ended with status 3"),
+        (OnArrival(time.sleep, 600), "the compiler took over 1 s"),
+    ],
+)
+def test_the_next_job_works(bench, job, words):
+    with pytest.raises(JobError, match=words):
+        bench.wait(bench.executor.run(job, 1))
+    bench.check([(canary.make_task(), canary.RECIPE)] * 2)
+
+
+def test_an_exception_comes_back_with_its_traceback(bench):
+    job = Build(canary.make_task(), bench.target, Constructed("unheard of", {}))
+    with pytest.raises(JobError, match=r"(?s)Traceback.*KeyError: 'unheard of'"):
+        bench.wait(bench.executor.run(job, 60))
+
+
+def test_workers_are_reused_recycled_and_never_left_behind(bench, monkeypatch):
+    monkeypatch.setattr(workers, "_JOBS_PER_WORKER", 3)
+    before, seen = set(psutil.Process().children(recursive=True)), []
+    with closing(LocalExecutor(1)) as executor:
+        for _ in range(4):
+            asyncio.run(executor.run(Define(canary.make_task(), bench.target), 60))
+            seen.append(set(psutil.Process().children(recursive=True)) - before)
+    assert [len(processes) for processes in seen] == [2, 2, 1, 2]
+    assert seen[0] == seen[1] != seen[3]
+    assert not any(map(is_alive, set().union(*seen)))

@@ -1,0 +1,104 @@
+"""The C code under sanitizers. They abort the runner, which these tests then find gone."""
+
+import dataclasses
+import platform
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.arrays import assert_same_outputs
+from support.networks import depthwise_network
+from support.workbench import ONCE, Workbench
+
+from tunefleet.devices.transports.local import PipeLink
+from tunefleet.measure import canary
+from tunefleet.runtime.binaries import SOURCES
+from tunefleet.toolchain import C_FLAGS
+from tunefleet.wire import runner
+from tunefleet.wire.runner import Blob, Refused, Timing, Verdict
+
+HERE = Path(__file__).parent
+# Sanitizers built before Linux 6.5 cannot cope with its wider address randomisation.
+FIXED_ADDRESSES = ["setarch", "-R"]
+
+
+def compile_with(sanitizers, program, *sources):
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g", f"-I{SOURCES}"]
+    subprocess.run(["cc", *C_FLAGS, *flags, *sources, "-o", program, "-lm", "-pthread"], check=True)
+    return [*FIXED_ADDRESSES, str(program)]
+
+
+@pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
+def test_thread_pool(sanitizers, tmp_path):
+    sources = [SOURCES / f"{name}.c" for name in ("pool", "system", "workspace")]
+    command = compile_with(sanitizers, tmp_path / "stress", HERE / "pool_stress.c", *sources)
+    subprocess.run(command, check=True, timeout=120)
+
+
+@pytest.fixture(scope="module")
+def sanitized(executor, tmp_path_factory):
+    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("model")]
+    program = tmp_path_factory.mktemp("sanitized") / "runner"
+    command = compile_with("address,undefined", program, HERE / "host.c", *sources)
+    command = ["env", "ASAN_OPTIONS=allocator_may_return_null=1", *command]
+    with closing(
+        Workbench(executor, lambda: PipeLink.start("asan", platform.machine(), command))
+    ) as bench:
+        yield bench
+
+
+@pytest.fixture(scope="module")
+def program(sanitized):
+    (built,) = sanitized.build([(canary.make_task(), canary.RECIPE)])
+    return sanitized.program(canary.make_task(), built)
+
+
+def ask(bench, request):
+    return runner.decode_reply(bench.wait(bench.device._link.exchange(request)))
+
+
+def test_a_whole_model(sanitized, tmp_path):
+    assert_same_outputs(*sanitized.compare(depthwise_network(tmp_path / "m.onnx")))
+
+
+def test_timing_with_cold_weights(sanitized, program):
+    cold = dataclasses.replace(program, cold=program.inputs[1])
+    ended = sanitized.wait(sanitized.device.run(cold, Timing(10, 0.01, 0.01)))
+    assert ended.verdict == Verdict.OK
+    assert len(ended.seconds) >= 1
+
+
+def test_blobs_are_evicted_and_sent_again(sanitized, program, monkeypatch):
+    monkeypatch.setattr(sanitized.device, "_room", 0)
+    other = dataclasses.replace(program, image=Blob(program.image.data + bytes(3 << 20)))
+    for each in (program, other, program):
+        assert sanitized.wait(sanitized.device.run(each, ONCE)).verdict == Verdict.OK
+    assert ask(sanitized, runner.start(other, ONCE)) == Refused("the job's program is missing")
+
+
+def damaged(data, draw):
+    changed = bytearray(data[: draw(st.integers(0, len(data)) | st.just(len(data)))])
+    for _ in range(draw(st.integers(0, 3)) if changed else 0):
+        changed[draw(st.integers(0, len(changed) - 1))] = draw(st.integers(0, 255))
+    return bytes(changed)
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_damaged_requests_leave_the_runner_working(sanitized, program, data):
+    assert sanitized.wait(sanitized.device.run(program, ONCE)).verdict == Verdict.OK
+    commands = [runner.start(program, ONCE), runner.survey(["/none"]), *runner.put(Blob(b"abc"))]
+    request = b"".join(data.draw(st.lists(st.sampled_from(commands), max_size=3)))
+    ask(sanitized, damaged(request, data.draw) + data.draw(st.binary(max_size=8)))
+    sanitized.wait(sanitized.device.reset())
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_damaged_plans_are_refused_or_stay_in_bounds(sanitized, program, data):
+    broken = dataclasses.replace(program, plan=damaged(program.plan[:-16], data.draw) + b"\0")
+    ended = sanitized.wait(sanitized.device.run(broken, ONCE))
+    assert ended.stderr == "the plan is malformed\n"

@@ -1,0 +1,86 @@
+"""Tunes with chosen candidates swapped for C functions that misbehave."""
+
+import asyncio
+import json
+import sqlite3
+import time
+from contextlib import closing
+
+from tunefleet import toolchain
+from tunefleet.build.jobs import Build, Built
+from tunefleet.kernels import Kernel, Untuned, recipe_text
+from tunefleet.options import read_options
+from tunefleet.report.progress import Progress
+from tunefleet.store.folder import OutputFolder
+from tunefleet.tuning import Tuning
+
+FAST_AND_WRONG = "return 0;"
+CRASHING = "*(volatile int *)8 = 1; return 0;"
+ENDLESS = 'for (;;) __asm__ volatile(""); return 0;'
+
+_SOURCE = """
+#include "{abi}"
+#define DATA(position) ((float *)((DLTensor *)args[position].pointer)->data)
+TF_EXPORT int {symbol}(void *self, const FfiAny *args, int32_t count, FfiAny *result) {{
+    (void)self, (void)args, (void)count, (void)result;
+    {body}
+}}
+"""
+
+
+def c_kernel(body, like, target, folder):
+    """A kernel with the same name and operands as `like`."""
+    from tunefleet.runtime.binaries import SOURCES
+
+    source = folder / "planted.c"
+    source.write_text(_SOURCE.format(abi=SOURCES / "abi.h", symbol=like.symbol, body=body))
+    code = toolchain.compile_c(source, target.profile.architecture, folder / "planted.o")
+    image = toolchain.link([code], folder / "planted.so")
+    return Built(Kernel(like.symbol, code.read_bytes(), like.operands), image.read_bytes())
+
+
+class PlantingExecutor:
+    """`choose` sees a build and its number within the task, and may return a C body for it."""
+
+    def __init__(self, executor, folder, choose):
+        self.slots, self.abandon_jobs = executor.slots, executor.abandon_jobs
+        self.planted = {}
+        self._executor, self._folder, self._choose = executor, folder, choose
+        self._numbers = {}
+
+    async def run(self, job, deadline_s):
+        if not isinstance(job, Build) or job.recipe == Untuned():
+            return await self._executor.run(job, deadline_s)
+        numbers = self._numbers.setdefault(job.task.key, {})
+        body = self._choose(job, numbers.setdefault(recipe_text(job.recipe), len(numbers)))
+        built = await self._executor.run(job, deadline_s)
+        if body is None:
+            return built
+        self.planted[body] = (job.task.key, recipe_text(job.recipe))
+        return c_kernel(body, built.kernel, job.target, self._folder)
+
+
+def tune_with(executor, model, output, trials=None, devices=None, budget=None):
+    options = read_options(model, output, devices, budget, trials, None, None, None, 0)
+
+    async def tune():
+        with OutputFolder(output) as folder:
+            return await Tuning(options, Progress(), False, time.monotonic()).run(executor, folder)
+
+    return asyncio.run(tune())
+
+
+def stored_trials(folder):
+    """Each trial's row, by task and recipe."""
+    if not (folder / "tuning.db").exists():
+        return {}
+    with closing(sqlite3.connect(folder / "tuning.db")) as database:
+        database.row_factory = sqlite3.Row
+        if not database.execute("PRAGMA user_version").fetchone()[0]:
+            return {}
+        rows = database.execute("SELECT * FROM trials").fetchall()
+    return {(row["task"], row["recipe"]): dict(row) for row in rows}
+
+
+def read_result(folder):
+    return json.loads((folder / "result.json").read_text())

@@ -1,0 +1,79 @@
+"""Builds and runs single kernels and whole models, without a search."""
+
+import asyncio
+
+from tunefleet.assemble.library import describe_model, link_model
+from tunefleet.build.jobs import Build
+from tunefleet.constructors import constructors_for
+from tunefleet.devices.device import Device
+from tunefleet.devices.transports import transport_for
+from tunefleet.devices.urls import parse_url
+from tunefleet.graph.importing import import_model
+from tunefleet.graph.samples import model_inputs
+from tunefleet.graph.tasks import extract_tasks
+from tunefleet.hardware import derive_target
+from tunefleet.kernels import Constructed
+from tunefleet.measure.models import run_model
+from tunefleet.measure.programs import ProgramMaker
+from tunefleet.measure.reference import model_answers
+from tunefleet.wire.runner import Timing, Verdict
+
+ONCE = Timing(deadline_s=60)
+
+
+class Workbench:
+    def __init__(self, executor, connect=None, profile=None):
+        self.executor = executor
+        self.loop = asyncio.new_event_loop()
+        link = self.wait((connect or transport_for(parse_url("local")).connect)())
+        self.device = self.wait(Device.open(link))
+        self.target = derive_target(profile or self.device.profile)
+
+    def wait(self, awaitable):
+        return self.loop.run_until_complete(awaitable)
+
+    def close(self):
+        self.wait(self.device.close())
+        self.loop.close()
+
+    def model(self, path, shapes=None):
+        return extract_tasks(import_model(path, shapes or {}), self.target.lanes)
+
+    def build(self, pairs):
+        async def all_at_once():
+            jobs = [Build(task, self.target, recipe) for task, recipe in pairs]
+            return await asyncio.gather(*(self.executor.run(job, 120) for job in jobs))
+
+        return self.wait(all_at_once())
+
+    def program(self, task, built):
+        return ProgramMaker(self.target).make(task, built)
+
+    def check(self, pairs):
+        """Builds each task with its recipe, and holds it to ONNX Runtime on the device."""
+        built = self.build(pairs)
+        for (task, recipe), each in zip(pairs, built, strict=True):
+            ended = self.wait(self.device.run(self.program(task, each), ONCE))
+            assert ended.verdict == Verdict.OK, f"{task.name} {recipe}: {ended}"
+        return built
+
+    def first_recipe(self, task):
+        constructor = next(iter(constructors_for(task, self.target).values()))
+        return Constructed(constructor.name, constructor.ranked()[0])
+
+    def link(self, model):
+        pairs = [(task, self.first_recipe(task)) for task in model.tasks.values()]
+        kernels = [built.kernel for built in self.check(pairs)]
+        return link_model(model, dict(zip(model.tasks, kernels, strict=True)), self.target)
+
+    def compare(self, path, shapes=None):
+        """Our outputs and ONNX Runtime's, for the same inputs."""
+        graph = import_model(path, shapes or {})
+        inputs, model = model_inputs(graph), extract_tasks(graph, self.target.lanes)
+        description = describe_model(model.graph, self.target)
+        ran = run_model(self, self.link(model), description, list(inputs.values()), ONCE)
+        return list(self.wait(ran).outputs.values()), model_answers(path, inputs)
+
+    async def run(self, program, timing, patience_s):
+        """Stands in for a fleet of one."""
+        return await self.device.run(program, timing), self.device.name
