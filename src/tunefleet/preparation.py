@@ -13,7 +13,7 @@ from tunefleet.journal import Journal
 from tunefleet.measure import canary
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.programs import ProgramMaker
-from tunefleet.measure.reference import model_answers
+from tunefleet.measure.reference import model_answers, task_reference
 from tunefleet.options import DEFAULT_BUDGET_S, Options
 from tunefleet.search.trials import BUILD_DEADLINE_S
 from tunefleet.tensors import Array
@@ -63,7 +63,8 @@ async def _refuse_inexpressible(
     async def problem(task: Task) -> str | None:
         try:
             await executor.run(Define(task, target), BUILD_DEADLINE_S)
-        except JobError as error:
+            await asyncio.to_thread(task_reference, task)
+        except Exception as error:  # ONNX Runtime's errors have no base of their own
             journal.log(f"{task.name}: {error}")
             return f"  {', '.join(node.op for node in task.graph.nodes)}: {_cause(error)}"
         return None
@@ -78,5 +79,5 @@ async def _refuse_inexpressible(
         )
 
 
-def _cause(error: JobError) -> str:
-    return str(error).splitlines()[-1][:300]
+def _cause(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2][:300]

@@ -28,12 +28,11 @@ def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
         weights = reading.detach_weights(model)
         model = reading.upgrade(model)
         importer = _Importer(reading.default_opset(model), inputs, weights)
-        outputs = importer.visit(model.graph)
+        names = [value.name for value in model.graph.output]
+        importer.graph.outputs = dict(zip(names, importer.visit(model.graph), strict=True))
+        return simplify(importer.graph.prune())
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    names = (value.name for value in model.graph.output)
-    importer.graph.outputs = dict(zip(names, outputs, strict=True))
-    return simplify(importer.graph.prune())
 
 
 class _Importer:

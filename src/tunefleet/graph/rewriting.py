@@ -5,8 +5,10 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper
 
+from tunefleet.errors import InputError
 from tunefleet.graph import operators
 from tunefleet.graph.ir import Graph, Node
 from tunefleet.tensors import Shape, TensorType, ceil_div
@@ -25,7 +27,10 @@ def simplify(source: Graph) -> Graph:
         inputs = tuple(renamed[name] for name in node.inputs)
         rule = _RULES.get(node.op, _keep)
         rewired = Node(node.op, inputs, node.output, node.attributes)
-        renamed[node.output] = rule(graph, rewired, source.types[node.output])
+        try:
+            renamed[node.output] = rule(graph, rewired, source.types[node.output])
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise InputError(f"{node.op} is unsupported in this form: {error}") from None
     for name, tensor in source.outputs.items():
         graph.outputs[name] = _cast(graph, renamed[tensor], source.types[tensor].dtype)
     return graph.prune()
@@ -43,6 +48,8 @@ def _cast(graph: Graph, tensor: str, dtype: str) -> str:
     if dtype == "bool":  # a compiled cast would keep the lowest bit
         zero = graph.constant(np.zeros((), graph.types[tensor].dtype))
         return graph.apply("Not", graph.apply("Equal", tensor, zero))
+    if dtype == "float16":  # TVM supplies only this conversion to half precision
+        tensor = _cast(graph, tensor, "float32")
     element: TensorProto.DataType = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return graph.apply("Cast", tensor, to=element)
 

@@ -51,5 +51,8 @@ def model_answers(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
 
 
 def task_answer(task: Task, inputs: list[Array]) -> Array:
-    reference = Reference(task_to_onnx(task).SerializeToString(), threads=1, optimise=False)
-    return reference.run(dict(zip(task.inputs, inputs, strict=True)))[0]
+    return task_reference(task).run(dict(zip(task.inputs, inputs, strict=True)))[0]
+
+
+def task_reference(task: Task) -> Reference:
+    return Reference(task_to_onnx(task).SerializeToString(), threads=1, optimise=False)
