@@ -25,6 +25,7 @@ def tune(
     target: str | Mapping[str, Any] | None = None,
     seed: int = 0,
     no_cache: bool = False,
+    token_file: PathLike | None = None,
     progress: bool = True,
 ) -> Result:
     """Tune an ONNX model into the folder `output`, as `tunefleet tune` does.
@@ -32,7 +33,9 @@ def tune(
     Ctrl-C, SIGTERM and SIGHUP take their usual effect once the best model so far is written.
     """
     del no_cache  # no results are shared between folders, so every tune honours it
-    options = read_options(model, output, devices, budget, trials, shapes, threads, target, seed)
+    options = read_options(
+        model, output, devices, budget, trials, shapes, threads, target, seed, token_file
+    )
     ending = supervise(options, Progress(quiet=not progress))
     if ending.signals:
         signal.raise_signal(ending.signals[0])

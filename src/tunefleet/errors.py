@@ -11,3 +11,7 @@ class InputError(TunefleetError, ValueError):
 
 class DeviceError(TunefleetError):
     """A device, or the way to it, failed. No candidate is to blame."""
+
+
+class ClosedError(DeviceError):
+    """The peer hung up."""

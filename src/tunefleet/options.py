@@ -9,6 +9,7 @@ from typing import Any
 
 from tunefleet.devices.urls import DeviceUrl, parse_url
 from tunefleet.errors import InputError
+from tunefleet.net.tokens import read_token
 from tunefleet.quantities import parse_duration, parse_shape
 from tunefleet.tensors import Shape
 
@@ -44,17 +45,19 @@ def read_options(
     threads: int | None,
     target: str | Mapping[str, Any] | None,
     seed: int,
+    token_file: PathLike | None = None,
 ) -> Options:
     for flag, count in (("--trials", trials), ("--threads", threads)):
         if count is not None and count < 1:
             raise InputError(f"{flag} is {count}: give 1 or more")
     if not os.fspath(output):
         raise InputError("the output folder's name is empty: give -o a folder")
+    token = read_token(token_file)
     urls = [devices] if isinstance(devices, str) else devices or ["local"]
     return Options(
         Path(model).expanduser(),
         Path(output).expanduser(),
-        tuple(dict.fromkeys(map(parse_url, urls))),
+        tuple(dict.fromkeys(parse_url(url, token) for url in urls)),
         None if budget is None else parse_duration(budget),
         trials,
         {name: parse_shape(shape) for name, shape in (shapes or {}).items()},

@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from tunefleet.errors import InputError
-from tunefleet.tensors import Shape
 
 _UNIT_SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -18,7 +17,7 @@ _NUMBER = r"(?:\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})"
 _DURATION_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
 
 
-def parse_duration(value: str | float) -> float:
+def parse_duration(value: str | float, what: str = "the budget") -> float:
     """Seconds, from a number of them or from text such as `90s` or `1h30m`."""
     text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     seconds = math.nan
@@ -29,7 +28,7 @@ def parse_duration(value: str | float) -> float:
         seconds = sum(float(count) * _UNIT_SECONDS.get(unit, math.nan) for count, unit in parts)
     if not 0 < seconds < math.inf:
         raise InputError(
-            f"cannot read the budget {value!r}: give a positive time such as 90, 90s, 10m or 1h30m"
+            f"cannot read {what} {value!r}: give a positive time such as 90, 90s, 10m or 1h30m"
         )
     return seconds
 
@@ -43,7 +42,7 @@ def format_duration(seconds: float) -> str:
     return "".join(parts) or "0s"
 
 
-def parse_shape(value: str | Sequence[int]) -> Shape:
+def parse_shape(value: str | Sequence[int]) -> tuple[int, ...]:
     """From a sequence, or from text such as `1x3x224x224`, `1,3,224,224` or `[1, 3, 224, 224]`."""
     text = value if isinstance(value, str) else ",".join(map(str, value))
     text = unicodedata.normalize("NFKC", text).strip()

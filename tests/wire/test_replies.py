@@ -1,5 +1,6 @@
 """Whatever a peer sends is decoded or refused."""
 
+import itertools
 import json
 import struct
 
@@ -30,6 +31,8 @@ def test_decoders_raise_only_their_own_errors(message):
         rpc.check_initialised,
         tracker.decode_grant,
         tracker.count_devices,
+        tracker.decode_message,
+        rpc.read_greeting,
     )
     for decode in decoders:
         try:
@@ -89,3 +92,41 @@ def test_a_containers_quota_limits_the_cores(quota, cores):
 def test_any_files_give_a_usable_profile(text):
     found = survey.read_profile("aarch64", 0, dict.fromkeys(survey.FILES, text))
     assert derive_target(found).threads == 1
+
+
+@given(
+    st.sampled_from([(0, rpc.Generation.NEW), (4, rpc.Generation.OLD)]),
+    st.text(max_size=9),
+    st.lists(st.binary(max_size=30), max_size=4),
+    st.randoms(),
+)
+def test_packet_ends_are_found_however_the_bytes_arrive(first, key, bodies, chance):
+    null = span(struct.pack("<iii", rpc.Code.RETURN, 1, first[0]))
+    packets = [rpc.greeting(key), null, *map(span, bodies)]
+    data, ends = b"".join(packets), set(itertools.accumulate(map(len, packets)))
+    follower, fed = rpc.ReplyFollower(), 0
+    while fed < len(data):
+        follower.feed(piece := data[fed : fed + chance.randint(1, 40)])
+        fed += len(piece)
+        assert follower.is_between_packets == (fed in ends)
+    assert follower.generation == first[1]
+
+
+def test_a_server_without_packet_sizes_is_recognised():
+    follower = rpc.ReplyFollower()
+    follower.feed(rpc.greeting("server:a") + struct.pack("<iiiQ", 2, 1, 3, 0xABCD))
+    assert (follower.generation, follower.is_between_packets) == (rpc.Generation.UNFRAMED, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "timeout_s"),
+    [
+        (b"client:", "", None),
+        (b"client:a:0.5 -timeout=10.0", "a:0.5", 10),
+        (b"client: -timeout=0", "", None),
+        (b"client:a  -other -timeout=1e3", "a", 1000),
+    ],
+)
+def test_greetings(text, key, timeout_s):
+    greeting = rpc.read_greeting(text)
+    assert (greeting.key, greeting.timeout_s) == (key, timeout_s)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tunefleet.cli import run, tune
+from tunefleet.cli import run, serve, status, tracker, tune
 from tunefleet.cli.output import INTERRUPTED, complain
 from tunefleet.errors import InputError, TunefleetError
 
@@ -16,8 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(tune.tune)
-app.command()(run.run)
+for command in (tune.tune, run.run, tracker.tracker, serve.serve, status.status, tracker.token):
+    app.command()(command)
 
 
 def main() -> None:

@@ -2,15 +2,11 @@
 
 import os
 import sys
-from typing import Annotated, TextIO
-
-import typer
+from typing import TextIO
 
 from tunefleet.journal import printable
 
 INTERRUPTED = 130
-
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every log line.")]
 
 
 def say(text: str) -> None:

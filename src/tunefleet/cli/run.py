@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tunefleet.cli.output import Verbose, complain, say
+from tunefleet.cli.flags import TokenFile, Verbose
+from tunefleet.cli.output import complain, say
 
 
 def run(
@@ -18,16 +19,20 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs by name.")
     ] = None,
+    token_file: TokenFile = None,
     verbose: Verbose = False,
 ) -> None:
     """Run and time a tuned model."""
     from tunefleet.devices.urls import parse_url
+    from tunefleet.net.tokens import read_token
     from tunefleet.quantities import format_time, parse_assignments
     from tunefleet.running import run_folder, save_outputs
     from tunefleet.tensors import shape_text
 
     files = parse_assignments("--input", inputs or ())
-    finished = run_folder(folder, parse_url(device), files, complain, verbose)
+    finished = run_folder(
+        folder, parse_url(device, read_token(token_file)), files, complain, verbose
+    )
     if output:
         save_outputs(output, finished.outputs)
     for name, array in finished.outputs.items():

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tunefleet.cli.output import INTERRUPTED, Verbose, complain, say
+from tunefleet.cli.flags import TokenFile, Verbose
+from tunefleet.cli.output import INTERRUPTED, complain, say
 
 
 def tune(
@@ -47,6 +48,7 @@ def tune(
     no_cache: Annotated[
         bool, Option("--no-cache", help="Use no results from other folders.")
     ] = False,
+    token_file: TokenFile = None,
     verbose: Verbose = False,
 ) -> None:
     """Tune a model for a device. The same command again goes on from where it stopped."""
@@ -59,7 +61,9 @@ def tune(
 
     del no_cache  # no results are shared between folders, so every tune honours it
     shapes = parse_assignments("--shape", shape or ())
-    options = read_options(model, output, device, budget, trials, shapes, threads, target, seed)
+    options = read_options(
+        model, output, device, budget, trials, shapes, threads, target, seed, token_file
+    )
     ending = supervise(options, Progress(), verbose, started)
     if ending.result:
         say("\n".join(summary_lines(ending.result, options.output)))

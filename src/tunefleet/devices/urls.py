@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from tunefleet.errors import InputError
+from tunefleet.net.addresses import SERVER_PORT, TRACKER_PORT, Address
+from tunefleet.net.tokens import Token
 
 _FORMS = "local, tracker://HOST:PORT/KEY or rpc://HOST:PORT"
-_DEFAULT_PORTS = {"tracker": 9190, "rpc": 9090}
+_DEFAULT_PORTS = {"tracker": TRACKER_PORT, "rpc": SERVER_PORT}
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,11 @@ class DeviceUrl:
     host: str = ""
     port: int = 0
     key: str = ""
+    token: Token | None = None  # for a tracker
 
     @property
-    def address(self) -> str:
-        return format_address(self.host, self.port)
+    def address(self) -> Address:
+        return Address(self.host, self.port)
 
     def __str__(self) -> str:
         if self.scheme == "local":
@@ -26,11 +29,7 @@ class DeviceUrl:
         return f"{self.scheme}://{self.address}" + (f"/{self.key}" if self.key else "")
 
 
-def format_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def parse_url(text: str) -> DeviceUrl:
+def parse_url(text: str, token: Token | None = None) -> DeviceUrl:
     if text.strip().lower() in ("local", "local://"):
         return DeviceUrl("local")
     try:
@@ -40,7 +39,7 @@ def parse_url(text: str) -> DeviceUrl:
             port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
             key = unquote(parts.path.removeprefix("/").removesuffix("/"))
             if port and not parts.query and not any(map(str.isspace, key + parts.hostname)):
-                return DeviceUrl(parts.scheme, parts.hostname, port, key)
+                return DeviceUrl(parts.scheme, parts.hostname, port, key, token)
     except ValueError:
         pass
     raise InputError(f"cannot read the device URL {text!r}: use {_FORMS}")

@@ -1,5 +1,6 @@
-"""The few packets of TVM's RPC protocol (v0.22 and later) that loading the runner takes."""
+"""TVM's RPC protocol: its handshake, its errors, and the packets that the runner needs."""
 
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -11,6 +12,33 @@ WRONG_KEY = MAGIC + 2
 # TVM has sent the same string ever since v0.8, whatever else changed.
 _PROTOCOL_VERSION = b"0.8.0"
 _OBJECT_REFERENCE = 115
+_OLD_NULL, _OLD_TEXT = 4, 11
+MAX_GREETING_BYTES = 4096
+# Clients from v0.13 raise an error of its own for a message that starts like this.
+TIMEOUT_PREFIX = "RPCSessionTimeoutError: "
+
+
+class Generation(IntEnum):
+    UNFRAMED = 0  # v0.6, whose packets have no size
+    OLD = 1  # up to v0.20
+    NEW = 2
+
+
+class Greeting(NamedTuple):
+    role: str
+    key: str
+    options: list[str]
+
+    @property
+    def timeout_s(self) -> float | None:
+        given = [
+            word.removeprefix("-timeout=") for word in self.options if word.startswith("-timeout=")
+        ]
+        try:
+            seconds = float(given[-1]) if given else 0
+        except ValueError:
+            raise ProtocolError(f"its timeout {given[-1][:40]!r} is not a number") from None
+        return seconds if 0 < seconds < math.inf else None
 
 
 class Code(IntEnum):
@@ -54,6 +82,67 @@ def greeting(text: str) -> bytes:
     return pack("ii", MAGIC, len(data)) + data
 
 
+def read_greeting(text: bytes) -> Greeting:
+    first, *options = text.decode(errors="replace").split() or [""]
+    role, colon, key = first.partition(":")
+    if not colon or role not in ("client", "server"):
+        raise ProtocolError(f"its greeting is not TVM's: {text[:80]!r}")
+    return Greeting(role, key, options)
+
+
+def exception(message: str, generation: Generation) -> bytes:
+    text = span(message.encode(errors="replace"))
+    if generation == Generation.UNFRAMED:
+        return pack("i", 3) + text
+    kind = _OLD_TEXT if generation == Generation.OLD else _Type.TEXT
+    return _packet(Code.EXCEPTION, pack("ii", 1, kind) + text)
+
+
+class ReplyFollower:
+    """Follows what a server sends, to know its generation and where its packets end."""
+
+    _HEADER_BYTES = 8  # of the greeting and of a packet alike
+    _FIRST_REPLY_BYTES = 20
+
+    def __init__(self) -> None:
+        self.generation: Generation | None = None
+        self._greeted = False
+        self._header = self._first_reply = b""
+        self._body_left = 0
+
+    @property
+    def is_between_packets(self) -> bool:
+        """v0.6 gives no way to tell, so there any pause counts."""
+        whole = self._greeted and not (self._header or self._body_left)
+        return whole or self.generation == Generation.UNFRAMED
+
+    def feed(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest and self.generation != Generation.UNFRAMED:
+            in_greeting = not self._greeted or (self._body_left and not self._first_reply)
+            wanted = self._body_left or self._HEADER_BYTES - len(self._header)
+            taken, rest = rest[:wanted], rest[wanted:]
+            if self.generation is None and not in_greeting:
+                self._identify(bytes(taken[: self._FIRST_REPLY_BYTES]))
+            if self._body_left:
+                self._body_left -= len(taken)
+            elif len(header := self._header + taken) < self._HEADER_BYTES:
+                self._header = header
+            else:
+                self._body_left = int.from_bytes(header if self._greeted else header[4:], "little")
+                self._greeted, self._header = True, b""
+
+    def _identify(self, more: bytes) -> None:
+        """From v0.7 the first reply is the null that ends InitServer."""
+        self._first_reply += more
+        nulls = {Generation.NEW: _Type.NONE, Generation.OLD: _OLD_NULL}
+        replies = {_packet(Code.RETURN, pack("ii", 1, null)): age for age, null in nulls.items()}
+        if self._first_reply in replies:
+            self.generation = replies[self._first_reply]
+        elif not any(reply.startswith(self._first_reply) for reply in replies):
+            self.generation = Generation.UNFRAMED
+
+
 def _packet(code: Code, body: bytes = b"") -> bytes:
     return span(pack("i", code) + body)
 
@@ -93,7 +182,10 @@ def shutdown() -> bytes:
 def check_initialised(packet: bytes) -> None:
     """The first reply is a null, whose type code tells the generations apart."""
     cursor = Cursor(packet)
-    if cursor.number("i") == Code.EXCEPTION or (cursor.number("i"), cursor.number("i")) == (1, 4):
+    if cursor.number("i") == Code.EXCEPTION or (cursor.number("i"), cursor.number("i")) == (
+        1,
+        _OLD_NULL,
+    ):
         raise OldServerError
     decode_return(packet)
 

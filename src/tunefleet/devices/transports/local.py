@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from tunefleet.devices.transports.base import MAX_REPLY_BYTES
-from tunefleet.devices.transports.stream import Stream
 from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import InputError
 from tunefleet.hardware import ARCHITECTURES
+from tunefleet.net.stream import Stream
 from tunefleet.runtime.binaries import binaries_for
 from tunefleet.wire.binary import span
 

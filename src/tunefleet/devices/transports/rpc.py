@@ -5,15 +5,14 @@ import platform
 from contextlib import suppress
 
 from tunefleet.devices.transports.base import MAX_REPLY_BYTES
-from tunefleet.devices.transports.stream import Stream
-from tunefleet.devices.urls import DeviceUrl, format_address
+from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import DeviceError, InputError
 from tunefleet.hardware import ARCHITECTURES
+from tunefleet.net.addresses import Address
+from tunefleet.net.stream import Stream
 from tunefleet.runtime.binaries import binaries_for
 from tunefleet.wire import rpc
 from tunefleet.wire.binary import ProtocolError
-
-_MAX_KEY_BYTES = 4096
 
 
 class RpcTransport:
@@ -25,7 +24,7 @@ class RpcTransport:
 
     async def connect(self) -> "RpcLink":
         try:
-            return await RpcLink.open(self._url.host, self._url.port, self._url.key)
+            return await RpcLink.dial(self._url.address, self._url.key)
         except WrongKeyError as error:
             raise InputError(
                 f"{error}. Give the server's --key as in rpc://HOST:PORT/KEY or, if it is "
@@ -47,8 +46,13 @@ class RpcLink:
         self._pending: asyncio.Future[bytes] | None = None
 
     @classmethod
-    async def open(cls, host: str, port: int, key: str) -> "RpcLink":
-        link = cls(format_address(host, port), await Stream.dial("the TVM server", host, port))
+    async def dial(cls, address: Address, key: str) -> "RpcLink":
+        stream = await Stream.dial(f"the TVM server at {address}", *address)
+        return await cls.open(str(address), stream, key)
+
+    @classmethod
+    async def open(cls, name: str, stream: Stream, key: str) -> "RpcLink":
+        link = cls(name, stream)
         try:
             await link._greet(key)
             await link._load_runner()
@@ -93,7 +97,7 @@ class RpcLink:
             raise InputError(
                 f"{self.name} is not a TVM RPC server. Check the URL's port and scheme"
             )
-        await stream.receive_sized("i", _MAX_KEY_BYTES)
+        await stream.receive_sized("i", rpc.MAX_GREETING_BYTES)
         with suppress(rpc.OldServerError):
             rpc.check_initialised(await self._round_trip(rpc.init_server()))
             if rpc.decode_return(await self._round_trip(rpc.get_global("ffi.SystemLib"))):

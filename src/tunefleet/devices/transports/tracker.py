@@ -3,11 +3,12 @@
 from contextlib import closing
 
 from tunefleet.devices.transports.rpc import RpcLink
-from tunefleet.devices.transports.stream import Stream
 from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import DeviceError, InputError
-from tunefleet.wire import tracker
-from tunefleet.wire.binary import ProtocolError, pack
+from tunefleet.net.addresses import Address
+from tunefleet.net.dialling import TrackerClient, dial_tracker_port
+from tunefleet.wire import fleet, tracker
+from tunefleet.wire.binary import ProtocolError
 
 _PRIORITY = 1  # as TVM's own clients
 
@@ -37,18 +38,16 @@ class TrackerTransport:
             grant = tracker.decode_grant(await self._ask(request, queued=True))
         except ProtocolError as error:
             raise DeviceError(str(error)) from None
-        return await RpcLink.open(*grant)
+        if not (self._url.token or grant.matchkey.startswith(fleet.RELAYED)):
+            return await RpcLink.dial(Address(grant.host, grant.port), grant.matchkey)
+        # The way that reached the tracker reaches its relay, whatever it thinks its address is.
+        stream = await dial_tracker_port(self._url.address, self._url.token)
+        name = fleet.relayed_device(grant.matchkey)
+        stream.name = f"{name} behind {stream.name}"
+        return await RpcLink.open(name, stream, grant.matchkey)
 
     async def _ask(self, message: list[object], queued: bool = False) -> bytes:
-        with closing(await Stream.dial("the tracker", self._url.host, self._url.port)) as stream:
-            try:
-                await stream.send(pack("i", tracker.MAGIC))
-                magic = await stream.receive_number("i")
-            except DeviceError as error:
-                raise DeviceError(f"{error}. If it is a TVM server, use rpc://") from None
-            if magic != tracker.MAGIC:
-                raise InputError(f"{self._url.address} is not a TVM tracker. Check the URL's port")
-            await stream.send(tracker.frame(message))
+        with closing(await TrackerClient.connect(self._url.address, self._url.token)) as client:
             if queued:
-                stream.silence_limit_s = None
-            return await stream.receive_sized("i", tracker.MAX_FRAME_BYTES)
+                client.stream.silence_limit_s = None
+            return await client.ask(*message)

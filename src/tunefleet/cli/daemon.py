@@ -1,0 +1,42 @@
+"""Runs a service until a signal stops it."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Awaitable, Callable
+
+from typer import Exit
+
+from tunefleet.cli.output import INTERRUPTED, complain
+from tunefleet.net.tasks import race
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(self.format(record).replace("\n", "\n    "))
+
+
+def run_until_stopped(service: Callable[[], Awaitable[None]], silent: bool, verbose: bool) -> None:
+    handler, log = _Lines(), logging.getLogger("tunefleet")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG if verbose else logging.WARNING if silent else logging.INFO)
+    received: list[int] = []
+
+    async def until_a_signal() -> None:
+        stopped = asyncio.Event()
+
+        def stop(number: int) -> None:
+            received.append(number)
+            stopped.set()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        await stopped.wait()
+
+    async def main() -> None:
+        await race(until_a_signal(), service())
+
+    asyncio.run(main())
+    if signal.SIGINT in received:
+        raise Exit(INTERRUPTED)

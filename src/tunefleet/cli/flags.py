@@ -1,0 +1,21 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show every log line.")]
+Silent = Annotated[bool, Option("--silent", help="Log only warnings.")]
+NoFork = Annotated[bool, Option("--no-fork", hidden=True)]  # TVM's flag, which changes nothing here
+TokenFile = Annotated[
+    Path | None, Option(metavar="FILE", help="The tracker's token, from `tunefleet token`.")
+]
+Allow = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NETWORK", help="Admit this network without a token, and no others. Repeatable."
+    ),
+]
+Port = Annotated[int, Option(metavar="PORT", min=0, max=65535, help="The first port to try.")]
+PortEnd = Annotated[int, Option(metavar="PORT", min=0, max=65536, help="Try ports below this one.")]

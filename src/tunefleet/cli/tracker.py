@@ -1,0 +1,73 @@
+"""`tunefleet tracker` and `tunefleet token`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tunefleet.cli.flags import Allow, NoFork, Port, PortEnd, Silent, TokenFile, Verbose
+from tunefleet.cli.output import say
+
+
+def tracker(
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Listen here; 0.0.0.0 admits other machines.")
+    ] = "127.0.0.1",
+    port: Port = 9190,
+    port_end: PortEnd = 9199,
+    advertise: Annotated[
+        str | None,
+        Option(
+            metavar="HOST[:PORT]", help="Where stock clients reach it, behind NAT or forwarding."
+        ),
+    ] = None,
+    evict_idle: Annotated[
+        str | None,
+        Option(
+            metavar="SECONDS",
+            help="Relay stock servers, and close an idle holder that blocks others.",
+        ),
+    ] = None,
+    allow: Allow = None,
+    token_file: TokenFile = None,
+    silent: Silent = False,
+    no_fork: NoFork = False,
+    verbose: Verbose = False,
+) -> None:
+    """Share devices among clients, in place of TVM's rpc_tracker."""
+    import logging
+
+    from tunefleet.cli.daemon import run_until_stopped
+    from tunefleet.net.addresses import parse_address
+    from tunefleet.net.admission import Admission
+    from tunefleet.net.listener import Listener, bind
+    from tunefleet.net.tokens import read_token
+    from tunefleet.quantities import parse_duration
+    from tunefleet.tracker.service import MAX_CONNECTIONS, TrackerService
+
+    secret = read_token(token_file)
+    admission = Admission.from_flags(allow or (), secret is not None)
+    idle_s = None if evict_idle is None else parse_duration(evict_idle, "--evict-idle")
+
+    async def serve() -> None:
+        listener = Listener(bind(host, port, port_end), admission, MAX_CONNECTIONS, secret)
+        outside = (
+            parse_address("--advertise", advertise, listener.address.port) if advertise else None
+        )
+        service = TrackerService(listener, admission, secret, outside, idle_s)
+        logging.getLogger("tunefleet").info("Listening on %s", listener.address)
+        admission.announce(listener.address.host, "boards")
+        await service.run()
+
+    run_until_stopped(serve, silent, verbose)
+
+
+def token(
+    file: Annotated[Path, Argument(metavar="FILE", show_default=False)], verbose: Verbose = False
+) -> None:
+    """Make a token, for a tracker and all who may use it."""
+    from tunefleet.net.tokens import create_token, identity_path
+
+    create_token(file)
+    say(f"Wrote {file}. Copy it to each board and user, and pass it with --token-file.")
+    say(f"Wrote {identity_path(file)}, the tracker's private key. Keep it on the tracker alone.")

@@ -1,0 +1,1 @@
+"""Connections, and who may make them. It needs nothing that a small board lacks."""

@@ -1,0 +1,37 @@
+"""Hosts and ports, as people type and read them."""
+
+import ipaddress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from tunefleet.errors import InputError
+
+TRACKER_PORT = 9190
+SERVER_PORT = 9090
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(flag: str, text: str, default_port: int) -> Address:
+    try:
+        parts = urlsplit("//" + text.strip().removeprefix("tracker://").removesuffix("/"))
+        if parts.hostname and not (parts.path or parts.query or "@" in text or " " in parts.netloc):
+            parts.hostname.encode("idna")
+            return Address(parts.hostname, default_port if parts.port is None else parts.port)
+    except ValueError:
+        pass
+    raise InputError(f"cannot read {flag} {text!r}: give HOST:PORT, or [IPV6]:PORT")
+
+
+def plain_ip(host: str) -> IpAddress:
+    """A socket that serves both families writes IPv4 addresses in IPv6's form."""
+    address = ipaddress.ip_address(host)
+    return getattr(address, "ipv4_mapped", None) or address

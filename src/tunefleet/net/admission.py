@@ -1,0 +1,64 @@
+"""Which addresses may connect without a token."""
+
+import ipaddress
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunefleet.errors import InputError
+from tunefleet.net.addresses import plain_ip
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+_PRIVATE = (
+    "127.0.0.0/8, 10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 169.254.0.0/16, "
+    "::1/128, fc00::/7, fe80::/10"
+)
+
+log = logging.getLogger("tunefleet")
+
+
+@dataclass(frozen=True)
+class Admission:
+    allowed: tuple[Network, ...]
+    has_token: bool
+
+    @classmethod
+    def from_flags(cls, allow: Sequence[str], has_token: bool) -> "Admission":
+        return cls(_parse_networks(allow), has_token)
+
+    def admits(self, host: str) -> bool:
+        networks = self.allowed if self.allowed or self.has_token else _PRIVATE_NETWORKS
+        return any(plain_ip(host) in network for network in networks)
+
+    @property
+    def refusal(self) -> str:
+        """Why an address is not admitted, for the log."""
+        if self.has_token:
+            return "it has no token, and is not in a network given with --allow"
+        return f"it is not in a {'network given with --allow' if self.allowed else 'private range'}"
+
+    def announce(self, bound_host: str, strangers: str) -> None:
+        """Tells the user who gets in. `strangers` names those who would connect from afar."""
+        if plain_ip(bound_host).is_loopback:
+            log.info("Only this machine can connect. To admit %s, add --host 0.0.0.0", strangers)
+        if self.allowed:
+            log.info("Admitting without a token only %s", ", ".join(map(str, self.allowed)))
+        elif self.has_token:
+            log.info("Admitting nobody without the token. To admit stock TVM, add --allow NETWORK")
+        elif not plain_ip(bound_host).is_loopback:
+            log.warning(
+                "Warning: anyone in a private range can connect and run code on the devices. "
+                "Narrow that with --allow NETWORK or --token-file"
+            )
+
+
+def _parse_networks(texts: Sequence[str]) -> tuple[Network, ...]:
+    parts = [part.strip() for text in texts for part in text.split(",")]
+    try:
+        return tuple(ipaddress.ip_network(part, strict=False) for part in parts)
+    except ValueError as error:
+        raise InputError(f"--allow: {error}. Give one such as 192.168.1.0/24") from None
+
+
+_PRIVATE_NETWORKS = _parse_networks([_PRIVATE])

@@ -1,0 +1,68 @@
+"""The client's side of a tracker, ours or TVM's."""
+
+from typing import Any
+
+from tunefleet.errors import ClosedError, DeviceError, InputError
+from tunefleet.net.addresses import Address
+from tunefleet.net.stream import Stream
+from tunefleet.net.tokens import Token, peer_context
+from tunefleet.wire import fleet, tracker
+from tunefleet.wire.binary import pack
+
+_LONGEST_REPLY = 16 << 20
+
+
+async def dial_tracker_port(address: Address, token: Token | None) -> Stream:
+    """With a token it is TLS or nothing, and the secret goes only to the right certificate."""
+    name = f"the tracker at {address}"
+    stream = await Stream.dial(name, *address, peer_context() if token else None)
+    if token is None:
+        return stream
+    try:
+        if not token.recognises(stream.info("ssl_object").getpeercert(binary_form=True)):
+            raise InputError(f"{name} is not the one that {token.path} was made for")
+        await stream.send(token.secret)
+        try:
+            await stream.receive(1)
+        except ClosedError:
+            raise InputError(f"{name} refused the secret in {token.path}") from None
+    except BaseException:
+        stream.abort()
+        raise
+    return stream
+
+
+class TrackerClient:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    @classmethod
+    async def connect(cls, address: Address, token: Token | None) -> "TrackerClient":
+        stream = await dial_tracker_port(address, token)
+        try:
+            await stream.send(pack("i", tracker.MAGIC))
+            if await stream.receive_number("i") != tracker.MAGIC:
+                raise InputError(f"{address} is not a TVM tracker. Check the port")
+        except BaseException as error:
+            stream.abort()
+            if isinstance(error, ClosedError):
+                raise DeviceError(
+                    f"{error}. It may want --token-file, or not --allow this address. "
+                    "If it is a TVM server, use rpc://"
+                ) from None
+            raise
+        return cls(stream)
+
+    def close(self) -> None:
+        self.stream.abort()
+
+    async def receive(self) -> bytes:
+        return await self.stream.receive_sized("i", _LONGEST_REPLY)
+
+    async def ask(self, *message: Any) -> bytes:
+        await self.stream.send(tracker.frame(message))
+        return await self.receive()
+
+    async def is_ours(self) -> bool:
+        """TVM's tracker hangs up on a code that it does not know, but ignores more in a ping."""
+        return fleet.is_welcome(await self.ask(tracker.Code.PING, fleet.NAME))

@@ -1,0 +1,191 @@
+"""One listening port, which lets in only those whom the rules admit, and only so many."""
+
+import asyncio
+import errno
+import hmac
+import logging
+import resource
+import socket
+import ssl
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tunefleet.errors import ClosedError, DeviceError, InputError
+from tunefleet.net.addresses import Address, plain_ip
+from tunefleet.net.admission import Admission
+from tunefleet.net.stream import Stream
+from tunefleet.net.tasks import Background
+from tunefleet.net.tokens import SECRET_BYTES, Token, tracker_context
+from tunefleet.wire.binary import ProtocolError
+
+HANDSHAKE_S = 5
+ADMITTED = b"\x01"
+_TLS_RECORD = b"\x16"
+_BACKLOG = 4096
+_SPARE_FILES = 64
+# An address that only a token can admit gets few places until it has shown one.
+_UNPROVEN_PER_ADDRESS = 512
+_LOGGED_DROPS_A_SECOND = 20
+
+log = logging.getLogger("tunefleet")
+
+
+@dataclass(frozen=True)
+class Visitor:
+    stream: Stream
+    host: str
+    trusted: bool  # it holds the token
+    handshake_ends: float
+
+    async def in_handshake(self, reading: Awaitable[bytes]) -> bytes:
+        """One deadline covers all that a peer must send before it is known what it wants."""
+        return await asyncio.wait_for(reading, self.handshake_ends - time.monotonic())
+
+
+def bind(host: str, port: int, port_end: int) -> socket.socket:
+    """The first free port from `port` up to below `port_end`, as TVM's programs take."""
+    last = port_end - 1 if port_end > port > 0 else port
+    for candidate in range(port, last + 1):
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server(
+                (host, candidate), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+            )
+        except (OSError, OverflowError, TypeError) as error:
+            if getattr(error, "errno", None) != errno.EADDRINUSE:
+                raise InputError(f"cannot listen on {Address(host, candidate)}: {error}") from None
+    ports = f"ports {port} to {last} are" if last > port else f"port {port} is"
+    raise InputError(f"{ports} in use on {host}. Choose another --port")
+
+
+class Listener:
+    def __init__(
+        self, port: socket.socket, admission: Admission, most: int, token: Token | None = None
+    ) -> None:
+        self.address = Address(*port.getsockname()[:2])
+        self._port = port
+        self._admission = admission
+        self._token = token
+        self._tls = tracker_context(token) if token else None
+        self._most = min(most, _raise_file_limit(2 * most + _SPARE_FILES) - _SPARE_FILES)
+        self._most_per_address = self._most * 3 // 5
+        self._connections = Background()
+        self._by_address: Counter[str] = Counter()
+        self._unproven: Counter[str] = Counter()
+        self._drops = (0, 0)  # the current second, and how many there were in it
+
+    async def serve(self, attend: Callable[[Visitor], Awaitable[None]]) -> None:
+        loop = asyncio.get_running_loop()
+        self._port.setblocking(False)
+        try:
+            while True:
+                try:
+                    connected, origin = await loop.sock_accept(self._port)
+                except OSError as error:
+                    self.log_drop("a peer", str(error))
+                    await asyncio.sleep(0.1)
+                    continue
+                host = str(plain_ip(origin[0]))
+                if refusal := self._refusal(host):
+                    self.log_drop(host, refusal)
+                    connected.close()
+                else:
+                    self._by_address[host] += 1
+                    self._connections.start(self._attend(connected, host, attend))
+                await asyncio.sleep(0)
+        finally:
+            self._port.close()
+            await self._connections.cancel()
+
+    def log_drop(self, host: str, reason: str) -> None:
+        second = int(time.monotonic())
+        self._drops = (second, self._drops[1] + 1 if self._drops[0] == second else 1)
+        if self._drops[1] <= _LOGGED_DROPS_A_SECOND:
+            log.warning("Dropped %s: %s", host, reason)
+
+    def _refusal(self, host: str) -> str | None:
+        if not (self._tls or self._admission.admits(host)):
+            return self._admission.refusal
+        if self._by_address[host] >= self._most_per_address:
+            return f"it has {self._most_per_address} connections, which is the limit"
+        if self._unproven[host] >= _UNPROVEN_PER_ADDRESS:
+            return f"it has {_UNPROVEN_PER_ADDRESS} connections that have not shown the token"
+        if len(self._connections) >= self._most:
+            return f"there are {self._most} connections, which is the limit"
+        return None
+
+    async def _attend(
+        self, connected: socket.socket, host: str, attend: Callable[[Visitor], Awaitable[None]]
+    ) -> None:
+        stream, ends = None, time.monotonic() + HANDSHAKE_S
+        try:
+            stream, trusted = await asyncio.wait_for(self._admit(connected, host), HANDSHAKE_S)
+            await attend(Visitor(stream, host, trusted, ends))
+        except ClosedError:
+            pass
+        except asyncio.TimeoutError:
+            self.log_drop(host, f"its handshake took over {HANDSHAKE_S} s")
+        except (DeviceError, ProtocolError, OSError) as error:
+            self.log_drop(host, str(error) or "its TLS handshake failed")
+        finally:
+            (stream or connected).close()
+            _count_down(self._by_address, host)
+
+    async def _admit(self, connected: socket.socket, host: str) -> tuple[Stream, bool]:
+        """Gives the stream, and whether its peer holds the token."""
+        if not (self._tls and self._token):
+            return await _quiet_stream(host, connected), False
+        unproven = not self._admission.admits(host)
+        self._unproven[host] += unproven
+        try:
+            if await _first_byte(connected) != _TLS_RECORD:
+                if unproven:
+                    raise ProtocolError(self._admission.refusal)
+                return await _quiet_stream(host, connected), False
+            stream = await _quiet_stream(host, connected, self._tls)
+            try:
+                if not hmac.compare_digest(await stream.receive(SECRET_BYTES), self._token.secret):
+                    raise ProtocolError("its token is wrong")
+            except BaseException:
+                stream.abort()
+                raise
+            stream.post(ADMITTED)
+            return stream, True
+        finally:
+            _count_down(self._unproven, host, unproven)
+
+
+async def _quiet_stream(
+    host: str, connected: socket.socket, tls: ssl.SSLContext | None = None
+) -> Stream:
+    stream = await Stream.over(host, connected, tls)
+    stream.silence_limit_s = None
+    return stream
+
+
+async def _first_byte(connected: socket.socket) -> bytes:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connected, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(connected)
+    if first := connected.recv(1, socket.MSG_PEEK):
+        return first
+    raise ClosedError("it left at once")
+
+
+def _count_down(counts: Counter[str], host: str, by: int = 1) -> None:
+    counts[host] -= by
+    if not counts[host]:
+        del counts[host]
+
+
+def _raise_file_limit(wanted: int) -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -1,0 +1,175 @@
+"""A byte stream on which nothing need wait forever, and every fault is a `DeviceError`."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from tunefleet.errors import ClosedError, DeviceError
+from tunefleet.wire.binary import Cursor
+
+SILENCE_LIMIT_S = 15.0
+PIECE_BYTES = 1 << 18
+_LINGER_S = 30
+# A peer that has vanished is noticed after 10 + 4 * 3 seconds.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 4}
+_T = TypeVar("_T")
+
+
+class WatchedReader(asyncio.StreamReader):
+    """Tells of the stream's end even while nobody is reading."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def feed_eof(self) -> None:
+        super().feed_eof()
+        self._end()
+
+    def set_exception(self, error: Any) -> None:
+        super().set_exception(error)
+        self._end()
+
+    def _end(self) -> None:
+        if not self.ended.done():
+            self.ended.set_result(None)
+
+
+class Stream:
+    """The limit is on silence, so a slow network that keeps moving never trips it."""
+
+    def __init__(
+        self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.name = name
+        self.silence_limit_s: float | None = SILENCE_LIMIT_S
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def over(
+        cls, name: str, connected: socket.socket, tls: ssl.SSLContext | None = None
+    ) -> "Stream":
+        """Takes over a socket. With `tls`, this end is the server."""
+        loop, reader = asyncio.get_running_loop(), WatchedReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await loop.connect_accepted_socket(lambda: protocol, connected, ssl=tls)
+        return cls(name, reader, asyncio.StreamWriter(transport, protocol, reader, loop))._tuned()
+
+    @classmethod
+    async def dial(
+        cls, name: str, host: str, port: int, tls: ssl.SSLContext | None = None
+    ) -> "Stream":
+        loop, reader = asyncio.get_running_loop(), WatchedReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
+        try:
+            connecting = loop.create_connection(lambda: protocol, host, port, ssl=tls)
+            transport, _ = await asyncio.wait_for(connecting, SILENCE_LIMIT_S)
+        except (OSError, OverflowError, ValueError, asyncio.TimeoutError) as error:
+            advice = "Check that it is running and that this machine can reach it"
+            if isinstance(error, ssl.SSLError | ConnectionResetError) and tls:
+                advice = "Check that it is a tunefleet tracker, started with the same --token-file"
+            raise DeviceError(f"cannot connect to {name}: {_describe(error)}. {advice}") from None
+        return cls(name, reader, asyncio.StreamWriter(transport, protocol, reader, loop))._tuned()
+
+    def _tuned(self) -> "Stream":
+        raw = self.info("socket")
+        with suppress(OSError, AttributeError):  # it is not TCP, or has ended already
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in _KEEPALIVE.items():
+                raw.setsockopt(socket.IPPROTO_TCP, option, value)
+        return self
+
+    @property
+    def ended(self) -> asyncio.Future[None]:
+        assert isinstance(self._reader, WatchedReader)
+        return self._reader.ended
+
+    def info(self, name: str) -> Any:
+        return self._writer.get_extra_info(name)
+
+    def post(self, data: bytes) -> None:
+        """Sends a short message without waiting for the peer."""
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    async def send(self, data: bytes) -> None:
+        for start in range(0, len(data), PIECE_BYTES):
+            self.post(data[start : start + PIECE_BYTES])
+            if self._writer.is_closing():
+                raise ClosedError(f"lost {self.name}: it closed the connection")
+            await self.flush()
+
+    async def flush(self) -> None:
+        if self._writer.transport.get_write_buffer_size():
+            await self._guard(self._writer.drain())
+
+    async def receive_some(self, most: int = PIECE_BYTES) -> bytes:
+        if data := await self._guard(self._reader.read(min(most, PIECE_BYTES))):
+            return data
+        raise ClosedError(f"lost {self.name}: it closed the connection")
+
+    async def receive(self, size: int) -> bytes:
+        pieces = []
+        while size:
+            pieces.append(await self.receive_some(size))
+            size -= len(pieces[-1])
+        return b"".join(pieces)
+
+    async def receive_number(self, layout: str) -> Any:
+        return Cursor(await self.receive(8 if layout == "Q" else 4)).number(layout)
+
+    async def receive_sized(self, layout: str, limit: int) -> bytes:
+        size = await self.receive_number(layout)
+        if not 0 <= size <= limit:
+            raise DeviceError(f"{self.name} sent a message of {size} bytes; the limit is {limit}")
+        return await self.receive(size)
+
+    def close(self) -> None:
+        """Sends what is left first, but not forever."""
+        if self._writer.transport.is_closing():
+            return
+        if self._writer.transport.get_write_buffer_size():
+            asyncio.get_running_loop().call_later(_LINGER_S, self.abort)
+        self._writer.close()
+
+    def abort(self) -> None:
+        self._writer.transport.abort()
+
+    async def linger(self) -> None:
+        """Closes so that a peer that is still sending can read our last words, and not a reset."""
+        self.silence_limit_s = None
+
+        async def discard() -> None:
+            self._writer.write_eof()
+            while True:
+                await self.receive_some()
+
+        try:
+            with suppress(DeviceError, OSError, asyncio.TimeoutError):
+                if not self._writer.is_closing() and self._writer.can_write_eof():
+                    await asyncio.wait_for(discard(), _LINGER_S)
+        finally:
+            self.close()
+
+    async def _guard(self, operation: Awaitable[_T]) -> _T:
+        try:
+            return await asyncio.wait_for(operation, self.silence_limit_s)
+        except ConnectionError as error:
+            raise ClosedError(f"lost {self.name}: {_describe(error)}") from None
+        except (OSError, asyncio.TimeoutError) as error:
+            raise DeviceError(f"lost {self.name}: {_describe(error)}") from None
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, ssl.SSLError):
+        return "it does not speak TLS"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    if isinstance(error, ConnectionError):
+        return "it closed the connection"
+    return str(error) or "it did not answer in time"

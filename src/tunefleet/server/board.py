@@ -1,0 +1,120 @@
+"""The device itself: one holder at a time, and at most one borrower while that one is idle."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tunefleet.errors import TunefleetError
+from tunefleet.net.stream import Stream
+from tunefleet.net.tasks import race
+from tunefleet.server.session import Ending, Session
+from tunefleet.server.workers import WorkerSupply
+from tunefleet.wire import fleet, rpc
+
+IDLE_BEFORE_LENDING_S = 2.0
+
+log = logging.getLogger("tunefleet")
+
+
+@dataclass(eq=False)
+class Guest:
+    stream: Stream
+    host: str
+    greeting: rpc.Greeting
+    relayed: bool = False
+    borrows: bool = False
+    replies: bool = True  # a proxy has answered the greeting already
+    session: Session | None = None
+
+
+class Board:
+    def __init__(self, key: str, supply: WorkerSupply, shares: bool) -> None:
+        self.key = key
+        # Called when what `beat` would say has changed.
+        self.on_change: Callable[[], None] = lambda: None
+        self._supply = supply
+        self._shares = shares
+        self._guests: list[Guest] = []
+        self._waiting: dict[Guest, asyncio.Future[None]] = {}
+        self._turn = asyncio.Lock()
+        self._fault: str | None = None
+        self._said_lendable = False
+
+    @property
+    def is_vacant(self) -> bool:
+        return not (self._guests or self._waiting)
+
+    @property
+    def lendable_in_s(self) -> float | None:
+        """How soon the holder will have been idle long enough, if it stays so."""
+        session = self._guests[0].session if len(self._guests) == 1 and self._shares else None
+        if session is None or session.idle_since is None:
+            return None
+        return session.idle_since + IDLE_BEFORE_LENDING_S - time.monotonic()
+
+    def beat(self) -> fleet.Beat:
+        """Each fault is told once."""
+        direct = [guest.host for guest in (*self._guests, *self._waiting) if not guest.relayed]
+        soon, fault, self._fault = self.lendable_in_s, self._fault, None
+        self._said_lendable = soon is not None and soon <= 0
+        return fleet.Beat(direct[0] if direct else None, self._said_lendable, fault)
+
+    async def host(self, guest: Guest) -> None:
+        """Waits for the device, and serves one RPC session. The caller closes the stream."""
+        timeout_s = guest.greeting.timeout_s
+        self._waiting[guest] = admitted = asyncio.get_running_loop().create_future()
+        try:
+            self._admit_next()
+            if not guest.relayed:
+                self.on_change()
+            if not admitted.done():
+                await race(admitted, guest.stream.ended)
+            if admitted.done():
+                await self._serve(guest, timeout_s)
+        finally:
+            self._waiting.pop(guest, None)
+            if guest in self._guests:
+                self._guests.remove(guest)
+            self._admit_next()
+            self.on_change()
+
+    def _admit_next(self) -> None:
+        for guest in list(self._waiting):
+            lent = guest.borrows and self._shares and [g.relayed for g in self._guests] == [True]
+            if lent or not self._guests:
+                self._guests.append(guest)
+                self._waiting.pop(guest).set_result(None)
+
+    async def _serve(self, guest: Guest, timeout_s: float | None) -> None:
+        started, output = time.monotonic(), ""
+        borrowed = " (borrowing)" if len(self._guests) > 1 else ""
+        ending = Ending("the server or its link to the tracker stopped")
+        try:
+            worker = await self._supply.take()
+            guest.session = Session(guest.stream, worker, self._turn, self._retract_offer)
+            if guest.replies:
+                guest.stream.post(rpc.greeting(f"server:{self.key}"))
+            ending, output = await guest.session.run(timeout_s)
+        except (TunefleetError, OSError) as error:
+            ending = Ending(f"no worker could start: {error}", is_fault=True)
+        finally:
+            lasted = f"{time.monotonic() - started:.2f} s"
+            detail = f"\n{output}" if output and ending.is_fault else ""
+            level = logging.WARNING if ending.is_fault else logging.INFO
+            log.log(
+                level,
+                "RPC session with %s%s ended after %s: %s%s",
+                guest.host,
+                borrowed,
+                lasted,
+                ending.reason,
+                detail,
+            )
+            if ending.is_fault:
+                self._fault = f"{ending.reason}, for {guest.host}"[: fleet.MAX_FAULT_LENGTH]
+
+    def _retract_offer(self) -> None:
+        if self._said_lendable:
+            self.on_change()

@@ -1,0 +1,1 @@
+"""Who gets which device: a pure state machine, and a thin asyncio shell. It imports no TVM."""

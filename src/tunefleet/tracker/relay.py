@@ -1,0 +1,42 @@
+"""Carries one RPC session between a client and a server, through the tracker."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from tunefleet.errors import DeviceError
+from tunefleet.net.stream import Stream
+from tunefleet.net.tasks import race
+from tunefleet.wire import rpc
+
+
+class Relay:
+    """`set_idle` hears whether the last word was a whole reply, which means that no call is on."""
+
+    def __init__(self, client: Stream, server: Stream, set_idle: Callable[[bool], None]) -> None:
+        self._client, self._server = client, server
+        self._set_idle = set_idle
+        self._replies = rpc.ReplyFollower()
+
+    async def run(self) -> None:
+        with suppress(DeviceError):
+            await race(self._to_server(), self._to_client())
+
+    def explain(self, message: str) -> None:
+        """Tells the client why the relay ends, unless it would take that for part of a reply."""
+        if self._replies.is_between_packets and self._replies.generation is not None:
+            self._client.post(rpc.exception(message, self._replies.generation))
+
+    async def _to_server(self) -> None:
+        while True:
+            data = await self._client.receive_some()
+            self._set_idle(False)
+            with suppress(DeviceError):  # the server's last words may still be on their way
+                await self._server.send(data)
+
+    async def _to_client(self) -> None:
+        while True:
+            data = await self._server.receive_some()
+            self._replies.feed(data)
+            self._set_idle(False)
+            await self._client.send(data)
+            self._set_idle(self._replies.is_between_packets)

@@ -1,0 +1,82 @@
+"""A cable is pulled between two network namespaces that the test makes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support.fleet import wait_for_log
+from support.processes import TUNEFLEET, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root")]
+
+TRACKER = "10.77.0.1"
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@pytest.fixture
+def hosts():
+    """The names of the tracker's namespace and the board's."""
+    names = [f"tunefleet-{os.getpid()}-{side}" for side in ("lab", "board")]
+    try:
+        for name in names:
+            ip("netns", "add", name)
+        ip(
+            "-n",
+            names[0],
+            "link",
+            "add",
+            "wire",
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "wire",
+            "netns",
+            names[1],
+        )
+        for number, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wire")
+            for link in ("wire", "lo"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def test_devices_are_seen_to_go_and_come_back(hosts, processes):
+    lab, board = (["ip", "netns", "exec", name] for name in hosts)
+
+    def states():
+        shown = subprocess.check_output([*lab, *TUNEFLEET, "status", "--json"])
+        return {device["key"]: device["state"] for device in json.loads(shown)["devices"]}
+
+    def client(then):
+        opening = (
+            'from tvm import rpc; s = rpc.connect_tracker("127.0.0.1", 9190).request("ours"); '
+        )
+        return processes.start([*lab, sys.executable, "-u", "-c", opening + then])
+
+    wait_for_log(processes.start([*lab, *TUNEFLEET, "tracker", "--host", "0.0.0.0"]), "Warning")
+    joining = ["--tracker", f"{TRACKER}:9190", "--key"]
+    # Ours listens on its own loopback, so it can only be reached because it dials out.
+    server = processes.start([*board, *TUNEFLEET, "serve", *joining, "ours"])
+    processes.start([*board, sys.executable, "-m", "tvm.exec.rpc_server", *joining, "stock"])
+    wait_until(lambda: states() == {"ours": "free", "stock": "free"}, "both to register")
+    busy = client('print("holding")\nwhile True: s.get_function("ffi.SystemLib")')
+    wait_for_log(busy, "holding")
+
+    ip("-n", hosts[1], "link", "set", "wire", "down")
+    wait_until(lambda: states()["ours"] == "unresponsive", "missed heartbeats", 15)
+    wait_until(lambda: set(states().values()) == {"offline"}, "both to be given up", 45)
+    assert busy.wait(15) == 1
+    assert "the tracker lost" in busy.log.read_text()
+    wait_for_log(server, "its link to the tracker stopped")
+
+    ip("-n", hosts[1], "link", "set", "wire", "up")
+    assert client('s.get_function("ffi.SystemLib")').wait(60) == 0
