@@ -148,4 +148,6 @@ class RawPeer:
     def close(self):
         self.socket.close()
 
-    __del__ = close
+    def __del__(self):
+        if hasattr(self, "socket"):
+            self.close()

@@ -35,6 +35,7 @@ def tracker(
     verbose: Verbose = False,
 ) -> None:
     """Share devices among clients, in place of TVM's rpc_tracker."""
+    import gc
     import logging
 
     from tunefleet.cli.daemon import run_until_stopped
@@ -59,6 +60,8 @@ def tracker(
         admission.announce(listener.address.host, "boards")
         await service.run()
 
+    # By default the collector walks every connection's objects so often that grants slow down.
+    gc.set_threshold(10_000)
     run_until_stopped(serve, silent, verbose)
 
 

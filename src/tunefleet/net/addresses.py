@@ -1,6 +1,7 @@
 """Hosts and ports, as people type and read them."""
 
 import ipaddress
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -31,6 +32,7 @@ def parse_address(flag: str, text: str, default_port: int) -> Address:
     raise InputError(f"cannot read {flag} {text!r}: give HOST:PORT, or [IPV6]:PORT")
 
 
+@lru_cache(maxsize=4096)
 def plain_ip(host: str) -> IpAddress:
     """A socket that serves both families writes IPv4 addresses in IPv6's form."""
     address = ipaddress.ip_address(host)

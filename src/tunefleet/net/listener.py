@@ -19,6 +19,7 @@ from tunefleet.net.admission import Admission
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import Background
 from tunefleet.net.tokens import SECRET_BYTES, Token, tracker_context
+from tunefleet.wire import rpc, tracker
 from tunefleet.wire.binary import ProtocolError
 
 HANDSHAKE_S = 5
@@ -38,11 +39,19 @@ class Visitor:
     stream: Stream
     host: str
     trusted: bool  # it holds the token
-    handshake_ends: float
+    deadline: asyncio.TimerHandle
 
-    async def in_handshake(self, reading: Awaitable[bytes]) -> bytes:
-        """One deadline covers all that a peer must send before it is known what it wants."""
-        return await asyncio.wait_for(reading, self.handshake_ends - time.monotonic())
+    async def read_greeting(self) -> rpc.Greeting | None:
+        """None for a tracker's client. One deadline covers all of the handshake."""
+        magic, greeting = await self.stream.receive_number("i"), None
+        if magic == rpc.MAGIC:
+            greeting = rpc.read_greeting(
+                await self.stream.receive_sized("i", rpc.MAX_GREETING_BYTES)
+            )
+        elif magic != tracker.MAGIC:
+            raise ProtocolError("it speaks neither TVM's protocols nor TLS with a token known here")
+        self.deadline.cancel()
+        return greeting
 
 
 def bind(host: str, port: int, port_end: int) -> socket.socket:
@@ -71,7 +80,7 @@ class Listener:
         self._token = token
         self._tls = tracker_context(token) if token else None
         self._most = min(most, _raise_file_limit(2 * most + _SPARE_FILES) - _SPARE_FILES)
-        self._most_per_address = self._most * 3 // 5
+        self._most_per_address = self._most * 3 // 4
         self._connections = Background()
         self._by_address: Counter[str] = Counter()
         self._unproven: Counter[str] = Counter()
@@ -120,19 +129,24 @@ class Listener:
     async def _attend(
         self, connected: socket.socket, host: str, attend: Callable[[Visitor], Awaitable[None]]
     ) -> None:
-        stream, ends = None, time.monotonic() + HANDSHAKE_S
+        stream, loop = None, asyncio.get_running_loop()
+        deadline = loop.call_later(HANDSHAKE_S, self._drop_late, host, asyncio.current_task())
         try:
-            stream, trusted = await asyncio.wait_for(self._admit(connected, host), HANDSHAKE_S)
-            await attend(Visitor(stream, host, trusted, ends))
+            stream, trusted = await self._admit(connected, host)
+            await attend(Visitor(stream, host, trusted, deadline))
         except ClosedError:
             pass
-        except asyncio.TimeoutError:
-            self.log_drop(host, f"its handshake took over {HANDSHAKE_S} s")
         except (DeviceError, ProtocolError, OSError) as error:
             self.log_drop(host, str(error) or "its TLS handshake failed")
         finally:
+            deadline.cancel()
             (stream or connected).close()
             _count_down(self._by_address, host)
+
+    def _drop_late(self, host: str, attending: asyncio.Task[None] | None) -> None:
+        assert attending
+        self.log_drop(host, f"its handshake took over {HANDSHAKE_S} s")
+        attending.cancel()
 
     async def _admit(self, connected: socket.socket, host: str) -> tuple[Stream, bool]:
         """Gives the stream, and whether its peer holds the token."""

@@ -24,7 +24,16 @@ class WatchedReader(asyncio.StreamReader):
 
     def __init__(self) -> None:
         super().__init__()
+        self.tcp_socket: socket.socket | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def feed_data(self, data: Any) -> None:
+        # TVM's clients write a message in pieces, and Nagle's algorithm holds each until the one
+        # before is acknowledged. Left to Linux, that takes 40 ms.
+        if self.tcp_socket:
+            with suppress(OSError):
+                self.tcp_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        super().feed_data(data)
 
     def feed_eof(self) -> None:
         super().feed_eof()
@@ -82,6 +91,8 @@ class Stream:
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEPALIVE.items():
                 raw.setsockopt(socket.IPPROTO_TCP, option, value)
+            assert isinstance(self._reader, WatchedReader)
+            self._reader.tcp_socket = raw
         return self
 
     @property
@@ -158,7 +169,8 @@ class Stream:
 
     async def _guard(self, operation: Awaitable[_T]) -> _T:
         try:
-            return await asyncio.wait_for(operation, self.silence_limit_s)
+            limit = self.silence_limit_s
+            return await (operation if limit is None else asyncio.wait_for(operation, limit))
         except ConnectionError as error:
             raise ClosedError(f"lost {self.name}: {_describe(error)}") from None
         except (OSError, asyncio.TimeoutError) as error:

@@ -17,7 +17,8 @@ async def race(*rivals: Awaitable[_T]) -> _T:
     finally:
         for future in owned:
             future.cancel()
-        await asyncio.gather(*owned, return_exceptions=True)
+        if owned:
+            await asyncio.gather(*owned, return_exceptions=True)
 
 
 class Background:

@@ -63,10 +63,8 @@ async def serve(settings: ServerSettings) -> None:
 
 async def _attend(board: Board, registration: Registration | None, visitor: Visitor) -> None:
     stream = visitor.stream
-    if await visitor.in_handshake(stream.receive(4)) != pack("i", rpc.MAGIC):
-        raise ProtocolError("it does not speak TVM RPC")
-    text = await visitor.in_handshake(stream.receive_sized("i", rpc.MAX_GREETING_BYTES))
-    greeting = rpc.read_greeting(text)
+    if (greeting := await visitor.read_greeting()) is None:
+        raise ProtocolError("it takes this server for a tracker")
     known = greeting.key == board.key or (registration and registration.use_matchkey(greeting.key))
     if greeting.role != "client" or not known:
         stream.post(pack("i", rpc.WRONG_KEY))

@@ -19,7 +19,7 @@ from tunefleet.tracker.records import Answer, Drop, Lease, Note, Peer, Revoke, S
 from tunefleet.tracker.relay import Relay
 from tunefleet.tracker.state import Tracker
 from tunefleet.wire import fleet, rpc, tracker
-from tunefleet.wire.binary import Cursor, ProtocolError, pack
+from tunefleet.wire.binary import ProtocolError, pack
 from tunefleet.wire.tracker import Code, frame
 
 MAX_CONNECTIONS = 20_000
@@ -95,16 +95,9 @@ class TrackerService:
 
     async def _attend(self, visitor: Visitor) -> None:
         stream = visitor.stream
-        magic = Cursor(await visitor.in_handshake(stream.receive(4))).number("i")
-        if magic == tracker.MAGIC:
+        if (greeting := await visitor.read_greeting()) is None:
             stream.post(pack("i", tracker.MAGIC))
             return await self._converse(visitor)
-        if magic != rpc.MAGIC:
-            raise ProtocolError(
-                "it speaks neither TVM's protocols nor TLS with this tracker's token"
-            )
-        text = await visitor.in_handshake(stream.receive_sized("i", rpc.MAX_GREETING_BYTES))
-        greeting = rpc.read_greeting(text)
         take = self._state.acknowledge if greeting.role == "server" else self._state.redeem
         if not (lease := take(greeting.key, visitor.trusted, now())):
             stream.post(pack("i", rpc.WRONG_KEY))

@@ -205,7 +205,8 @@ class Tracker:
     def tick(self, now: float) -> None:
         self.registry.age_absences(now)
         for device in self.registry:
-            self._watch_leases(device, now)
+            if device.leases:
+                self._watch_leases(device, now)
             if device.peer:
                 self._watch_health(device, device.peer, now)
         if self._evict_idle_s is not None:
