@@ -25,20 +25,7 @@ def hosts():
     try:
         for name in names:
             ip("netns", "add", name)
-        ip(
-            "-n",
-            names[0],
-            "link",
-            "add",
-            "wire",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "wire",
-            "netns",
-            names[1],
-        )
+        ip(*f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}".split())
         for number, name in enumerate(names, 1):
             ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wire")
             for link in ("wire", "lo"):
@@ -68,7 +55,8 @@ def test_devices_are_seen_to_go_and_come_back(hosts, processes):
     server = processes.start([*board, *TUNEFLEET, "serve", *joining, "ours"])
     processes.start([*board, sys.executable, "-m", "tvm.exec.rpc_server", *joining, "stock"])
     wait_until(lambda: states() == {"ours": "free", "stock": "free"}, "both to register")
-    busy = client('print("holding")\nwhile True: s.get_function("ffi.SystemLib")')
+    # It makes no handles, because TVM swallows an error that comes while it is freeing one.
+    busy = client('f = s.get_function("testing.nop"); print("holding")\nwhile True: f()')
     wait_for_log(busy, "holding")
 
     ip("-n", hosts[1], "link", "set", "wire", "down")
