@@ -1,16 +1,14 @@
 """The functions behind `tunefleet.tune` and `tunefleet.load`."""
 
-import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunefleet.options import PathLike, read_options
-from tunefleet.report.progress import Progress
 from tunefleet.report.result import Result
 from tunefleet.runtime.model import Model
 from tunefleet.store.folder import reading_model
-from tunefleet.supervision import supervise
+from tunefleet.supervision import model_goal, supervise_for_caller
 
 
 def tune(
@@ -25,6 +23,8 @@ def tune(
     target: str | Mapping[str, Any] | None = None,
     seed: int = 0,
     no_cache: bool = False,
+    import_database: PathLike | None = None,
+    export_database: PathLike | None = None,
     token_file: PathLike | None = None,
     progress: bool = True,
 ) -> Result:
@@ -34,14 +34,18 @@ def tune(
     """
     del no_cache  # no results are shared between folders, so every tune honours it
     options = read_options(
-        model, output, devices, budget, trials, shapes, threads, target, seed, token_file
+        output,
+        devices,
+        budget,
+        trials,
+        threads,
+        target,
+        seed,
+        token_file,
+        import_database,
+        export_database,
     )
-    ending = supervise(options, Progress(quiet=not progress))
-    if ending.signals:
-        signal.raise_signal(ending.signals[0])
-    if ending.result is None:
-        raise KeyboardInterrupt
-    return ending.result
+    return supervise_for_caller(model_goal(model, shapes or {}), options, progress)
 
 
 def load(folder: PathLike) -> Model:

@@ -4,6 +4,10 @@
 class TunefleetError(Exception):
     """A failure that the message explains in full. Commands exit 1."""
 
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause}{_separator(cause)}{fix}" if fix else cause)
+        self.cause, self.fix = cause, fix
+
 
 class InputError(TunefleetError, ValueError):
     """Something the user gave cannot be used; the message says how to fix it. Commands exit 2."""
@@ -15,3 +19,16 @@ class DeviceError(TunefleetError):
 
 class ClosedError(DeviceError):
     """The peer hung up."""
+
+
+class NoFreeDeviceError(DeviceError):
+    """Others held every device for as long as we would wait."""
+
+
+def last_line(error: Exception) -> str:
+    """Where a traceback or a compiler's output has its cause."""
+    return str(error).strip().rpartition("\n")[2][:300]
+
+
+def _separator(cause: str) -> str:
+    return "\n" if "\n" in cause else ". "

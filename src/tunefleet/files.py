@@ -1,7 +1,30 @@
-"""Writes that a reader never sees half done."""
+"""Writes that a reader never sees half done, and the room for them."""
 
 import os
+import shutil
 from pathlib import Path
+
+from tunefleet.errors import InputError, TunefleetError
+
+_LEAST_FREE_BYTES = 1 << 20
+
+
+def check_writable_folder(path: Path, flag: str) -> None:
+    """It need not exist yet."""
+    nearest = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is not a folder", f"Give {flag} a folder, or a new name")
+    if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+        raise InputError(f"cannot write to {nearest}", f"Give {flag} another folder")
+
+
+def check_room(folder: Path) -> None:
+    """For after a failure: compilers and databases each have their own words for a full disk."""
+    if folder.is_dir() and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise TunefleetError(
+            f"the disk that holds {folder} is full",
+            "Make room, and the same command goes on: finished trials are kept",
+        )
 
 
 def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:

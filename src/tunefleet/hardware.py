@@ -10,6 +10,7 @@ from tunefleet.errors import InputError
 # The architectures that the runner is built for, with other names that triples give them.
 ARCHITECTURES = {"x86_64": ("x86_64", "amd64"), "aarch64": ("aarch64", "arm64")}
 
+_ELF_MACHINES = {3: "x86", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv"}
 _X86_LEVELS = {
     "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     "x86-64-v3": {"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"},
@@ -54,6 +55,18 @@ class Target(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, cold_weights=size > self.profile.last_cache_bytes // 2)
 
 
+def wrong_architecture(named: str, actual: str) -> InputError:
+    return InputError(
+        f"--target is for {named}, but the device is {actual}",
+        "Leave --target out: the device decides it",
+    )
+
+
+def library_architecture(library: bytes) -> str:
+    machine = int.from_bytes(library[18:20], "little")
+    return _ELF_MACHINES.get(machine, f"the ELF machine {machine}")
+
+
 def derive_target(
     profile: Profile, threads: int | None = None, overrides: dict[str, Any] | None = None
 ) -> Target:
@@ -74,8 +87,5 @@ def derive_target(
     llvm = {**llvm, **(overrides or {}), "num-cores": threads}
     named = str(llvm["mtriple"]).split("-")[0]
     if named not in ARCHITECTURES[profile.architecture]:
-        raise InputError(
-            f"--target is for {named}, but the device is {profile.architecture}. "
-            "Leave --target out: the device decides it"
-        )
+        raise wrong_architecture(named, profile.architecture)
     return Target(profile, threads, lanes, registers, tuple(sorted(required)), llvm)

@@ -1,7 +1,7 @@
 """What a run tells its user and its log, and where its time goes."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -9,6 +9,7 @@ from typing import TextIO
 
 # A moment in which several phases are under way counts for the first of them.
 _PHASES = ("assemble", "measure", "build", "search", "connect", "import", "other")
+_MOST_UNWRITTEN = 1000  # some journals never get a file
 
 
 def printable(text: str) -> str:
@@ -21,7 +22,7 @@ class Journal:
         self._show = show
         self._verbose = verbose
         self._file: TextIO | None = None
-        self._unwritten: list[str] = []
+        self._unwritten: deque[str] = deque(maxlen=_MOST_UNWRITTEN)
         self._noted: set[str] = set()
         self._active: Counter[str] = Counter(["other"])
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -74,6 +75,7 @@ class Journal:
 
     def _flush(self) -> None:
         if self._file:
-            lines, self._unwritten = self._unwritten, []
+            lines = list(self._unwritten)
+            self._unwritten.clear()
             self._file.writelines(lines)
             self._file.flush()

@@ -9,9 +9,9 @@ from typing import Any
 
 from tunefleet.devices.urls import DeviceUrl, parse_url
 from tunefleet.errors import InputError
+from tunefleet.files import check_writable_folder
 from tunefleet.net.tokens import read_token
-from tunefleet.quantities import parse_duration, parse_shape
-from tunefleet.tensors import Shape
+from tunefleet.quantities import parse_duration
 
 DEFAULT_BUDGET_S = 600.0
 
@@ -20,15 +20,15 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Options:
-    model: Path
     output: Path
     devices: tuple[DeviceUrl, ...]
     budget_s: float | None
     trials: int | None
-    shapes: dict[str, Shape]
     threads: int | None
     target: dict[str, Any]
     seed: int
+    import_database: Path | None
+    export_database: Path | None
 
     @property
     def is_local(self) -> bool:
@@ -36,40 +36,57 @@ class Options:
 
 
 def read_options(
-    model: PathLike,
     output: PathLike,
     devices: str | Sequence[str] | None,
     budget: str | float | None,
     trials: int | None,
-    shapes: Mapping[str, str | Sequence[int]] | None,
-    threads: int | None,
-    target: str | Mapping[str, Any] | None,
-    seed: int,
+    threads: int | None = None,
+    target: str | Mapping[str, Any] | None = None,
+    seed: int = 0,
     token_file: PathLike | None = None,
+    import_database: PathLike | None = None,
+    export_database: PathLike | None = None,
 ) -> Options:
-    for flag, count in (("--trials", trials), ("--threads", threads)):
-        if count is not None and count < 1:
-            raise InputError(f"{flag} is {count}: give 1 or more")
+    check_counts({"--trials": trials, "--threads": threads})
     if not os.fspath(output):
         raise InputError("the output folder's name is empty: give -o a folder")
-    token = read_token(token_file)
-    urls = [devices] if isinstance(devices, str) else devices or ["local"]
+    imported, exported = (
+        None if path is None else Path(path).expanduser()
+        for path in (import_database, export_database)
+    )
+    if exported:
+        check_writable_folder(exported, "--export-database")
     return Options(
-        Path(model).expanduser(),
         Path(output).expanduser(),
-        tuple(dict.fromkeys(parse_url(url, token) for url in urls)),
+        read_devices(devices, token_file),
         None if budget is None else parse_duration(budget),
         trials,
-        {name: parse_shape(shape) for name, shape in (shapes or {}).items()},
         threads,
         _read_target(target),
         seed,
+        imported,
+        exported,
     )
 
 
+def check_counts(counts: Mapping[str, int | None]) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise InputError(f"{name} is {count}: give 1 or more")
+
+
+def read_devices(
+    devices: str | Sequence[str] | None, token_file: PathLike | None
+) -> tuple[DeviceUrl, ...]:
+    token = read_token(token_file)
+    urls = [devices] if isinstance(devices, str) else devices or ["local"]
+    return tuple(dict.fromkeys(parse_url(url, token) for url in urls))
+
+
 def _read_target(target: str | Mapping[str, Any] | None) -> dict[str, Any]:
+    text = target if isinstance(target, Mapping) or target is None else str(target).strip()
     try:
-        attributes = json.loads(target) if isinstance(target, str) else dict(target or {})
+        attributes = _parse_target(text) if isinstance(text, str) else dict(text or {})
     except (ValueError, RecursionError):
         attributes = None
     if not isinstance(attributes, dict) or attributes.get("kind", "llvm") != "llvm":
@@ -77,4 +94,17 @@ def _read_target(target: str | Mapping[str, Any] | None) -> dict[str, Any]:
             f"cannot use the target {target!r}: leave --target out, or give an LLVM target as "
             'JSON, such as {"kind": "llvm", "mcpu": "cortex-a72"}'
         )
+    return attributes
+
+
+def _parse_target(text: str) -> Any:
+    """JSON, or `llvm -mtriple=aarch64-linux-gnu -mattr=+neon` as older TVMs wrote it."""
+    if not text.startswith("llvm"):
+        return json.loads(text)
+    kind, *flags = text.split()
+    attributes: dict[str, Any] = {"kind": kind}
+    for flag in flags:
+        name, value = flag.lstrip("-").split("=")
+        is_list = name in ("mattr", "keys")
+        attributes[name] = value.split(",") if is_list else int(value) if value.isdigit() else value
     return attributes

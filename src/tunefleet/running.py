@@ -4,7 +4,8 @@ import asyncio
 import json
 import time
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -54,23 +55,41 @@ def run_folder(
         )
         (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, _TIMED_S)
         return ModelRun(dict(zip(names, model.run(conformed), strict=True)), seconds, str(url))
+    expected_s = (tuned.get("latency_ms") or 0) / 1000 or _UNKNOWN_LATENCY_S
+    return run_remotely(url, library.read_bytes(), description, arrays, expected_s, True, journal)
 
-    async def run_there() -> ModelRun:
-        fleet = Fleet([url], journal)
+
+def run_remotely(
+    url: DeviceUrl,
+    library: bytes,
+    description: Any,
+    arrays: Sequence[Array],
+    expected_s: float,
+    timed: bool,
+    journal: Journal | None = None,
+) -> ModelRun:
+    async def run() -> ModelRun:
+        fleet = Fleet([url], journal or Journal(lambda _: None, time.monotonic()))
         try:
             await fleet.connect(_DEVICE_PATIENCE_S)
-            with reading_model(folder):
+            try:
                 check_processor(
                     description, fleet.profile.architecture, set(fleet.profile.features)
                 )
-            await fleet.start(None, every_device=False)
-            expected_s = (tuned.get("latency_ms") or 0) / 1000 or _UNKNOWN_LATENCY_S
-            timing = policy.model_timing(expected_s, timed=True)
-            return await run_model(fleet, library.read_bytes(), description, arrays, timing)
+            except ValueError as error:
+                raise InputError(f"{url}: {error}") from None
+            fleet.engage(every_device=False)
+            timing = policy.model_timing(expected_s, timed)
+            return await run_model(fleet, library, description, arrays, timing)
         finally:
-            await fleet.close()
+            await fleet.release()
 
-    return asyncio.run(run_there())
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(run())
+    with ThreadPoolExecutor(1) as thread:  # as in a notebook
+        return thread.submit(asyncio.run, run()).result()
 
 
 def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:

@@ -1,25 +1,33 @@
 """Runs a tune to its end on a thread of its own, and turns signals into an orderly stop."""
 
 import asyncio
-import os
 import signal
 import sqlite3
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunefleet.build.workers import LocalExecutor
 from tunefleet.errors import TunefleetError
-from tunefleet.options import Options
+from tunefleet.files import check_room
+from tunefleet.options import Options, PathLike
+from tunefleet.quantities import parse_shape
 from tunefleet.report.progress import Progress
 from tunefleet.report.result import Result
 from tunefleet.store.folder import OutputFolder
 
+if TYPE_CHECKING:
+    from tunefleet.goals.base import Goal
+
 _SIGNAL_CHECK_S = 0.1
-_MOST_BUILDERS = 32
+# Called only once the builders are loading TVM, because a goal's modules are slow to import too.
+GoalMaker = Callable[[], "Goal"]
 
 
 @dataclass
@@ -28,24 +36,48 @@ class Ending:
     signals: list[int] = field(default_factory=list)
 
 
+def model_goal(model: PathLike, shapes: Mapping[str, str | Sequence[int]]) -> GoalMaker:
+    parsed = {name: parse_shape(shape) for name, shape in shapes.items()}
+
+    def make() -> "Goal":
+        from tunefleet.goals.model import ModelGoal
+
+        return ModelGoal(Path(model).expanduser(), parsed)
+
+    return make
+
+
+def supervise_for_caller(make_goal: GoalMaker, options: Options, progress: bool) -> Result:
+    """Signals take their usual effect once the best result so far is written."""
+    ending = supervise(make_goal, options, Progress(quiet=not progress))
+    if ending.signals:
+        signal.raise_signal(ending.signals[0])
+    if ending.result is None:
+        raise KeyboardInterrupt
+    return ending.result
+
+
 def supervise(
-    options: Options, progress: Progress, verbose: bool = False, started: float | None = None
+    make_goal: GoalMaker,
+    options: Options,
+    progress: Progress,
+    verbose: bool = False,
+    started: float | None = None,
 ) -> Ending:
     """The thread lets this work where an event loop is running already, as in a notebook."""
     ending, started = Ending(), started or time.monotonic()
-    builders = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
     try:
         with (
             _catching_signals(ending.signals.append),
             OutputFolder(options.output) as output,
-            closing(LocalExecutor(builders)) as executor,
+            closing(LocalExecutor()) as executor,
             ThreadPoolExecutor(1, "tunefleet") as thread,
         ):
             # Imported only now, so that the builders load TVM meanwhile.
             from tunefleet.tuning import Tuning
 
             async def watch() -> None:
-                tuning = Tuning(options, progress, verbose, started)
+                tuning = Tuning(make_goal(), options, progress, verbose, started)
                 running, stopping = asyncio.create_task(tuning.run(executor, output)), False
                 while not (await asyncio.wait([running], timeout=_SIGNAL_CHECK_S))[0]:
                     # A closing terminal may hang up twice, so only Ctrl-C can insist.
@@ -60,6 +92,8 @@ def supervise(
 
             thread.submit(asyncio.run, watch()).result()
     except (OSError, sqlite3.Error) as error:
+        check_room(options.output)
+        check_room(Path(tempfile.gettempdir()))
         raise TunefleetError(f"cannot go on with {options.output}: {error}") from error
     return ending
 

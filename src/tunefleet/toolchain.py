@@ -6,12 +6,14 @@ names the ones it needs, and the device's loader finds their symbols.
 
 import os
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import ziglang
 
 from tunefleet.errors import TunefleetError
+from tunefleet.files import check_room
 
 _ZIG = Path(ziglang.__file__).with_name("zig")
 _OLDEST_GLIBC = "2.17"
@@ -43,6 +45,14 @@ def link(objects: Sequence[Path], output: Path, *options: str | Path) -> Path:
     return output
 
 
+def link_bytes(objects: Sequence[bytes]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
+        paths = [Path(name, f"{number}.o") for number in range(len(objects))]
+        for path, content in zip(paths, objects, strict=True):
+            path.write_bytes(content)
+        return link(paths, Path(name, "kernel.so")).read_bytes()
+
+
 def system_library_stubs(architecture: str, folder: Path) -> list[Path]:
     """Empty libraries, which leave only their names in whatever is linked against them."""
     empty = assemble("", architecture, folder / "empty.o")
@@ -64,5 +74,6 @@ def _zig(output: Path, *arguments: str | Path) -> None:
             check=True,
         )
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        check_room(output.parent)
         detail = (error.stderr or b"").decode(errors="replace")
         raise TunefleetError(f"zig {arguments[0]} failed on {output.name}:\n{detail}") from None

@@ -1,8 +1,9 @@
-"""A tune from end to end: model, tasks, search, build, measure, store, assemble."""
+"""A tune from end to end: check, prepare, search, choose, assemble, write."""
 
 import asyncio
 import math
 import time
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing
 from functools import partial
 from importlib.metadata import version
@@ -10,109 +11,146 @@ from pathlib import Path
 
 import msgspec
 
-from tunefleet import constructors
+from tunefleet import checkup, constructors
 from tunefleet.assemble.assembler import Assembler, Assembly
 from tunefleet.assemble.header import header_text
-from tunefleet.assemble.library import describe_model
-from tunefleet.build.workers import LocalExecutor
-from tunefleet.hardware import Target
+from tunefleet.build.jobs import Executor
+from tunefleet.goals.base import Goal
+from tunefleet.hardware import Target, derive_target
 from tunefleet.journal import Journal
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.latency import time_in_turns
-from tunefleet.measure.reference import Reference
+from tunefleet.measure.requests import LOSSES_TO_BAN
 from tunefleet.options import DEFAULT_BUDGET_S, Options
-from tunefleet.preparation import Prepared, prepare
 from tunefleet.quantities import format_duration
 from tunefleet.report import result
 from tunefleet.report.kernels import kernel_result
 from tunefleet.report.progress import Progress, Status
 from tunefleet.report.result import DeviceResult, Result, milliseconds
 from tunefleet.runtime import model as wrapper
+from tunefleet.search import exchange
 from tunefleet.search.allocation import model_seconds
+from tunefleet.search.finals import finals_seconds, hold_finals
+from tunefleet.search.history import History
 from tunefleet.search.loop import SearchLoop
-from tunefleet.search.task_search import TaskSearch
 from tunefleet.search.trials import TrialRunner
 from tunefleet.store import folder
-from tunefleet.store.database import Context, Store
+from tunefleet.store.database import Context, Store, last_profile
+from tunefleet.trail import Trail
 
 _PROGRESS_PERIOD_S = 0.5
 _LATENCY_ROUNDS, _LATENCY_TURN_S = 4, 0.1
+_LEAST_PATIENCE_S = 10
+_FINALS_SHARE = 0.05
 
 
 class Tuning:
-    _prepared: Prepared
     _store: Store
-    _searches: dict[str, TaskSearch]
+    _searches: Mapping[str, History] = {}
 
-    def __init__(self, options: Options, progress: Progress, verbose: bool, started: float) -> None:
+    def __init__(
+        self, goal: Goal, options: Options, progress: Progress, verbose: bool, started: float
+    ) -> None:
         self.has_begun = False  # from then on, stopping early still writes a model
+        self._goal = goal
         self._options = options
         self._progress = progress
         self._started = started
         self._journal = Journal(progress.note, started, verbose)
-        self._fleet = Fleet(options.devices, self._journal)
+        self._fleet = Fleet(options.devices, self._journal, self._rescale)
         self._budget_s = options.budget_s or (math.inf if options.trials else DEFAULT_BUDGET_S)
 
     def stop_searching(self) -> None:
         self._journal.note("Stopping: writing the best model so far")
         self._budget_s = 0
 
-    async def run(self, executor: LocalExecutor, output: folder.OutputFolder) -> Result:
-        options, journal, fleet = self._options, self._journal, self._fleet
+    async def run(self, executor: Executor, output: folder.OutputFolder) -> Result:
+        goal, options, journal, fleet = self._goal, self._options, self._journal, self._fleet
+        database = output.path / folder.DATABASE
         if not (options.budget_s or options.trials):
             journal.note(f"Using the default budget of {format_duration(DEFAULT_BUDGET_S)}")
+        imported = options.import_database and exchange.read_database(options.import_database)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(fleet.close)
-            self._prepared = prepared = await prepare(options, executor, fleet, journal)
-            model, target = prepared.model, prepared.target
+            stack.push_async_callback(fleet.release)
+            await self._prepare(executor, database)
 
             output.create()
             self.has_begun = True
-            database = output.path / folder.DATABASE
-            self._store = store = stack.enter_context(closing(Store(database, _context(target))))
+            self._store = store = stack.enter_context(
+                closing(Store(database, _context(goal.target)))
+            )
             journal.write_to(stack.enter_context(output.open_log()))
             stack.callback(journal.write_to, None)
-            self._searches = searches = {
-                key: TaskSearch(task, model.calls[key], target, options.seed, store.trials(key))
-                for key, task in model.tasks.items()
-            }
-            self._announce()
+            stack.push_async_callback(fleet.release)  # its posts write to the store
+            self._resume()
+            searches = self._searches.values()
 
-            trials = TrialRunner(target, executor, prepared.programs, fleet, store, journal)
-            await self._search(
-                SearchLoop(searches.values(), trials, options.trials, self._search_s)
+            trials = TrialRunner(
+                goal.target, executor, goal.make_program, goal.observe, fleet, store, journal
             )
+            if imported:
+                await exchange.import_records(imported, searches, trials)
+            trials_left = (options.trials or math.inf) - goal.trials_done(store)
+            await self._search(SearchLoop(searches, trials, trials_left, self._search_s))
             executor.abandon_jobs()
+            await hold_finals(searches, trials, self._choosing_s)
 
             with journal.phase("assemble"):
-                assembler = Assembler(model, searches, trials, prepared.inputs, prepared.answers)
-                assembly = await assembler.assemble()
-                output.write(folder.LIBRARY, assembly.library)
-                output.write(
-                    folder.HEADER, header_text(describe_model(model.graph, target)).encode()
-                )
-                output.write(folder.WRAPPER, Path(wrapper.__file__).read_bytes())
-                output.write(folder.RESULT, self._result(assembly).to_json())
-                latencies = await asyncio.to_thread(self._time_here, assembly, output.path)
-            outcome = self._result(assembly, *latencies)
-            output.write(folder.RESULT, outcome.to_json())
+                assembly = await Assembler(goal, self._searches, trials).assemble()
+                await fleet.release()
+                outcome = await self._write(assembly, output)
+                await goal.conclude(trials, {k: c.recipe for k, c in assembly.choices.items()})
+            if options.export_database:
+                await exchange.export_records(options.export_database, searches, trials)
             return outcome
 
-    def _announce(self) -> None:
+    async def _prepare(self, executor: Executor, database: Path) -> None:
+        """All that can refuse a tune. The output folder is not touched yet."""
+        goal, options, journal, fleet = self._goal, self._options, self._journal, self._fleet
+        patience_s = max(options.budget_s or DEFAULT_BUDGET_S, _LEAST_PATIENCE_S)
+        checkup.check_install(Trail())
+        with journal.phase("import"):
+            await asyncio.to_thread(goal.read)
+        with journal.phase("connect"):
+            await fleet.connect(patience_s, last_profile(database))
+            target = derive_target(fleet.profile, options.threads, options.target)
+            canary = await checkup.build_canary(target, executor, Trail(), bool(options.target))
+            await fleet.vet(canary)
+        async with fleet.host.working():
+            fleet.engage()
+            with journal.phase("import"):
+                await goal.prepare(target, executor, journal)
+        await goal.learn_answers(fleet, patience_s)
+
+    def _resume(self) -> None:
+        store, fleet = self._store, self._fleet
+        store.settle_suspects(fleet.machines, LOSSES_TO_BAN)
+        self._searches = self._goal.searches(store, self._options.seed)
+        fleet.standard.go_on_from(store.standard_s())
         known = sum(search.trial_count for search in self._searches.values())
         self._journal.note(
-            f"Tuning {len(self._searches)} tasks of {self._options.model.name} for "
-            f"{self._fleet.profile.summary}" + (f", going on from {known} trials" if known else "")
+            f"Tuning {len(self._searches)} tasks of {self._goal.name} for {fleet.profile.summary}"
+            + (f", going on from {known} trials" if known else "")
         )
+
+    def _rescale(self, factor: float) -> None:
+        for search in self._searches.values():
+            search.rescale(factor)
 
     def _seconds_left(self) -> float:
         return self._budget_s - (time.monotonic() - self._started)
 
+    def _finishing_s(self) -> float:
+        """The time to link, check and time the model."""
+        model_s = model_seconds(self._searches.values()) or 0
+        return min(3 + self._goal.weights_bytes / 40e6 + 30 * model_s, self._budget_s / 4)
+
+    def _choosing_s(self) -> float:
+        return self._seconds_left() - self._finishing_s()
+
     def _search_s(self) -> float:
-        """What is left after keeping time to link, check and time the model."""
-        weights = sum(value.nbytes for value in self._prepared.model.graph.constants.values())
-        finishing = 3 + weights / 40e6 + 30 * (model_seconds(self._searches.values()) or 0)
-        return self._seconds_left() - min(finishing, self._budget_s / 4)
+        finals_s = min(finals_seconds(self._searches.values()), _FINALS_SHARE * self._budget_s)
+        return self._choosing_s() - finals_s
 
     async def _search(self, loop: SearchLoop) -> None:
         async def show_progress() -> None:
@@ -140,14 +178,21 @@ class Tuning:
             self._fleet.online,
         )
 
-    def _time_here(self, assembly: Assembly, path: Path) -> list[float]:
-        """Ours and ONNX Runtime's latency, as a caller in this process sees them."""
-        if assembly.problem or not self._options.is_local:
+    async def _write(self, assembly: Assembly, output: folder.OutputFolder) -> Result:
+        output.write(folder.LIBRARY, assembly.library)
+        output.write(folder.HEADER, header_text(self._goal.describe()).encode())
+        output.write(folder.WRAPPER, Path(wrapper.__file__).read_bytes())
+        output.write(folder.RESULT, self._result(assembly).to_json())
+        outcome = self._result(assembly, *await asyncio.to_thread(self._time_here, assembly))
+        output.write(folder.RESULT, outcome.to_json())
+        return outcome
+
+    def _time_here(self, assembly: Assembly) -> list[float]:
+        """Our latency and ONNX Runtime's, as a caller in this process sees them."""
+        if assembly.problem or not self._options.is_local or not (peers := self._goal.peers()):
             return []
-        reference = Reference.of_model(self._options.model, self._prepared.target.threads)
-        runs = [
-            partial(each.run, self._prepared.inputs) for each in (wrapper.load(path), reference)
-        ]
+        ours = wrapper.load(self._options.output).run
+        runs = [partial(run, self._goal.inputs) for run in (ours, *peers)]
         slow = assembly.run is not None and assembly.run.seconds > _LATENCY_TURN_S
         return time_in_turns(runs, 1 if slow else _LATENCY_ROUNDS, _LATENCY_TURN_S)
 
@@ -163,7 +208,7 @@ class Tuning:
             untuned_latency_ms=milliseconds(model_seconds(self._searches.values(), untuned=True)),
             onnxruntime_latency_ms=milliseconds(reference_s),
             wall_s=round(time.monotonic() - self._started, 2),
-            threads=self._prepared.target.threads,
+            threads=self._goal.target.threads,
             trials=self._store.outcome_counts(),
             device_losses=self._store.device_losses(),
             unverified_reason=assembly.problem,

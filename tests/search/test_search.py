@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from models import convnet
 
 from tunefleet.assemble.culprits import find_culprit
+from tunefleet.build.jobs import Propose
 from tunefleet.graph.importing import import_model
 from tunefleet.graph.tasks import extract_tasks
 from tunefleet.hardware import Profile, derive_target
 from tunefleet.kernels import Constructed, Traced, Untuned, recipe_text
 from tunefleet.measure.turns import Turns
 from tunefleet.search.allocation import next_task
-from tunefleet.search.task_search import Sample, TaskSearch
+from tunefleet.search.task_search import TaskSearch
 from tunefleet.store.database import Outcome, Trial
 
 TARGET = derive_target(Profile("aarch64", "made up", (), 4, 32 << 10, 1 << 20, 1 << 20))
@@ -30,7 +31,7 @@ def tasks(tmp_path_factory):
 def step(searches, judge):
     if search := next_task(searches):
         proposal = search.propose()
-        recipe = Traced(str(proposal.seed)) if isinstance(proposal, Sample) else proposal
+        recipe = Traced(str(proposal.seed)) if isinstance(proposal, Propose) else proposal
         assert search.claim(recipe)
         seconds = judge(search, recipe)
         search.record(trial := Trial(recipe, Outcome.OK if seconds else Outcome.CRASHED, seconds))

@@ -8,6 +8,7 @@ from contextlib import closing
 
 from tunefleet import toolchain
 from tunefleet.build.jobs import Build, Built
+from tunefleet.goals.model import ModelGoal
 from tunefleet.kernels import Kernel, Untuned, recipe_text
 from tunefleet.options import read_options
 from tunefleet.report.progress import Progress
@@ -61,11 +62,12 @@ class PlantingExecutor:
 
 
 def tune_with(executor, model, output, trials=None, devices=None, budget=None):
-    options = read_options(model, output, devices, budget, trials, None, None, None, 0)
+    options = read_options(output, devices, budget, trials)
 
     async def tune():
         with OutputFolder(output) as folder:
-            return await Tuning(options, Progress(), False, time.monotonic()).run(executor, folder)
+            tuning = Tuning(ModelGoal(model, {}), options, Progress(), False, time.monotonic())
+            return await tuning.run(executor, folder)
 
     return asyncio.run(tune())
 

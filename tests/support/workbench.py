@@ -16,6 +16,8 @@ from tunefleet.kernels import Constructed
 from tunefleet.measure.models import run_model
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import model_answers
+from tunefleet.measure.requests import Measured
+from tunefleet.trail import Trail
 from tunefleet.wire.runner import Timing, Verdict
 
 ONCE = Timing(deadline_s=60)
@@ -25,7 +27,9 @@ class Workbench:
     def __init__(self, executor, connect=None, profile=None):
         self.executor = executor
         self.loop = asyncio.new_event_loop()
-        link = self.wait((connect or transport_for(parse_url("local")).connect)())
+        link = self.wait(
+            connect() if connect else transport_for(parse_url("local")).connect(Trail())
+        )
         self.device = self.wait(Device.open(link))
         self.target = derive_target(profile or self.device.profile)
 
@@ -74,6 +78,6 @@ class Workbench:
         ran = run_model(self, self.link(model), description, list(inputs.values()), ONCE)
         return list(self.wait(ran).outputs.values()), model_answers(path, inputs)
 
-    async def run(self, program, timing, patience_s):
+    async def run(self, request, patience_s):
         """Stands in for a fleet of one."""
-        return await self.device.run(program, timing), self.device.name
+        return Measured([await self.device.run(*request.runs[0])], self.device.name, 1)

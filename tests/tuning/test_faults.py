@@ -90,7 +90,7 @@ def test_a_model_that_no_kernel_can_mend_is_not_verified(
     executor, one_product, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
-        "tunefleet.preparation.model_answers", lambda *a: [model_answers(*a)[0] + 1]
+        "tunefleet.goals.model.model_answers", lambda *a: [model_answers(*a)[0] + 1]
     )
     result = tune_with(executor, one_product, out := tmp_path / "out", trials=1)
     assert not result.verified

@@ -1,22 +1,21 @@
-"""Chooses the kernels that ship, and checks the whole model against ONNX Runtime."""
+"""Chooses the kernels that ship, and checks the whole model against its right answers."""
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from tunefleet.assemble.culprits import find_culprit
-from tunefleet.assemble.library import describe_model, link_model
 from tunefleet.build.jobs import JobError
 from tunefleet.errors import TunefleetError
-from tunefleet.graph.tasks import Model
-from tunefleet.kernels import Kernel, Recipe, Untuned, recipe_label
+from tunefleet.kernels import Kernel, Recipe, Untuned
 from tunefleet.measure import policy
-from tunefleet.measure.fleet import FleetError
 from tunefleet.measure.models import ModelFailure, ModelRun, run_model
-from tunefleet.measure.tolerance import model_disagreement
-from tunefleet.search.task_search import TaskSearch
+from tunefleet.measure.requests import FleetError
+from tunefleet.search.history import History
 from tunefleet.search.trials import TrialRunner
-from tunefleet.store.database import Outcome
+from tunefleet.store.database import Outcome, Trial
 from tunefleet.tensors import Array
 
 
@@ -35,43 +34,54 @@ class Assembly:
     fallbacks: dict[str, str] = field(default_factory=dict)  # why a task lost its best kernel
 
 
+class Blueprint(Protocol):
+    inputs: dict[str, Array]
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def link(self, kernels: Mapping[str, Kernel]) -> bytes: ...
+
+    def disagreement(self, outputs: Mapping[str, Array]) -> str | None: ...
+
+
 class Assembler:
     def __init__(
-        self,
-        model: Model,
-        searches: Mapping[str, TaskSearch],
-        trials: TrialRunner,
-        inputs: Mapping[str, Array],
-        answers: Mapping[str, Array],
+        self, blueprint: Blueprint, searches: Mapping[str, History], trials: TrialRunner
     ) -> None:
-        self._model = model
+        self._blueprint = blueprint
         self._searches = searches
         self._trials = trials
-        self._inputs = inputs
-        self._answers = answers
 
     async def assemble(self) -> Assembly:
         fallbacks: dict[str, str] = {}
         choices = await self._for_each_task(untuned=False)
         while True:
-            assembly = await self._try(choices)
+            assembly = await self._link(choices)
             assembly.fallbacks = fallbacks
-            if assembly.problem is None or not self._trials.fleet.online:
+            try:
+                await self._check(assembly)
+            except FleetError as error:
+                assembly.problem = str(error)
+                return assembly
+            if assembly.problem is None:
                 return assembly
             self._trials.journal.note(f"The model is not right: {assembly.problem}")
             untuned = await self._for_each_task(untuned=True)
-            key = await find_culprit(choices, untuned, self._is_right)
-            if key is None or not self._trials.fleet.online:
+            key = None
+            with suppress(FleetError):  # a lost device is no evidence against a kernel
+                key = await find_culprit(choices, untuned, self._is_right)
+            if key is None:
                 assembly.problem += self._wrong_untuned()
                 return assembly
             search, blamed = self._searches[key], choices[key].recipe
-            self._trials.condemn(search, blamed, f"in the whole model, {assembly.problem}")
+            detail = f"in the whole model, {assembly.problem}"
+            self._trials.record(search, Trial(blamed, Outcome.WRONG, detail=detail))
             # The next best is often the same code with the same fault, so it gets one chance.
             choices[key] = untuned[key] if key in fallbacks else await self._choose(search, False)
-            fallbacks[key] = f"{recipe_label(blamed)} made the whole model wrong"
+            fallbacks[key] = f"{search.label(blamed)} made the whole model wrong"
             self._trials.journal.note(
                 f"{search.task.name}: {fallbacks[key]}; "
-                f"falling back to {recipe_label(choices[key].recipe)}"
+                f"falling back to {search.label(choices[key].recipe)}"
             )
 
     def _wrong_untuned(self) -> str:
@@ -86,7 +96,7 @@ class Assembler:
         chosen = await asyncio.gather(*(self._choose(s, untuned) for s in self._searches.values()))
         return dict(zip(self._searches, chosen, strict=True))
 
-    async def _choose(self, search: TaskSearch, untuned: bool) -> Choice:
+    async def _choose(self, search: History, untuned: bool) -> Choice:
         """A task that the search never reached gets its first schedule, checked in the model."""
         failure = ""
         for recipe in (Untuned(),) if untuned else search.shippable():
@@ -97,26 +107,28 @@ class Assembler:
         raise TunefleetError(f"cannot compile {search.task.name} in any way:\n{failure}")
 
     async def _is_right(self, choices: dict[str, Choice]) -> bool:
-        return (await self._try(choices, timed=False)).problem is None
+        assembly = await self._link(choices)
+        await self._check(assembly, timed=False)
+        return assembly.problem is None
 
-    async def _try(self, choices: dict[str, Choice], timed: bool = True) -> Assembly:
-        trials, graph = self._trials, self._model.graph
+    async def _link(self, choices: dict[str, Choice]) -> Assembly:
         kernels = {key: choice.kernel for key, choice in choices.items()}
-        library = await asyncio.to_thread(link_model, self._model, kernels, trials.target)
-        assembly = Assembly(library, dict(choices))
+        return Assembly(await asyncio.to_thread(self._blueprint.link, kernels), dict(choices))
+
+    async def _check(self, assembly: Assembly, timed: bool = True) -> None:
+        blueprint = self._blueprint
         seconds = sum(
-            search.calls * search.expected_seconds(choices[key].recipe)
+            search.calls * search.expected_seconds(assembly.choices[key].recipe)
             for key, search in self._searches.items()
         )
         try:
             assembly.run = await run_model(
-                trials.fleet,
-                library,
-                describe_model(graph, trials.target),
-                list(self._inputs.values()),
+                self._trials.fleet,
+                assembly.library,
+                blueprint.describe(),
+                list(blueprint.inputs.values()),
                 policy.model_timing(seconds, timed),
             )
-            assembly.problem = model_disagreement(graph, assembly.run.outputs, self._answers)
-        except (ModelFailure, FleetError) as error:
+            assembly.problem = blueprint.disagreement(assembly.run.outputs)
+        except ModelFailure as error:
             assembly.problem = str(error)
-        return assembly

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,38 +22,70 @@ _EXPORTS = "{ global: tunefleet_run; __tvm_ffi_main; PyInit_model; local: *; };"
 
 
 def describe_model(graph: Graph, target: Target) -> dict[str, Any]:
-    def edges(tensors: Mapping[str, str]) -> list[dict[str, Any]]:
-        return [
-            {"name": name, "shape": list(graph.shape(tensor)), "dtype": graph.types[tensor].dtype}
-            for name, tensor in tensors.items()
-        ]
+    inputs, outputs = (
+        {name: graph.types[tensor] for name, tensor in edges.items()}
+        for edges in (graph.inputs, graph.outputs)
+    )
+    return describe_edges(inputs, outputs, target)
+
+
+def describe_edges(
+    inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType], target: Target
+) -> dict[str, Any]:
+    def entries(kinds: Mapping[str, TensorType]) -> list[dict[str, Any]]:
+        return [{"name": n, "shape": list(k.shape), "dtype": k.dtype} for n, k in kinds.items()]
 
     return {
         "format": FORMAT,
         "architecture": target.profile.architecture,
         "features": list(target.required_features),
         "threads": target.threads,
-        "inputs": edges(graph.inputs),
-        "outputs": edges(graph.outputs),
+        "inputs": entries(inputs),
+        "outputs": entries(outputs),
     }
 
 
 def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> bytes:
     """`kernels` has one for each task's key."""
-    architecture, graph = target.profile.architecture, model.graph
+
+    def lay_out(weights: BinaryIO) -> tuple[bytes, int]:
+        planner = _Planner(model, weights)
+        return planner.plan(kernels), planner.arena_size
+
+    return _link(describe_model(model.graph, target), kernels, lay_out)
+
+
+def link_function(kernel: Kernel, arguments: Mapping[str, TensorType], description: Any) -> bytes:
+    """An argument that is both an input and an output has one place."""
+    places, arena_size = {}, 0
+    for name, kind in arguments.items():
+        places[name] = Placed(_ARENA, arena_size, kind)
+        arena_size += aligned(kind.nbytes)
+    edges = [places[entry["name"]] for entry in (*description["inputs"], *description["outputs"])]
+    call = Call(0, range(len(edges), len(edges) + len(places)))
+    plan = encode_plan([*edges, *places.values()], [call])
+    return _link(description, {"function": kernel}, lambda _: (plan, arena_size))
+
+
+def _link(
+    description: Any,
+    kernels: Mapping[str, Kernel],
+    lay_out: Callable[[BinaryIO], tuple[bytes, int]],
+) -> bytes:
+    """`lay_out` writes the weights, and returns the plan and the size of its arena."""
+    architecture = description["architecture"]
     with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
         scratch = Path(name)
         with (scratch / "weights").open("wb") as weights:
-            planner = _Planner(model, weights)
-            plan = planner.plan(kernels)
+            plan, arena_size = lay_out(weights)
             weights_size = weights.tell()
         (scratch / "plan").write_bytes(plan)
-        description = json.dumps(describe_model(graph, target)).encode()
-        (scratch / "description").write_bytes(MARKER + description + b"\0")
+        (scratch / "description").write_bytes(MARKER + json.dumps(description).encode() + b"\0")
         (scratch / "exports").write_text(_EXPORTS)
 
-        facts = (target.threads, len(graph.inputs), len(graph.outputs), len(kernels))
-        text = _data_source([*facts, planner.arena_size, weights_size, len(plan)], kernels)
+        edges = (len(description[side]) for side in ("inputs", "outputs"))
+        facts = (description["threads"], *edges, len(kernels))
+        text = _data_source([*facts, arena_size, weights_size, len(plan)], kernels)
         parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
         parts.update(binaries_for(architecture).model_parts)
         for file, content in parts.items():

@@ -1,22 +1,27 @@
 """Does the workers' jobs. This is where a recipe meets TVM."""
 
-from dataclasses import dataclass
-from functools import cached_property, partial
+import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from tunefleet import toolchain
-from tunefleet.build import lowering, metaschedule, vector_math
-from tunefleet.build.fallback import schedule_fallback
-from tunefleet.build.jobs import Build, Built, Define, Job, Propose
-from tunefleet.constructors import LoopConstructor, constructors_for
+from tunefleet.build import jobs, lowering, metaschedule, ranking, records, vector_math
+from tunefleet.build.subjects import Prepared, PreparedFunction, prepare_subject
+from tunefleet.build.templates import list_knobs
 from tunefleet.constructors.writer import write_function
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
-from tunefleet.kernels import Constructed, Kernel, Operand, Recipe, Traced, Untuned
+from tunefleet.kernels import Kernel, Traced, Untuned
+
+_LLVM_ARCHITECTURES = ("x86_64", "aarch64", "arm", "riscv64")
+_QUICK_PASSES = {
+    "tirx.disable_assert": True,  # plans are checked when they are made
+    "tirx.disable_cse_tir": True,  # LLVM does it, and TVM's trips over vector_math
+}
 
 
 def prepare_process() -> None:
@@ -25,77 +30,87 @@ def prepare_process() -> None:
     vector_math.register()
 
 
-@dataclass
-class _Subject:
-    """What is worth keeping between the jobs of one task."""
-
-    task: Task
-    target: Target
-
-    @cached_property
-    def definition(self) -> lowering.Definition:
-        return lowering.define(self.task)
-
-    @cached_property
-    def space(self) -> metaschedule.Space:
-        return metaschedule.Space(self.definition.function, tvm.target.Target(self.target.llvm))
-
-
 class Compiler:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._subjects: dict[tuple[str, str], _Subject] = {}
+        self._subjects: dict[tuple[object, str], Prepared] = {}
 
-    def do(self, job: Job[Any]) -> Any:
-        fresh = _Subject(job.task, job.target)
-        subject = self._subjects.setdefault((job.task.key, job.target.key), fresh)
-        if isinstance(job, Define):
-            return _check_self_contained(subject)
-        if isinstance(job, Propose):
-            trace = subject.space.propose(job.seed, job.parent.trace if job.parent else None)
-            return trace and Traced(trace)
-        assert isinstance(job, Build)
-        return self._build(subject, job.recipe)
+    def do(self, job: jobs.Job[Any]) -> Any:
+        match job:
+            case jobs.TaskJob(task, target):
+                key = task.key if isinstance(task, Task) else task, target.key
+                if key not in self._subjects:
+                    self._subjects[key] = prepare_subject(task, target)
+                return self._do_for(self._subjects[key], job)
+            case jobs.BuildModule():
+                return self._build_module(job)
+            case jobs.Rank():
+                return ranking.rank(job)
+            case jobs.HashWorkload(line):
+                return records.workload_hash(records.read_workload(line))
+            case jobs.ArchitectureOf(processor):
+                return _architecture_of(processor)
+        raise TypeError(job)
 
-    def _build(self, subject: _Subject, recipe: Recipe) -> Built:
-        function, operands = _schedule(subject, recipe)
-        name = f"task_{subject.task.key}"
+    def _do_for(self, subject: Prepared, job: jobs.TaskJob[Any]) -> Any:
+        match job:
+            case jobs.Build():
+                return self._build(subject, job)
+            case jobs.Define():
+                return _check_self_contained(subject)
+            case jobs.Propose(seed=seed, parent=parent):
+                trace = subject.space.propose(seed, parent.trace if parent else None)
+                return trace and Traced(trace)
+            case jobs.ListKnobs() if isinstance(subject, PreparedFunction):
+                space, schedule = list_knobs(subject.run_template)
+                return space, metaschedule.trace_text(schedule.trace)
+            case jobs.TraceOf(recipe=recipe):
+                schedule = subject.schedule(recipe) or s_tir.Schedule(subject.workload)
+                return metaschedule.trace_text(schedule.trace)
+            case jobs.StockWorkload():
+                return None if subject.workload is None else records.workload_hash(subject.workload)
+            case jobs.ReadRecord(record=record):
+                return records.read_record(subject, record, self._scratch)
+            case jobs.WriteRecord(recipe=recipe, seconds=seconds):
+                return records.write_record(subject, recipe, seconds, self._scratch)
+        raise TypeError(job)
+
+    def _build(self, subject: Prepared, job: jobs.Build) -> jobs.Built:
+        task, recipe, name = job.task, job.recipe, f"task_{job.task.key}"
+        constructor = subject.loop_constructor(recipe)
+        if constructor:
+            assert isinstance(task, Task) and not isinstance(recipe, Traced | Untuned)
+            packing = constructor.packing(recipe.knobs)
+            body = partial(constructor.write, recipe.knobs)
+            function = write_function(task, job.target, packing, body)
+            operands = lowering.input_operands(task, packing)
+        else:
+            schedule = subject.schedule(recipe)
+            function = schedule.mod["main"] if schedule else subject.definition.function
+            operands = subject.definition.operands
         module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
-        config = {
-            "tirx.disable_assert": True,  # plans are checked when they are made
-            "tirx.disable_cse_tir": True,  # LLVM does it, and TVM's trips over vector_math
-            "tirx.enable_fast_math": not isinstance(recipe, Untuned),
-        }
-        with tvm.transform.PassContext(config=config):
-            if _loop_constructor(subject, recipe):
-                compiled = _compile_written(module, subject.target)
+        # A user's schedule must be timed as their own TVM will compile it.
+        fast_math = isinstance(task, Task) and not isinstance(recipe, Untuned)
+        with tvm.transform.PassContext(
+            config={**_QUICK_PASSES, "tirx.enable_fast_math": fast_math}
+        ):
+            if constructor:
+                compiled = _compile_written(module, job.target)
             else:
-                compiled = tirx.build(module, tvm.target.Target(subject.target.llvm))
+                compiled = tirx.build(module, subject.llvm)
+        object_code, image = self._link(compiled)
+        return jobs.Built(Kernel(f"__tvm_ffi_{name}", object_code, operands), image)
+
+    def _build_module(self, job: jobs.BuildModule) -> bytes:
+        strip = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
+        module, target = strip(tvm.ir.load_json(job.code)), json.loads(job.target)
+        with tvm.transform.PassContext(config=_QUICK_PASSES):
+            return self._link(tirx.build(module, tvm.target.Target(target)))[1]
+
+    def _link(self, compiled: Any) -> tuple[bytes, bytes]:
         path = self._scratch / "kernel.o"
         compiled.write_to_file(str(path))
-        kernel = Kernel(f"__tvm_ffi_{name}", path.read_bytes(), operands)
-        return Built(kernel, toolchain.link([path], self._scratch / "kernel.so").read_bytes())
-
-
-def _loop_constructor(subject: _Subject, recipe: Recipe) -> LoopConstructor | None:
-    if not isinstance(recipe, Constructed):
-        return None
-    constructor = constructors_for(subject.task, subject.target)[recipe.constructor]
-    return constructor if isinstance(constructor, LoopConstructor) else None
-
-
-def _schedule(subject: _Subject, recipe: Recipe) -> tuple[Any, tuple[Operand, ...]]:
-    task, target = subject.task, subject.target
-    if isinstance(recipe, Untuned):
-        function = subject.definition.function
-    elif isinstance(recipe, Traced):
-        function = subject.space.apply(recipe.trace)
-    elif constructor := _loop_constructor(subject, recipe):
-        packing, body = constructor.packing(recipe.knobs), partial(constructor.write, recipe.knobs)
-        return write_function(task, target, packing, body), lowering.input_operands(task, packing)
-    else:
-        function = schedule_fallback(subject.definition.function, recipe.knobs, target)
-    return function, subject.definition.operands
+        return path.read_bytes(), toolchain.link([path], self._scratch / "kernel.so").read_bytes()
 
 
 def _compile_written(module: Any, target: Target) -> Any:
@@ -114,6 +129,14 @@ def _compile_written(module: Any, target: Target) -> Any:
     return tvm.get_global_func("target.build.llvm")(module, llvm)
 
 
-def _check_self_contained(subject: _Subject) -> None:
+def _check_self_contained(subject: Prepared) -> None:
     if "call_packed" in subject.definition.function.script():
         raise NotImplementedError("TVM implements it in its own runtime, which model.so lacks")
+
+
+def _architecture_of(processor: str) -> str | None:
+    for architecture in _LLVM_ARCHITECTURES:
+        family = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-linux-gnu"})
+        if processor in tvm.target.codegen.llvm_get_cpu_archlist(family):
+            return architecture
+    return None

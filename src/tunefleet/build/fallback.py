@@ -21,8 +21,9 @@ _loop_kind = tvm.get_global_func("s_tir.schedule.GetLoopIterType")
 
 
 def schedule_fallback(function: Any, knobs: Knobs, target: Target) -> Any:
+    """The schedule, or None if the function has no blocks to schedule."""
     if not isinstance(function.body, s_tir.SBlockRealize):
-        return function
+        return None
     return _Scheduler(function, knobs, target).run()
 
 
@@ -51,7 +52,7 @@ class _Scheduler:
         for block in stages:
             with suppress(s_tir.ScheduleError):
                 self._schedule_stage(block, nested)
-        return self._schedule.mod["main"]
+        return self._schedule
 
     def _stages(self) -> list[Block]:
         return list(self._schedule.get_child_blocks(self._schedule.get_sblock("root")))

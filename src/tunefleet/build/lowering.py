@@ -34,15 +34,28 @@ def input_operands(task: Task, packing: Packing | None) -> tuple[Operand, ...]:
     )
 
 
-def _define_through_relax(task: Task) -> Definition:
+def stock_function(task: Task) -> Any:
+    """What stock TVM's own pipeline makes of the task, if that is one function."""
+    if is_conv(task):  # its channel-blocked layout is ours alone
+        return None
+    with tvm.target.Target("llvm"):
+        module = relax.get_pipeline("zero")(_import(task))
+    functions = [each for each in module.functions.values() if isinstance(each, tirx.PrimFunc)]
+    return functions[0] if len(functions) == 1 else None
+
+
+def _import(task: Task) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         module = from_onnx(task_to_onnx(task))
-    passes = relax.transform
+    module = relax.transform.DecomposeOpsForInference()(module)
+    return relax.transform.CanonicalizeBindings()(module)
+
+
+def _define_through_relax(task: Task) -> Definition:
+    module, passes = _import(task), relax.transform
     with tvm.target.Target("llvm"):
         for step in (
-            passes.DecomposeOpsForInference(),
-            passes.CanonicalizeBindings(),
             relax.backend.DispatchSortScan(),
             passes.LegalizeOps(),
             passes.FoldConstant(),

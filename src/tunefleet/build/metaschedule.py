@@ -11,6 +11,7 @@ from tvm.s_tir import meta_schedule
 from tvm.s_tir.schedule import Trace
 
 _ATTEMPTS = 8
+REJECTED = "MetaSchedule's post-processing rejected the trace"
 
 
 def skip_tensor_intrinsics() -> None:
@@ -28,7 +29,7 @@ class Space:
         self._context = meta_schedule.TuneContext(
             function, target=target, space_generator=generator, rand_state=1, num_threads=1
         )
-        self._designs = [design.trace for design in self._context.generate_design_space()]
+        self.designs = [design.trace for design in self._context.generate_design_space()]
         self._generator = self._context.space_generator
 
     def propose(self, seed: int, parent: str | None) -> str | None:
@@ -38,7 +39,7 @@ class Space:
             schedule = self._schedule(chance.randrange(1, 2**31 - 1))
             try:
                 if parent is None:
-                    design = chance.choice(self._designs)
+                    design = chance.choice(self.designs)
                     Trace(design.insts, {}).apply_to_schedule(schedule, remove_postproc=True)
                 elif mutated := self._mutate(parent, chance):
                     mutated.apply_to_schedule(schedule, remove_postproc=True)
@@ -46,33 +47,40 @@ class Space:
                     continue
             except s_tir.ScheduleError:
                 continue
-            text = json.dumps(schedule.trace.as_json(), default=_encode_number)
-            if self._finish(schedule):
+            text = trace_text(schedule.trace)
+            if self.finish(schedule):
                 return text
         return None
 
     def apply(self, trace: str) -> Any:
         schedule = self._replay(trace)
-        if not self._finish(schedule):
-            raise ValueError("MetaSchedule's post-processing rejected the trace")
-        return schedule.mod["main"]
+        if not self.finish(schedule):
+            raise ValueError(REJECTED)
+        return schedule
 
     def _schedule(self, seed: int) -> Any:
         return s_tir.Schedule(self._context.mod, seed=seed, error_render_level="none")
 
     def _replay(self, trace: str) -> Any:
-        schedule = self._schedule(1)
-        Trace.apply_json_to_schedule(json.loads(trace, object_hook=_decode_number), schedule)
-        return schedule
+        return replay(trace, self._schedule(1))
 
     def _mutate(self, parent: str, chance: random.Random) -> Any:
         mutators, weights = zip(*self._generator.mutator_probs.items(), strict=True)
         (mutator,) = chance.choices(mutators, [float(weight) for weight in weights])
         return mutator.apply(self._replay(parent).trace)
 
-    def _finish(self, schedule: Any) -> bool:
+    def finish(self, schedule: Any) -> bool:
         schedule.enter_postproc()
         return all(step.apply(schedule) for step in self._generator.postprocs)
+
+
+def trace_text(trace: Any) -> str:
+    return json.dumps(trace.as_json(), default=_encode_number)
+
+
+def replay(trace: str, schedule: Any) -> Any:
+    Trace.apply_json_to_schedule(json.loads(trace, object_hook=_decode_number), schedule)
+    return schedule
 
 
 def _encode_number(number: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A process that imports TVM once and forks workers from itself, so that a new one is warm at once.
 
-Run as `python -m tunefleet.build.nursery FD`. It takes its whole process group with it when the
-other end of FD closes, however the tuner ended.
+Run as `python -m tunefleet.build.nursery FD SCRATCH`. It takes its whole process group and the
+scratch folder with it when the other end of FD closes, however the tuner ended.
 """
 
 import faulthandler
@@ -12,7 +12,6 @@ import signal
 import socket
 import struct
 import sys
-import tempfile
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -28,7 +27,8 @@ def main() -> None:
     from tunefleet.build import compiler
 
     compiler.prepare_process()
-    scratch = Path(tempfile.mkdtemp(prefix="tunefleet-build-"))
+    scratch = Path(sys.argv[2])
+    scratch.mkdir(mode=0o700)
     workers: set[int] = set()
     try:
         while True:

@@ -2,14 +2,17 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Pipe
+from pathlib import Path
 from threading import Lock
 from typing import IO, Any
 
@@ -18,40 +21,78 @@ import psutil
 from tunefleet.build.jobs import Answer, Job, JobError
 from tunefleet.build.nursery import NUMBER, SPAWN
 from tunefleet.errors import TunefleetError
+from tunefleet.files import check_room
 
 _JOBS_PER_WORKER = 200
 _WORKER_BYTES = 600 << 20
+_MOST_SLOTS = 32
 _START_DEADLINE_S = 300
-_KEPT_OUTPUT_BYTES = 4096
+_ANSWER_DEADLINE_S = 20
+_EXIT_DEADLINE_S = 3
+_KEPT_OUTPUT_BYTES = 16384  # TVM follows a crash with a long backtrace
+
+
+class _Interrupted(JobError):
+    """The worker ended or stood still, which may or may not be the job's doing."""
+
+
+class _NurseryLost(TunefleetError):
+    pass
 
 
 class LocalExecutor:
-    def __init__(self, slots: int) -> None:
-        self.slots = slots
+    def __init__(self, slots: int | None = None) -> None:
+        self.slots = slots or min(len(os.sched_getaffinity(0)), _MOST_SLOTS)
         self._nursery = _Nursery()
-        self._threads = ThreadPoolExecutor(slots, "tunefleet-build")
+        self._replacing = Lock()
+        self._closed = False
+        self._threads = ThreadPoolExecutor(self.slots, "tunefleet-build")
         self._idle: list[_Worker] = []
 
     async def run(self, job: Job[Answer], deadline_s: float) -> Answer:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._run, job, deadline_s)
+        return await asyncio.wrap_future(self.submit(job, deadline_s))
+
+    def submit(self, job: Job[Answer], deadline_s: float) -> Future[Answer]:
+        return self._threads.submit(self._run, job, deadline_s)
 
     def abandon_jobs(self) -> None:
-        """Frees the slots that jobs whose callers were cancelled still hold."""
         for worker in list(self._nursery.busy):
-            worker.interrupt()
+            worker.abandon()
 
     def close(self) -> None:
+        with self._replacing:
+            self._closed = True
+        self.abandon_jobs()
         self._nursery.close()
         self._threads.shutdown(cancel_futures=True)
         for worker in self._idle:
             worker.close()
 
     def _run(self, job: Job[Answer], deadline_s: float) -> Answer:
-        try:
+        """A job is blamed only for the second worker that it loses."""
+        interrupted = False
+        while True:
+            nursery = self._nursery
+            try:
+                return self._attempt(nursery, job, deadline_s, fresh=interrupted)
+            except _NurseryLost:
+                self._replace(nursery)
+            except JobError as error:
+                check_room(Path(tempfile.gettempdir()))
+                if interrupted or not isinstance(error, _Interrupted):
+                    raise
+                interrupted = True
+
+    def _attempt(
+        self, nursery: "_Nursery", job: Job[Answer], deadline_s: float, fresh: bool
+    ) -> Answer:
+        worker = None
+        with suppress(IndexError):
             worker = self._idle.pop()
-        except IndexError:
-            worker = _Worker(self._nursery)
+        if worker and (fresh or worker.nursery is not nursery):
+            worker.retire()
+            worker = None
+        worker = worker or _Worker(nursery)
         answer: Answer
         answer, error = worker.ask(job, deadline_s)
         if worker.is_worn_out():
@@ -61,6 +102,15 @@ class LocalExecutor:
         if error:
             raise JobError(error.strip())
         return answer
+
+    def _replace(self, lost: "_Nursery") -> None:
+        with self._replacing:
+            if self._closed or not lost.has_started:
+                check_room(Path(tempfile.gettempdir()))
+                raise TunefleetError(f"the compiler's process ended:\n{lost.last_words()}")
+            if self._nursery is lost:
+                lost.kill()
+                self._nursery = _Nursery()
 
 
 def _tail(output: IO[bytes]) -> str:
@@ -73,13 +123,15 @@ class _Nursery:
     def __init__(self) -> None:
         self.busy: set[_Worker] = set()
         self._lock = Lock()
-        self._started = False
+        self.has_started = False
+        self._scratch = Path(tempfile.gettempdir(), f"tunefleet-build-{uuid.uuid4().hex}")
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._control, theirs = socket.socketpair()
         self._control.settimeout(_START_DEADLINE_S)
         with theirs:
+            arguments = [str(theirs.fileno()), str(self._scratch)]
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "tunefleet.build.nursery", str(theirs.fileno())],
+                [sys.executable, "-m", "tunefleet.build.nursery", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -93,22 +145,34 @@ class _Nursery:
         with self._lock, suppress(OSError):
             socket.send_fds(self._control, [NUMBER.pack(number)], files)
             if reply := self._control.recv(NUMBER.size):
-                self._started = True
+                self.has_started = True
+                self._control.settimeout(_ANSWER_DEADLINE_S)
                 return int(NUMBER.unpack(reply)[0])
-        raise TunefleetError(f"the compiler's process ended:\n{_tail(self._output)}")
+        raise _NurseryLost("it did not answer")
+
+    def last_words(self) -> str:
+        return _tail(self._output)
+
+    def kill(self) -> None:
+        """With its workers, which share its process group."""
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._control.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def close(self) -> None:
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
-        if not self._started:  # it is still importing TVM
-            self._process.kill()
-        self._process.wait()
-        self._control.close()
+        with suppress(subprocess.TimeoutExpired):  # or it is still importing TVM, or stuck
+            self._process.wait(_EXIT_DEADLINE_S if self.has_started else 0)
+        self.kill()
 
 
 class _Worker:
     def __init__(self, nursery: _Nursery) -> None:
-        self._nursery = nursery
+        self.nursery = nursery
+        self._abandoned = False
         self._jobs = 0
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, theirs = Pipe()
@@ -117,7 +181,8 @@ class _Worker:
 
     def ask(self, job: Job[Any], deadline_s: float) -> Any:
         self._jobs += 1
-        self._nursery.busy.add(self)
+        self.nursery.busy.add(self)
+        worked_before = self._cpu_s()
         try:
             self._connection.send(job)
             if self._connection.poll(deadline_s):
@@ -126,13 +191,16 @@ class _Worker:
         except (EOFError, OSError):
             late = False
         finally:
-            self._nursery.busy.discard(self)
+            self.nursery.busy.discard(self)
+        stood_still = self._cpu_s() - worked_before < deadline_s / 10
         output, status = _tail(self._output), self.retire()
         cause = signal.Signals(-status).name if status < 0 else f"status {status}"
         ending = f"took over {deadline_s:g} s" if late else f"ended with {cause}"
-        raise JobError(f"{output}\nthe compiler {ending}".strip())
+        again = (stood_still or not late) and not self._abandoned
+        raise (_Interrupted if again else JobError)(f"{output}\nthe compiler {ending}".strip())
 
-    def interrupt(self) -> None:
+    def abandon(self) -> None:
+        self._abandoned = True
         with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as channel:
             channel.shutdown(socket.SHUT_RDWR)
 
@@ -142,9 +210,14 @@ class _Worker:
             return self._jobs >= _JOBS_PER_WORKER or memory.rss - memory.shared > _WORKER_BYTES
         return True
 
+    def _cpu_s(self) -> float:
+        with suppress(psutil.Error):
+            return float(sum(psutil.Process(self._pid).cpu_times()[:2]))
+        return 0
+
     def retire(self) -> int:
         self.close()
-        return self._nursery.ask(self._pid, [])
+        return self.nursery.ask(self._pid, [])
 
     def close(self) -> None:
         self._connection.close()

@@ -8,6 +8,14 @@ from typer import Option
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show every log line.")]
 Silent = Annotated[bool, Option("--silent", help="Log only warnings.")]
 NoFork = Annotated[bool, Option("--no-fork", hidden=True)]  # TVM's flag, which changes nothing here
+Devices = Annotated[
+    list[str] | None,
+    Option(
+        "--device",
+        metavar="URL",
+        help="local (the default), tracker://HOST:PORT/KEY or rpc://HOST:PORT. Repeatable.",
+    ),
+]
 TokenFile = Annotated[
     Path | None, Option(metavar="FILE", help="The tracker's token, from `tunefleet token`.")
 ]

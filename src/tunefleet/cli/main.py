@@ -4,9 +4,9 @@ import sys
 
 import typer
 
-from tunefleet.cli import run, serve, status, tracker, tune
-from tunefleet.cli.output import INTERRUPTED, complain
-from tunefleet.errors import InputError, TunefleetError
+from tunefleet.cli import doctor, run, serve, status, tracker, tune
+from tunefleet.cli.output import INTERRUPTED, complain, exit_status
+from tunefleet.errors import TunefleetError
 
 app = typer.Typer(
     help="Turns an ONNX model into the fastest verified code for a device.",
@@ -16,7 +16,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (tune.tune, run.run, tracker.tracker, serve.serve, status.status, tracker.token):
+for command in (
+    tune.tune,
+    run.run,
+    doctor.doctor,
+    tracker.tracker,
+    serve.serve,
+    status.status,
+    tracker.token,
+):
     app.command()(command)
 
 
@@ -25,6 +33,6 @@ def main() -> None:
         app(prog_name="tunefleet")
     except TunefleetError as error:
         complain(f"tunefleet: {error}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(exit_status(error))
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -4,9 +4,14 @@ import os
 import sys
 from typing import TextIO
 
+from tunefleet.errors import InputError, TunefleetError
 from tunefleet.journal import printable
 
 INTERRUPTED = 130
+
+
+def exit_status(error: TunefleetError) -> int:
+    return 2 if isinstance(error, InputError) else 1
 
 
 def say(text: str) -> None:

@@ -37,8 +37,9 @@ def status(
     import msgspec
 
     from tunefleet.net.addresses import Address, parse_address
+    from tunefleet.net.status import fetch_status
     from tunefleet.net.tokens import read_token
-    from tunefleet.report.fleet import fetch_status, status_lines
+    from tunefleet.report.fleet import status_lines
 
     bare_ipv6 = host.count(":") > 1 and "[" not in host
     address = (

@@ -5,20 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tunefleet.cli.flags import TokenFile, Verbose
+from tunefleet.cli.flags import Devices, TokenFile, Verbose
 from tunefleet.cli.output import INTERRUPTED, complain, say
 
 
 def tune(
     model: Annotated[str, Argument(metavar="MODEL.onnx", show_default=False)],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the results go.")],
-    device: Annotated[
-        list[str] | None,
-        Option(
-            metavar="URL",
-            help="local (the default), tracker://HOST:PORT/KEY or rpc://HOST:PORT. Repeatable.",
-        ),
-    ] = None,
+    device: Devices = None,
     budget: Annotated[
         str | None,
         Option(
@@ -48,6 +42,14 @@ def tune(
     no_cache: Annotated[
         bool, Option("--no-cache", help="Use no results from other folders.")
     ] = False,
+    import_database: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Try the best schedules of a MetaSchedule database first."),
+    ] = None,
+    export_database: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Add the schedules that stock TVM can apply to a database."),
+    ] = None,
     token_file: TokenFile = None,
     verbose: Verbose = False,
 ) -> None:
@@ -57,14 +59,23 @@ def tune(
     from tunefleet.quantities import parse_assignments
     from tunefleet.report.progress import Progress
     from tunefleet.report.summary import summary_lines
-    from tunefleet.supervision import supervise
+    from tunefleet.supervision import model_goal, supervise
 
     del no_cache  # no results are shared between folders, so every tune honours it
-    shapes = parse_assignments("--shape", shape or ())
+    goal = model_goal(model, parse_assignments("--shape", shape or ()))
     options = read_options(
-        model, output, device, budget, trials, shapes, threads, target, seed, token_file
+        output,
+        device,
+        budget,
+        trials,
+        threads,
+        target,
+        seed,
+        token_file,
+        import_database,
+        export_database,
     )
-    ending = supervise(options, Progress(), verbose, started)
+    ending = supervise(goal, options, Progress(), verbose, started)
     if ending.result:
         say("\n".join(summary_lines(ending.result, options.output)))
     if ending.signals or not ending.result:

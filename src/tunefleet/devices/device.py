@@ -4,16 +4,20 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NoReturn
 
 from tunefleet.devices import survey
 from tunefleet.devices.transports import Link
 from tunefleet.errors import DeviceError
 from tunefleet.hardware import Profile
+from tunefleet.trail import Trail
 from tunefleet.wire import runner
 from tunefleet.wire.binary import ProtocolError
 from tunefleet.wire.runner import Blob, Ended, Program, Reply, Timing
 
 _POLL_S = 0.5
+# Under the two seconds after which our server would lend an idle device to another client.
+_PING_S = 1.0
 _DEADLINE_GRACE_S = 10
 _MOST_KEPT_BYTES = 384 << 20
 _MOST_KEPT_BLOBS = 512
@@ -27,34 +31,43 @@ class Device:
         self.name = link.name
         self._link = link
         self._exchange: asyncio.Future[bytes] | None = None
+        self._asked_at = time.monotonic()
         self._kept: dict[int, int] = {}  # sizes by id, the least recently used first
         self._room = 0
 
     @classmethod
-    async def open(cls, link: Link) -> "Device":
+    async def open(cls, link: Link, trail: Trail | None = None) -> "Device":
         device = cls(link)
         try:
-            reply = await device._ask(runner.survey(survey.FILES))
-            if not isinstance(reply, runner.Survey) or len(reply.files) != len(survey.FILES):
-                raise DeviceError(f"{link.name} did not describe itself")
+            with (trail or Trail()).hop("architecture") as hop:
+                reply = await device._ask(runner.survey(survey.FILES))
+                if not isinstance(reply, runner.Survey) or len(reply.files) != len(survey.FILES):
+                    raise DeviceError(f"{link.name} did not describe itself")
+                files = dict(zip(survey.FILES, reply.files, strict=True))
+                device.profile = survey.read_profile(link.architecture, reply.cores, files)
+                hop.detail = device.profile.summary
         except BaseException:
             await device.close()
             raise
-        files = dict(zip(survey.FILES, reply.files, strict=True))
-        device.profile = survey.read_profile(link.architecture, reply.cores, files)
         device.machine = files[survey.BOOT_ID].strip() or link.name
         device._room = min(_MOST_KEPT_BYTES, survey.available_bytes(files) // 4)
         return device
 
-    async def run(self, program: Program, timing: Timing) -> Ended:
-        """If this is cancelled, call `reset` before anything else."""
+    async def upload(self, *programs: Program) -> None:
+        """Always ends with an answer from the device. If it is cancelled, call `reset`."""
         request = b""
-        for command in self._make_present(program.blobs):
+        for command in self._make_present([blob for each in programs for blob in each.blobs]):
             if len(request) >= runner.PART_BYTES:
                 await self._ask(request)
                 request = b""
             request += command
-        reply = await self._ask(request + runner.start(program, timing) + runner.wait(_POLL_S))
+        await self._ask(request + runner.ping())
+
+    async def run(self, program: Program, timing: Timing) -> Ended:
+        """If this is cancelled, call `reset` before anything else."""
+        if any(blob.id not in self._kept for blob in program.blobs):
+            await self.upload(program)
+        reply = await self._ask(runner.start(program, timing) + runner.wait(_POLL_S))
         give_up = time.monotonic() + timing.deadline_s + _DEADLINE_GRACE_S
         while not isinstance(reply, Ended):
             if time.monotonic() > give_up:
@@ -64,10 +77,26 @@ class Device:
 
     async def reset(self) -> None:
         """Ends whatever a cancelled `run` left. Any blob may be half sent, so all are dropped."""
-        if self._exchange:
-            await asyncio.shield(self._exchange)
         self._kept.clear()
         await self._ask(runner.reset())
+
+    async def watch(self) -> NoReturn:
+        """Asks after the device while it has no work, and raises when it is lost."""
+        while True:
+            await asyncio.sleep(self._asked_at + _PING_S - time.monotonic())
+            if time.monotonic() >= self._asked_at + _PING_S:
+                await self._ask(runner.ping())
+
+    async def silence(self, seconds: float) -> None:
+        """Returns once the device has owed an answer for so long."""
+        while True:
+            owed_s = 0 if self._is_quiet() else time.monotonic() - self._asked_at
+            if owed_s >= seconds:
+                return
+            await asyncio.sleep(seconds - owed_s)
+
+    async def lost_tracker(self) -> bool:
+        return await self._link.lost_tracker()
 
     async def close(self) -> None:
         with suppress(DeviceError):
@@ -87,8 +116,17 @@ class Device:
                 yield from runner.put(blob)
             self._kept[blob_id] = len(blob.data)
 
+    def _is_quiet(self) -> bool:
+        return self._exchange is None or self._exchange.done()
+
     async def _ask(self, request: bytes) -> Reply:
+        """Askers take turns, and a link that has failed fails them all."""
+        while earlier := self._exchange:
+            await asyncio.shield(earlier)
+            if self._exchange is earlier:
+                break
         # A cancelled caller must not leave half a message on the link.
+        self._asked_at = time.monotonic()
         self._exchange = asyncio.ensure_future(self._link.exchange(request))
         try:
             reply = runner.decode_reply(await asyncio.shield(self._exchange))

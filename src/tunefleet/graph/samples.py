@@ -58,6 +58,16 @@ def model_inputs(graph: Graph) -> dict[str, Array]:
     return arrays
 
 
+def function_argument(kind: TensorType, seed: int, varied: bool = True) -> Array:
+    """For a function of unknown meaning. Wide integers may be indices, and 1 also divides."""
+    random = np.random.default_rng(seed)
+    if kind.is_float:
+        return _floats(random, kind, 0.1, 1.0)
+    if not varied:
+        return np.ones(kind.shape, kind.dtype)
+    return _integers(random, kind, 0, 100 if kind.dtype.endswith("int8") else 2)
+
+
 def _divides_by_constant(node: Node, graph: Graph) -> bool:
     return node.op in ("Div", "Mod") and node.inputs[1] in graph.constants
 

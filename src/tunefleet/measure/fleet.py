@@ -1,121 +1,138 @@
-"""All the devices of a run, behind one queue. A device's fault never becomes a program's result."""
+"""All the devices of a run, behind one queue. They may join, leave and return at any time."""
 
 import asyncio
+import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from tunefleet.devices.device import Device
 from tunefleet.devices.survey import this_machine
-from tunefleet.devices.transports import Transport, transport_for
+from tunefleet.devices.transports import transport_for
 from tunefleet.devices.urls import DeviceUrl
-from tunefleet.errors import DeviceError, InputError, TunefleetError
+from tunefleet.errors import DeviceError, InputError, NoFreeDeviceError, TunefleetError
 from tunefleet.hardware import Profile
 from tunefleet.journal import Journal
-from tunefleet.measure.policy import describe_failure
+from tunefleet.measure.canary import UnhealthyError, examine
+from tunefleet.measure.pace import Pace, Standard
+from tunefleet.measure.post import Post
+from tunefleet.measure.requests import FleetError, Measured, Request, RequestQueue
 from tunefleet.measure.turns import Turns
-from tunefleet.wire.runner import Ended, Program, Timing, Verdict
+from tunefleet.trail import Trail
+from tunefleet.wire.runner import Program
 
-_CANARY_TIMING = Timing(deadline_s=10)
-_LOSSES_TO_BLAME = 2
-_RECONNECT_S = 2
-_RECOUNT_S = 10
+_RECONNECT_S = 1.0
+_LONGEST_ASIDE_S = 10.0
+_RECOUNT_S = 5
 _QUIET_WAIT_S = 3
 
 
-class FleetError(TunefleetError):
-    """The fleet could not finish a program."""
-
-
-class KilledDevicesError(FleetError):
+class OtherKindError(InputError):
     pass
 
 
-@dataclass
-class _Request:
-    program: Program
-    timing: Timing
-    answer: asyncio.Future[tuple[Ended, str]]
-    losses: int = 0
-
-
 class Fleet:
+    """Call `connect`, `vet` and `engage`, in that order."""
+
     profile: Profile
 
-    def __init__(self, urls: Sequence[DeviceUrl], journal: Journal) -> None:
-        self.online = 0
+    def __init__(
+        self,
+        urls: Sequence[DeviceUrl],
+        journal: Journal,
+        rescale: Callable[[float], None] | None = None,
+    ) -> None:
+        """See `Standard` for `rescale`."""
         self.losses = 0
-        self.programs_run: Counter[str] = Counter()
+        self.standard = Standard(rescale)
         self._journal = journal
         self._transports = {url: transport_for(url) for url in urls}
         self._turns: defaultdict[str, Turns] = defaultdict(Turns)
         self.host = self._turns[this_machine()]
-        self._queue: asyncio.Queue[_Request] = asyncio.Queue()
+        self._machines: set[str] = set()
+        self._paces: dict[tuple[str, str], Pace] = {}
+        self._posts: dict[tuple[str, str], Post] = {}
+        self._programs_run: Counter[str] = Counter()
+        self._queue = RequestQueue()
         self._counts: dict[DeviceUrl, int] = {}
         self._first: dict[DeviceUrl, Device] = {}
         self._keepers: list[asyncio.Task[None]] = []
         self._canary: Program | None = None
+        self._present: set[str] = set()  # those that the user was last told are in use
 
     @property
     def size(self) -> int:
         return sum(self._counts.values())
 
-    async def connect(self, patience_s: float) -> None:
+    @property
+    def online(self) -> int:
+        return len(self._posts)
+
+    @property
+    def machines(self) -> set[str]:
+        """The boot ids of this machine and of the devices met so far."""
+        return {this_machine(), *self._machines}
+
+    @property
+    def shares_host(self) -> bool:
+        return this_machine() in self._machines
+
+    @property
+    def programs_run(self) -> Counter[str]:
+        return self._programs_run + Counter(
+            {post.device.name: post.programs_run for post in self._posts.values()}
+        )
+
+    async def connect(self, patience_s: float, preferred: Profile | None = None) -> None:
         """Gets one device from each URL, so that a wrong URL stops the command at once."""
         for url, transport in self._transports.items():
-            self._counts[url] = await transport.count()
-        loop = asyncio.get_running_loop()
-        for url, transport in self._transports.items():
-            notice = loop.call_later(
-                _QUIET_WAIT_S, self._journal.note, f"Waiting for a device at {url}"
-            )
+            self._counts[url] = await transport.count(Trail())
+        first, *others = self._transports
+        if preferred and self._counts[first] > 1:
+            self.profile = preferred
             try:
-                link = await asyncio.wait_for(transport.connect(), patience_s)
-            except asyncio.TimeoutError:
-                raise DeviceError(
-                    f"no device at {url} came free within {patience_s:.0f} s"
-                ) from None
-            finally:
-                notice.cancel()
-            device = self._first[url] = await Device.open(link)
-            self.profile = next(iter(self._first.values())).profile
-            if difference := self._difference(device):
-                raise InputError(
-                    f"{difference}. Tune for each kind of device in a folder of its own"
-                )
+                await self._find(first, self._check_kind, patience_s)
+            except OtherKindError:
+                del self.profile
+        if not self._first:
+            await self._find(first, None, patience_s)
+        self.profile = self._first[first].profile
+        for url in others:
+            await self._find(url, self._check_kind, patience_s)
 
-    async def start(self, canary: Program | None, every_device: bool = True) -> None:
+    async def vet(self, canary: Program | None) -> None:
         """No device gets work until it has run the canary, which is the test kernel."""
         self._canary = canary
-        for device in self._first.values():
-            await self._check_health(device)
-        while self._first:
-            url, device = self._first.popitem()
-            self.online += 1
-            self._spawn(self._keep(self._transports[url], device))
+        for url in self._transports:
+            await self._find(url, self._check, _QUIET_WAIT_S)
+
+    def engage(self, every_device: bool = True) -> None:
+        for url in self._transports:
+            device = self._first.pop(url, None)
+            self._spawn(self._keep(url, self._new_post(device) if device else None))
             if every_device:
                 self._spawn(self._recruit(url))
 
-    async def close(self) -> None:
-        for keeper in self._keepers:
+    async def release(self) -> None:
+        """Gives the devices back. `engage` gets them again."""
+        keepers, self._keepers = self._keepers, []
+        for keeper in keepers:
             keeper.cancel()
-        closing = [device.close() for device in self._first.values()]
-        await asyncio.gather(*self._keepers, *closing, return_exceptions=True)
+        await asyncio.gather(*keepers, return_exceptions=True)
+        # A keeper that is cancelled before its first step has not let its device go.
+        leaving = [self._first.pop(url).close() for url in list(self._first)]
+        await asyncio.gather(*leaving, *map(self._dismiss, list(self._posts.values())))
 
-    async def run(
-        self, program: Program, timing: Timing, patience_s: float = float("inf")
-    ) -> tuple[Ended, str]:
-        """The report, and the device that made it. Patience runs only while there is no device."""
-        request = _Request(program, timing, asyncio.get_running_loop().create_future())
-        self._queue.put_nowait(request)
+    async def run(self, request: Request, patience_s: float = math.inf) -> Measured:
+        """Patience runs only while there is no device."""
+        self._queue.add(request)
         last_online = time.monotonic()
         try:
             while not (await asyncio.wait([request.answer], timeout=1))[0]:
                 for keeper in self._keepers:
                     if keeper.done():
-                        keeper.result()  # only a bug ends one early
+                        keeper.result()  # only a fault of this machine ends one early
                 if self.online:
                     last_online = time.monotonic()
                 elif time.monotonic() - last_online > patience_s:
@@ -124,111 +141,120 @@ class Fleet:
         finally:
             request.answer.cancel()
 
+    async def _find(
+        self, url: DeviceUrl, check: Callable[[Device], Awaitable[None]] | None, patience_s: float
+    ) -> None:
+        """Holds each device that fails, so that the next request brings another."""
+        errors: list[TunefleetError] = []
+        failed: list[Device] = []
+        try:
+            for attempt in range(self._counts[url]):
+                try:
+                    if url not in self._first:
+                        waited_s = _QUIET_WAIT_S if attempt else patience_s
+                        self._first[url] = await self._open(url, waited_s)
+                    return await check(self._first[url]) if check else None
+                except TunefleetError as error:
+                    self._journal.log(str(error))
+                    errors.append(error)
+                    if url in self._first:
+                        failed.append(self._first.pop(url))
+                    elif isinstance(error, NoFreeDeviceError):
+                        break
+            raise errors[0]
+        finally:
+            await asyncio.gather(*(device.close() for device in failed))
+
+    async def _open(self, url: DeviceUrl, patience_s: float | None) -> Device:
+        waiting = f"Waiting for a device at {url}"
+        notice = asyncio.get_running_loop().call_later(_QUIET_WAIT_S, self._journal.note, waiting)
+        if self._keepers or (patience_s or 0) <= _QUIET_WAIT_S:
+            notice.cancel()
+        try:
+            trail = Trail()
+            return await Device.open(await self._transports[url].connect(trail, patience_s), trail)
+        finally:
+            notice.cancel()
+
+    async def _check_kind(self, device: Device) -> None:
+        if device.profile != self.profile:
+            raise OtherKindError(
+                f"{device.name} is {device.profile.summary}, unlike {self.profile.summary}",
+                "Tune for each kind of device in a folder of its own",
+            )
+
+    async def _check(self, device: Device) -> None:
+        """It needs no turn: a few milliseconds of work spoil no timing."""
+        await self._check_kind(device)
+        self._machines.add(device.machine)
+        if self._canary:
+            await examine(device, self._canary, timed=False)
+
     def _spawn(self, keeper: Coroutine[Any, Any, None]) -> None:
         self._keepers.append(asyncio.create_task(keeper))
 
-    def _difference(self, device: Device) -> str | None:
-        if device.profile == self.profile:
-            return None
-        return f"{device.name} is {device.profile.summary}, unlike {self.profile.summary}"
-
     async def _recruit(self, url: DeviceUrl) -> None:
-        transport, kept = self._transports[url], 1
+        kept = 1
         while True:
             for _ in range(kept, self._counts[url]):
-                self._spawn(self._keep(transport, None))
+                self._spawn(self._keep(url, None))
             kept = self._counts[url]
             await asyncio.sleep(_RECOUNT_S)
             try:
-                self._counts[url] = max(kept, await transport.count())
+                self._counts[url] = max(kept, await self._transports[url].count(Trail()))
             except TunefleetError as error:
-                self._journal.log(f"cannot count the devices at {url}: {error}")
+                self._journal.log(f"cannot count the devices at {url}: {error.cause}")
 
-    async def _keep(self, transport: Transport, device: Device | None) -> None:
+    async def _keep(self, url: DeviceUrl, post: Post | None) -> None:
         """Owns one device's place: serves the queue there, and refills it after a loss."""
         while True:
-            device = device or await self._admit(transport)
+            post, loss = post or await self._admit(url), None
             try:
-                await self._serve(device)
+                await post.serve()
             except DeviceError as error:
+                loss = error
                 self.losses += 1
-                paused = "" if self.online > 1 else "; waiting for a device"
-                self._journal.note(f"{error}{paused}")
+                self._present.discard(post.device.name)
+                paused = "" if self.online > 1 else "\nPaused: waiting for a device"
+                self._journal.note(f"{error.cause}{paused}")
             finally:
-                self.online -= 1
-                await device.close()
-            device = None
+                await self._dismiss(post, loss)
+            post = None
 
-    async def _admit(self, transport: Transport) -> Device:
+    async def _dismiss(self, post: Post, loss: DeviceError | None = None) -> None:
+        del self._posts[post.device.name, post.device.machine]
+        self._programs_run[post.device.name] += post.programs_run
+        try:
+            await post.settle(loss)
+        finally:
+            await post.device.close()
+
+    async def _admit(self, url: DeviceUrl) -> Post:
+        aside_s = _RECONNECT_S
         while True:
-            device = None
+            device, pause_s = None, _RECONNECT_S
             try:
-                device = await Device.open(await transport.connect())
-                if difference := self._difference(device):
-                    self._journal.note(f"Not using a device: {difference}", once=True)
-                    await asyncio.sleep(_RECOUNT_S)  # held, so that others ask for another
-                    raise DeviceError(difference)
-                await self._check_health(device)
-                self._journal.note(f"Using {device.name}")
-                self.online += 1
-                admitted, device = device, None
-                return admitted
+                device = await self._open(url, None)
+                await self._check(device)
+                if (device.name, device.machine) not in self._posts:  # or it was lent to us again
+                    post, device = self._new_post(device), None
+                    return post
+            except (UnhealthyError, OtherKindError) as error:
+                self._journal.note(f"Setting a device aside: {error.cause}", once=True)
+                pause_s = aside_s = min(2 * aside_s, _LONGEST_ASIDE_S)
             except TunefleetError as error:
-                self._journal.log(str(error))
+                self._journal.log(error.cause)
             finally:
                 if device:
                     await device.close()
-            await asyncio.sleep(_RECONNECT_S)
+            await asyncio.sleep(pause_s)
 
-    async def _check_health(self, device: Device) -> None:
-        async with self._turns[device.machine].working():
-            await self._run_canary(device)
-
-    async def _run_canary(self, device: Device) -> None:
-        if self._canary and (ended := await device.run(self._canary, _CANARY_TIMING)).verdict:
-            failure = describe_failure(ended, _CANARY_TIMING)
-            raise DeviceError(f"{device.name} failed the test kernel: {failure}")
-
-    async def _serve(self, device: Device) -> None:
-        while True:
-            request = await self._queue.get()
-            try:
-                async with self._turns[device.machine].timing():
-                    if not request.answer.done():
-                        with self._journal.phase("measure"):
-                            await self._attend(device, request)
-            except DeviceError as error:
-                self._requeue(request, error)
-                raise
-
-    async def _attend(self, device: Device, request: _Request) -> None:
-        running = asyncio.ensure_future(self._run_and_confirm(device, request))
-        waited: list[asyncio.Future[Any]] = [running, request.answer]
-        try:
-            await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            abandoned = running.cancel()
-        if abandoned:
-            await device.reset()
-            return
-        ended = running.result()
-        self.programs_run[device.name] += 1
-        if not request.answer.done():
-            request.answer.set_result((ended, device.name))
-
-    async def _run_and_confirm(self, device: Device, request: _Request) -> Ended:
-        """A crash or a hang is the program's only if it repeats on a device shown to be healthy."""
-        ended = await device.run(request.program, request.timing)
-        if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT):
-            await self._run_canary(device)
-            ended = await device.run(request.program, request.timing)
-        return ended
-
-    def _requeue(self, request: _Request, error: DeviceError) -> None:
-        request.losses += 1
-        if request.losses < _LOSSES_TO_BLAME:
-            self._queue.put_nowait(request)
-        elif not request.answer.done():
-            request.answer.set_exception(
-                KilledDevicesError(f"running at two device losses: {error}")
-            )
+    def _new_post(self, device: Device) -> Post:
+        identity = device.name, device.machine
+        if self._paces and device.name not in self._present:
+            self._journal.note(f"Using {device.name}")
+        self._present.add(device.name)
+        pace = self._paces.setdefault(identity, Pace(self.standard))
+        turns = self._turns[device.machine]
+        self._posts[identity] = Post(device, self._queue, turns, pace, self._canary, self._journal)
+        return self._posts[identity]

@@ -1,7 +1,7 @@
 """Runs a whole model.so on a device."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from tunefleet.errors import TunefleetError
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.policy import describe_failure
+from tunefleet.measure.requests import Request
 from tunefleet.tensors import Array, TensorType
 from tunefleet.wire.runner import Blob, Output, Program, Timing, Verdict
 
@@ -33,13 +34,19 @@ async def run_model(
     kinds = {e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]}
     blobs = [Blob(array.tobytes()) for array in inputs]
     program = Program(Blob(library), blobs, [Output(kind.nbytes) for kind in kinds.values()])
-    ended, device = await fleet.run(program, timing, _PATIENCE_S)
+    measured = await fleet.run(Request([(program, timing)], compared=False), _PATIENCE_S)
+    (ended,), device = measured.runs, measured.device
     if ended.verdict != Verdict.OK:
         raise ModelFailure(f"the model failed on {device}: {describe_failure(ended, timing)}")
-    if len(ended.returned) != sum(kind.nbytes for kind in kinds.values()):
+    outputs = split_returned(ended.returned, kinds, device)
+    return ModelRun(outputs, statistics.median(ended.seconds), device)
+
+
+def split_returned(data: bytes, kinds: Mapping[str, TensorType], device: str) -> dict[str, Array]:
+    if len(data) != sum(kind.nbytes for kind in kinds.values()):
         raise ModelFailure(f"{device} sent back outputs of the wrong size")
     outputs, offset = {}, 0
     for name, kind in kinds.items():
-        values = np.frombuffer(ended.returned, kind.dtype, kind.size, offset)
+        values = np.frombuffer(data, kind.dtype, kind.size, offset)
         outputs[name], offset = values.reshape(kind.shape), offset + kind.nbytes
-    return ModelRun(outputs, statistics.median(ended.seconds), device)
+    return outputs

@@ -1,6 +1,7 @@
 """How long to time a program, how long to wait for it, and what its time is."""
 
 import signal
+from dataclasses import replace
 
 from tunefleet.wire.runner import Ended, Timing, Verdict
 
@@ -10,6 +11,8 @@ _MODEL_WINDOW_S = 0.5
 # No device runs even unscheduled loops more slowly.
 _SLOWEST_FLOPS = 2e7
 _RUNS_IN_A_TRIAL = 5
+_DOUBT = 12
+_RUN_ONCE_S = 1.0  # as in runtime/c/job_run.c
 
 
 def slowest_seconds(flops: int) -> float:
@@ -20,7 +23,32 @@ def candidate_timing(flops: int, best_s: float | None) -> Timing:
     """With a time to beat, a candidate that takes far longer need not be waited for."""
     if best_s is None:
         return Timing(10 + slowest_seconds(flops), _WINDOW_S, _LONG_WINDOW_S)
-    return Timing(2 + 8 * _RUNS_IN_A_TRIAL * best_s, _WINDOW_S, _LONG_WINDOW_S, best_s)
+    return Timing(_deadline_s(best_s), _WINDOW_S, _LONG_WINDOW_S, best_s)
+
+
+def blind_timing(best_s: float | None) -> Timing:
+    """For a kernel of which only the code is known."""
+    timing = candidate_timing(0, best_s)
+    return timing if best_s else replace(timing, doubt=_DOUBT)
+
+
+def reference_timing(flops: int) -> Timing:
+    """For a user's function with no schedule. What it calls is not among its flops."""
+    return Timing(60 + slowest_seconds(flops), _WINDOW_S, _WINDOW_S, doubt=_DOUBT / 2)
+
+
+def final_timing(best_s: float) -> Timing:
+    return Timing(_deadline_s(best_s), _WINDOW_S, _WINDOW_S)
+
+
+def trial_seconds(kernel_s: float) -> float:
+    """About how long a final timing keeps the device."""
+    return kernel_s if kernel_s > _RUN_ONCE_S else 0.01 + _WINDOW_S + 3 * kernel_s
+
+
+def _deadline_s(best_s: float) -> float:
+    """A slow kernel runs only once."""
+    return 2 + min(8 * _RUNS_IN_A_TRIAL * best_s, 20 + 4 * best_s)
 
 
 def untuned_timing(flops: int, best_s: float | None) -> Timing:
@@ -39,7 +67,7 @@ def kernel_seconds(ended: Ended) -> float:
 
 def describe_failure(ended: Ended, timing: Timing) -> str:
     if ended.verdict == Verdict.TIMED_OUT:
-        headline = f"still running after {timing.deadline_s:.3g} s"
+        headline = f"still running after {timing.second_deadline_s:.3g} s"
     elif ended.verdict == Verdict.WRONG:
         headline = "wrong answer"
     elif ended.signal in set(signal.Signals):

@@ -22,6 +22,31 @@ _MOST_KEPT_BYTES = 384 << 20
 _T = TypeVar("_T")
 
 
+def kernel_program(
+    image: bytes,
+    symbol: str,
+    arguments: Sequence[tuple[TensorType, Blob | Output]],
+    threads: int,
+    cold: Blob | None = None,
+) -> Program:
+    """One call of one kernel."""
+    inputs: list[Blob] = []
+    outputs: list[Output] = []
+    first_output, tensors = sum(isinstance(value, Blob) for _, value in arguments), []
+    for kind, value in arguments:
+        if isinstance(value, Blob):
+            tensors.append(Placed(len(inputs), 0, kind))
+            inputs.append(value)
+        else:
+            tensors.append(Placed(first_output + len(outputs), 0, kind))
+            outputs.append(value)
+    plan = encode_plan(tensors, [Call(0, range(len(tensors)))])
+    program = Program(Blob(image), inputs, outputs, threads, plan, [symbol], cold)
+    for blob in program.blobs:
+        _ = blob.id  # hashed now, not while a kernel is being timed
+    return program
+
+
 class ProgramMaker:
     """Keeps the test data of recent tasks. Any thread may call it."""
 
@@ -34,16 +59,10 @@ class ProgramMaker:
         with self._lock:
             operands = [self._operand(task, operand) for operand in built.kernel.operands]
             output = self._keep((task.key, "answer"), lambda: self._answer(task))
-        kinds = [*(kind for _, kind in operands), task.output_type]
-        tensors = [Placed(region, 0, kind) for region, kind in enumerate(kinds)]
-        plan = encode_plan(tensors, [Call(0, range(len(tensors)))])
-        inputs = [blob for blob, _ in operands]
-        cold = self._cold_input(task, built.kernel.operands, inputs)
-        threads, symbols = self._target.threads, [built.kernel.symbol]
-        program = Program(Blob(built.image), inputs, [output], threads, plan, symbols, cold)
-        for blob in program.blobs:
-            _ = blob.id  # hashed now, not while a kernel is being timed
-        return program
+        cold = self._cold_input(task, built.kernel.operands, [blob for _, blob in operands])
+        arguments: list[tuple[TensorType, Blob | Output]] = [*operands, (task.output_type, output)]
+        threads = self._target.threads
+        return kernel_program(built.image, built.kernel.symbol, arguments, threads, cold)
 
     def _cold_input(
         self, task: Task, operands: Sequence[Operand], blobs: list[Blob]
@@ -68,14 +87,14 @@ class ProgramMaker:
         answer = task_answer(task, self._inputs(task))
         return expected_output(answer, task.reduction_length), answer.nbytes
 
-    def _operand(self, task: Task, operand: Operand) -> tuple[Blob, TensorType]:
+    def _operand(self, task: Task, operand: Operand) -> tuple[TensorType, Blob]:
         if not isinstance(operand, InputOperand):
-            return Blob(operand.data), operand.kind
+            return operand.kind, Blob(operand.data)
 
-        def make() -> tuple[tuple[Blob, TensorType], int]:
+        def make() -> tuple[tuple[TensorType, Blob], int]:
             array = self._inputs(task)[operand.position]
             array = operand.packing.apply(array) if operand.packing else np.asarray(array)
-            return (Blob(array.tobytes()), TensorType.of(array)), array.nbytes
+            return (TensorType.of(array), Blob(array.tobytes())), array.nbytes
 
         return self._keep((task.key, operand), make)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tunefleet.graph.ir import Graph
 from tunefleet.tensors import Array
@@ -20,13 +21,15 @@ def _scale(expected: Array) -> float:
     return float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
 
 
-def expected_output(expected: Array, reduction_length: int) -> Output:
+def expected_output(
+    expected: Array, reduction_length: int, summed_in: DTypeLike = np.float32
+) -> Output:
     """The rounding error of a sum grows as the root of its length, in whichever order it adds."""
     blob = Blob(expected.tobytes())
     if expected.dtype.kind != "f":
         return Output(expected.nbytes, blob)
     root = math.sqrt(reduction_length)
-    computed_in = np.promote_types(expected.dtype, np.float32)
+    computed_in = np.promote_types(expected.dtype, summed_in)
     error = float(np.finfo(computed_in).eps) * (32 + 8 * root)
     relative = error + 2 * float(np.finfo(expected.dtype).eps)
     absolute = error * max(_scale(expected), 1 / root) + float(np.finfo(expected.dtype).tiny)
@@ -51,9 +54,13 @@ def model_disagreement(
             from_floats = any(dtype.startswith("float") for dtype in dtypes)
             differs, allowed = got != wanted, _FLIPPED_SHARE * wanted.size * from_floats
         if differs.sum() > allowed:
-            first = int(np.argmax(differs))
-            return (
-                f"{differs.sum()} of {wanted.size} values of the output {name!r} differ; "
-                f"the first is {got.flat[first]:.7g}, not {wanted.flat[first]:.7g}"
-            )
+            return output_disagreement(name, got, wanted, differs)
     return None
+
+
+def output_disagreement(name: str, got: Array, wanted: Array, differs: Array) -> str:
+    first = int(np.argmax(differs))
+    return (
+        f"{differs.sum()} of {wanted.size} values of the output {name!r} differ; "
+        f"the first is {got.flat[first]:.7g}, not {wanted.flat[first]:.7g}"
+    )

@@ -9,15 +9,24 @@ class Turns:
     """Timing goes first and alone. Then all the work that waited starts together, in a batch."""
 
     def __init__(self) -> None:
-        self._workers = self._timers = 0
+        self._workers = self._timers = self._held_back = 0
         self._no_workers, self._no_timers = asyncio.Event(), asyncio.Event()
         self._no_workers.set()
         self._one_timer = asyncio.Lock()
 
+    @property
+    def is_wanted(self) -> bool:
+        """During a timing turn: whether anyone waits for it to end."""
+        return self._timers > 1 or self._held_back > 0
+
     @asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
-        while self._timers:
-            await self._no_timers.wait()
+        self._held_back += 1
+        try:
+            while self._timers:
+                await self._no_timers.wait()
+        finally:
+            self._held_back -= 1
         self._workers += 1
         self._no_workers.clear()
         try:

@@ -10,6 +10,7 @@ from tunefleet.wire import fleet, tracker
 from tunefleet.wire.binary import pack
 
 _LONGEST_REPLY = 16 << 20
+_NEW_TOKEN = "Copy the token file that it was started with"
 
 
 async def dial_tracker_port(address: Address, token: Token | None) -> Stream:
@@ -20,12 +21,12 @@ async def dial_tracker_port(address: Address, token: Token | None) -> Stream:
         return stream
     try:
         if not token.recognises(stream.info("ssl_object").getpeercert(binary_form=True)):
-            raise InputError(f"{name} is not the one that {token.path} was made for")
+            raise InputError(f"{name} is not the one that {token.path} was made for", _NEW_TOKEN)
         await stream.send(token.secret)
         try:
             await stream.receive(1)
         except ClosedError:
-            raise InputError(f"{name} refused the secret in {token.path}") from None
+            raise InputError(f"{name} refused the secret in {token.path}", _NEW_TOKEN) from None
     except BaseException:
         stream.abort()
         raise
@@ -42,13 +43,14 @@ class TrackerClient:
         try:
             await stream.send(pack("i", tracker.MAGIC))
             if await stream.receive_number("i") != tracker.MAGIC:
-                raise InputError(f"{address} is not a TVM tracker. Check the port")
+                raise InputError(f"{address} is not a TVM tracker", "Check the port")
         except BaseException as error:
             stream.abort()
             if isinstance(error, ClosedError):
                 raise DeviceError(
-                    f"{error}. It may want --token-file, or not --allow this address. "
-                    "If it is a TVM server, use rpc://"
+                    str(error),
+                    "It may want --token-file, or not --allow this address. "
+                    "If it is a TVM server, use rpc://",
                 ) from None
             raise
         return cls(stream)

@@ -48,6 +48,17 @@ class WatchedReader(asyncio.StreamReader):
             self.ended.set_result(None)
 
 
+class _Protocol(asyncio.StreamReaderProtocol):
+    def connection_made(self, transport: Any) -> None:
+        self._carrier = transport
+        super().connection_made(transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        # Older Pythons' transports refer to themselves, and a busy tracker's would pile up.
+        self._carrier._read_ready_cb = None
+        super().connection_lost(error)
+
+
 class Stream:
     """The limit is on silence, so a slow network that keeps moving never trips it."""
 
@@ -64,7 +75,7 @@ class Stream:
     ) -> "Stream":
         """Takes over a socket. With `tls`, this end is the server."""
         loop, reader = asyncio.get_running_loop(), WatchedReader()
-        protocol = asyncio.StreamReaderProtocol(reader)
+        protocol = _Protocol(reader)
         transport, _ = await loop.connect_accepted_socket(lambda: protocol, connected, ssl=tls)
         return cls(name, reader, asyncio.StreamWriter(transport, protocol, reader, loop))._tuned()
 
@@ -73,7 +84,7 @@ class Stream:
         cls, name: str, host: str, port: int, tls: ssl.SSLContext | None = None
     ) -> "Stream":
         loop, reader = asyncio.get_running_loop(), WatchedReader()
-        protocol = asyncio.StreamReaderProtocol(reader)
+        protocol = _Protocol(reader)
         try:
             connecting = loop.create_connection(lambda: protocol, host, port, ssl=tls)
             transport, _ = await asyncio.wait_for(connecting, SILENCE_LIMIT_S)
@@ -81,7 +92,7 @@ class Stream:
             advice = "Check that it is running and that this machine can reach it"
             if isinstance(error, ssl.SSLError | ConnectionResetError) and tls:
                 advice = "Check that it is a tunefleet tracker, started with the same --token-file"
-            raise DeviceError(f"cannot connect to {name}: {_describe(error)}. {advice}") from None
+            raise DeviceError(f"cannot connect to {name}: {_describe(error)}", advice) from None
         return cls(name, reader, asyncio.StreamWriter(transport, protocol, reader, loop))._tuned()
 
     def _tuned(self) -> "Stream":
@@ -171,10 +182,10 @@ class Stream:
         try:
             limit = self.silence_limit_s
             return await (operation if limit is None else asyncio.wait_for(operation, limit))
-        except ConnectionError as error:
-            raise ClosedError(f"lost {self.name}: {_describe(error)}") from None
         except (OSError, asyncio.TimeoutError) as error:
-            raise DeviceError(f"lost {self.name}: {_describe(error)}") from None
+            error.__traceback__ = None  # the reader keeps the error, so this would be a cycle
+            kind = ClosedError if isinstance(error, ConnectionError) else DeviceError
+            raise kind(f"lost {self.name}: {_describe(error)}") from None
 
 
 def _describe(error: BaseException) -> str:

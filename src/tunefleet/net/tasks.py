@@ -1,7 +1,7 @@
 """Tasks that have an owner."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Collection, Coroutine
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -15,10 +15,16 @@ async def race(*rivals: Awaitable[_T]) -> _T:
         await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
         return next(future for future in futures if future.done()).result()
     finally:
-        for future in owned:
-            future.cancel()
-        if owned:
-            await asyncio.gather(*owned, return_exceptions=True)
+        await _cancel(owned)
+        # An exception's traceback holds this frame, which must not hold the exception in turn.
+        del futures, owned, rivals
+
+
+async def _cancel(futures: Collection[asyncio.Future[Any]]) -> None:
+    for future in futures:
+        future.cancel()
+    if futures:
+        await asyncio.gather(*futures, return_exceptions=True)
 
 
 class Background:
@@ -37,6 +43,4 @@ class Background:
         return task
 
     async def cancel(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await _cancel(self._tasks)

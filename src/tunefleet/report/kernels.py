@@ -1,11 +1,11 @@
 """A task's state, as progress and the result show it."""
 
-from tunefleet.kernels import Recipe, Untuned, recipe_label
+from tunefleet.kernels import Recipe, Untuned
 from tunefleet.report.result import KernelResult, milliseconds
-from tunefleet.search.task_search import TaskSearch
+from tunefleet.search.history import History
 
 
-def kernel_result(search: TaskSearch, recipe: Recipe, reason: str | None = None) -> KernelResult:
+def kernel_result(search: History, recipe: Recipe, reason: str | None = None) -> KernelResult:
     seconds = search.seconds(recipe)
     if recipe == Untuned() and not search.is_scheduled:
         reason = reason or "every schedule failed (see tune.log)"
@@ -16,6 +16,6 @@ def kernel_result(search: TaskSearch, recipe: Recipe, reason: str | None = None)
         time_ms=milliseconds(seconds),
         untuned_time_ms=milliseconds(search.seconds(Untuned())),
         gflops=round(search.task.flops / seconds / 1e9, 2) if seconds else None,
-        schedule=recipe_label(recipe),
+        schedule=search.label(recipe),
         fallback_reason=reason,
     )

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from tunefleet.search.task_search import TaskSearch
+from tunefleet.search.history import History
 
 # After this many trials without a gain, a task is half as attractive.
 _PATIENCE = 4
 
 
-def next_task(searches: Iterable[TaskSearch]) -> TaskSearch | None:
+def next_task(searches: Iterable[History]) -> History | None:
     """Every task is scheduled before any gets more; then trials go where the latency is."""
     searches = list(searches)
     unscheduled = [s for s in searches if not s.is_scheduled and (s.pending or not s.is_exhausted)]
@@ -18,12 +18,12 @@ def next_task(searches: Iterable[TaskSearch]) -> TaskSearch | None:
     return max((s for s in searches if not s.is_exhausted), key=_promise, default=None)
 
 
-def _promise(search: TaskSearch) -> float:
+def _promise(search: History) -> float:
     fruitless = search.trials_since_gain + search.pending
     return search.calls * (search.best_seconds or 0) / (1 + fruitless / _PATIENCE)
 
 
-def model_seconds(searches: Iterable[TaskSearch], untuned: bool = False) -> float | None:
+def model_seconds(searches: Iterable[History], untuned: bool = False) -> float | None:
     """The sum over all calls, once every task has a time."""
     total = 0.0
     for search in searches:

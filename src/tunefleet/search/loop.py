@@ -1,12 +1,12 @@
 """Keeps builders and devices busy with trials until a limit is reached."""
 
 import asyncio
-import math
 from collections.abc import Callable, Collection
 
-from tunefleet.kernels import Recipe, Untuned
+from tunefleet.build.jobs import Job
+from tunefleet.kernels import Untuned
 from tunefleet.search.allocation import next_task
-from tunefleet.search.task_search import Sample, TaskSearch
+from tunefleet.search.history import History, Proposal
 from tunefleet.search.trials import TrialRunner
 
 _TRIALS_PER_BUILDER = 3
@@ -19,16 +19,17 @@ _UNTUNED_SHARE = 0.25
 class SearchLoop:
     def __init__(
         self,
-        searches: Collection[TaskSearch],
+        searches: Collection[History],
         trials: TrialRunner,
-        trial_limit: int | None,
+        trials_left: float,
         seconds_left: Callable[[], float],
     ) -> None:
         self._searches = searches
         self._trials = trials
         self._seconds_left = seconds_left
-        done = sum(trials.store.outcome_counts().values())
-        self._trials_left = math.inf if trial_limit is None else trial_limit - done
+        self._trials_left = trials_left
+        if any(search.is_scheduled for search in searches):
+            trials.common_failure.rule_out()
         self._untuned_seconds_left = _UNTUNED_SHARE * seconds_left()
         self._running: set[asyncio.Task[None]] = set()
 
@@ -43,6 +44,7 @@ class SearchLoop:
                 )
                 for trial in done:
                     trial.result()
+                self._trials.common_failure.check()
         finally:
             for trial in self._running:
                 trial.cancel()
@@ -53,13 +55,13 @@ class SearchLoop:
         room = _TRIALS_PER_BUILDER * executor.slots + _TRIALS_PER_DEVICE * fleet.size
         while len(self._running) < room and (chosen := self._choose()):
             search, proposal = chosen
-            if not isinstance(proposal, Sample):
+            if not isinstance(proposal, Job):
                 search.claim(proposal)
             search.pending += 1
             self._trials_left -= proposal != Untuned()
             self._running.add(asyncio.create_task(self._attempt(search, proposal)))
 
-    def _choose(self) -> tuple[TaskSearch, Recipe | Sample] | None:
+    def _choose(self) -> tuple[History, Proposal] | None:
         search = next_task(self._searches) if self._trials_left > 0 else None
         first_round = search is not None and not search.is_scheduled
         if not first_round and self._untuned_seconds_left > 0:
@@ -68,10 +70,10 @@ class SearchLoop:
                     return other, Untuned()
         return (search, search.propose()) if search else None
 
-    async def _attempt(self, search: TaskSearch, proposal: Recipe | Sample) -> None:
+    async def _attempt(self, search: History, proposal: Proposal) -> None:
         try:
             if not await self._trials.attempt(search, proposal):
-                self._trials_left += 1
+                self._trials_left += proposal != Untuned()
         finally:
             search.pending -= 1
         if proposal == Untuned() and search.untuned:

@@ -1,25 +1,23 @@
 """Takes one proposal through its build and its measurement, into the store."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
-from tunefleet.build.jobs import Build, Built, Executor, JobError, Propose
-from tunefleet.graph.tasks import Task
+from tunefleet import toolchain
+from tunefleet.build.deadlines import BUILD_DEADLINE_S, SAMPLE_DEADLINE_S, ScaledDeadlines
+from tunefleet.build.jobs import Build, Built, Executor, Job, JobError, Subject
 from tunefleet.hardware import Target
 from tunefleet.journal import Journal
-from tunefleet.kernels import Kernel, Recipe, Untuned, recipe_label
+from tunefleet.kernels import Kernel, Recipe, Traced, Untuned
 from tunefleet.measure import policy
-from tunefleet.measure.fleet import Fleet, KilledDevicesError
-from tunefleet.measure.programs import ProgramMaker
-from tunefleet.search.task_search import Sample, TaskSearch
+from tunefleet.measure.fleet import Fleet
+from tunefleet.measure.requests import FleetError, KilledDevicesError, Measured, Request, Suspect
+from tunefleet.search.common_failure import CommonFailure
+from tunefleet.search.history import CONTENDING, History, Proposal
 from tunefleet.store.database import Outcome, Store, Trial
-from tunefleet.wire.runner import Program, Verdict
+from tunefleet.wire.runner import Ended, Program, Timing, Verdict
 
-BUILD_DEADLINE_S = 60.0
-# MetaSchedule can unroll a loop into minutes of work for LLVM, and the batch would wait for it.
-_SAMPLE_DEADLINE_S = 15.0
-# The store keeps the code of kernels this close to the best. Any other can be built again.
-_KEPT_WITHIN = 1.1
 _OUTCOMES = {
     Verdict.WRONG: Outcome.WRONG,
     Verdict.CRASHED: Outcome.CRASHED,
@@ -27,75 +25,115 @@ _OUTCOMES = {
 }
 
 
+class _StoredSuspect(Suspect):
+    def __init__(self, store: Store, task: str, recipe: Recipe) -> None:
+        self._store, self._task, self._recipe = store, task, recipe
+        self.losses = store.losses(task, recipe)
+
+    def note(self, running_on: str | None) -> None:
+        self._store.set_suspect(self._task, self._recipe, self.losses, running_on)
+
+
 @dataclass
 class TrialRunner:
     target: Target
     executor: Executor
-    programs: ProgramMaker
+    make_program: Callable[[Subject, Built], Program]
+    observe: Callable[[Trial], Awaitable[None]]
     fleet: Fleet
     store: Store
     journal: Journal
+    common_failure: CommonFailure = field(init=False)
 
-    async def attempt(self, search: TaskSearch, proposal: Recipe | Sample) -> bool:
-        """The caller has claimed a recipe already. False if no trial came of a sample."""
+    def __post_init__(self) -> None:
+        self.common_failure = CommonFailure(self.store)
+        self._jobs = ScaledDeadlines(self.executor)
+
+    async def attempt(self, search: History, proposal: Proposal) -> bool:
+        """The caller has claimed a recipe already. False if no trial came of it."""
         async with self.fleet.host.working():
-            recipe = (
-                await self._draw(search, proposal) if isinstance(proposal, Sample) else proposal
-            )
+            recipe = await self._draw(search, proposal) if isinstance(proposal, Job) else proposal
             if recipe is None:
                 return False
             try:
-                deadline = _SAMPLE_DEADLINE_S if isinstance(proposal, Sample) else BUILD_DEADLINE_S
-                built = await self._build(search.task, recipe, deadline)
+                built = await self._build(search.task, recipe)
             except JobError as error:
-                self._record(search, Trial(recipe, Outcome.BUILD_ERROR, detail=str(error)))
+                failed = Trial(recipe, Outcome.BUILD_ERROR, detail=str(error))
+                self.record(search, failed)
+                await self.observe(failed)
                 return True
-            program = await asyncio.to_thread(self.programs.make, search.task, built)
-        trial = await self._measure(search, recipe, program)
-        near_best = trial.seconds and trial.seconds <= _KEPT_WITHIN * (
+            program = await asyncio.to_thread(self.make_program, search.task, built)
+        try:
+            trial = await self._measure(search, recipe, program)
+        except FleetError as error:
+            self.journal.log(f"{search.task.name} [{search.label(recipe)}] is left out: {error}")
+            return False
+        # The store keeps the code of kernels that may yet ship. Any other can be built again.
+        contends = trial.seconds and trial.seconds <= CONTENDING * (
             search.best_seconds or trial.seconds
         )
-        self._record(search, trial, built.kernel if near_best or recipe == Untuned() else None)
+        self.record(search, trial, built.kernel if contends or recipe == Untuned() else None)
+        if trial.outcome == Outcome.KILLED_DEVICE:
+            self._announce_ban(search, recipe)
+        async with self.fleet.host.working():
+            await self.observe(trial)
         return True
 
-    async def kernel(self, task: Task, recipe: Recipe) -> Kernel:
-        stored = self.store.kernel(task.key, recipe)
-        return stored or (await self._build(task, recipe, BUILD_DEADLINE_S)).kernel
+    async def kernel(self, task: Subject, recipe: Recipe) -> Kernel:
+        return self.store.kernel(task.key, recipe) or (await self._build(task, recipe)).kernel
 
-    def condemn(self, search: TaskSearch, recipe: Recipe, reason: str) -> None:
-        self._record(search, Trial(recipe, Outcome.WRONG, detail=reason))
+    async def program(self, task: Subject, recipe: Recipe) -> Program:
+        kernel = await self.kernel(task, recipe)
+        image = await asyncio.to_thread(toolchain.link_bytes, [kernel.object_code])
+        return await asyncio.to_thread(self.make_program, task, Built(kernel, image))
 
-    async def _draw(self, search: TaskSearch, sample: Sample) -> Recipe | None:
-        job = Propose(search.task, self.target, sample.seed, sample.parent)
-        try:
-            with self.journal.phase("search"):
-                recipe = await self.executor.run(job, _SAMPLE_DEADLINE_S)
-        except JobError as error:
-            self.journal.log(f"{search.task.name}: MetaSchedule could not sample\n{error}")
-            recipe = None
-        return recipe if search.claim(recipe) else None
-
-    async def _build(self, task: Task, recipe: Recipe, deadline_s: float) -> Built:
-        with self.journal.phase("build"):
-            return await self.executor.run(Build(task, self.target, recipe), deadline_s)
-
-    async def _measure(self, search: TaskSearch, recipe: Recipe, program: Program) -> Trial:
-        choose = policy.untuned_timing if recipe == Untuned() else policy.candidate_timing
-        timing = choose(search.task.flops, search.best_seconds)
-        try:
-            ended, device = await self.fleet.run(program, timing)
-        except KilledDevicesError as error:
-            return Trial(recipe, Outcome.KILLED_DEVICE, detail=str(error))
-        if ended.verdict == Verdict.OK:
-            return Trial(recipe, Outcome.OK, policy.kernel_seconds(ended), device)
-        detail = policy.describe_failure(ended, timing)
-        return Trial(recipe, _OUTCOMES[ended.verdict], None, device, detail)
-
-    def _record(self, search: TaskSearch, trial: Trial, kernel: Kernel | None = None) -> None:
-        self.store.add(search.task.key, trial, kernel)
+    def record(self, search: History, trial: Trial, kernel: Kernel | None = None) -> None:
+        self.store.add(search.task.key, trial, kernel, self.fleet.standard.seconds)
         self.store.set_device_losses(self.fleet.losses)
         search.record(trial)
         time = f" {trial.seconds * 1e6:.2f} us" if trial.seconds else ""
         place = f" on {trial.device}" if trial.device else ""
-        headline = f"{search.task.name} [{recipe_label(trial.recipe)}] {trial.outcome.value}"
+        headline = f"{search.task.name} [{search.label(trial.recipe)}] {trial.outcome.value}"
         self.journal.log(f"{headline}{time}{place}\n{trial.detail}".strip())
+        self.common_failure.observe(search, trial)
+
+    async def _draw(self, search: History, job: Job[object]) -> Recipe | None:
+        try:
+            with self.journal.phase("search"):
+                answer = await self._jobs.run(job, SAMPLE_DEADLINE_S)
+        except JobError as error:
+            self.journal.log(f"{search.task.name}: the search failed\n{error}")
+            answer = None
+        return search.draw(answer)
+
+    async def _build(self, task: Subject, recipe: Recipe) -> Built:
+        least_s = SAMPLE_DEADLINE_S if isinstance(recipe, Traced) else BUILD_DEADLINE_S
+        with self.journal.phase("build"):
+            return await self._jobs.run(Build(task, self.target, recipe), least_s)
+
+    async def _measure(self, search: History, recipe: Recipe, program: Program) -> Trial:
+        choose = policy.untuned_timing if recipe == Untuned() else policy.candidate_timing
+        timing = choose(search.task.flops, search.best_seconds)
+        suspect = _StoredSuspect(self.store, search.task.key, recipe)
+        request = Request(
+            [(program, timing)], suspect, is_wanted=lambda: not search.is_shunned(recipe)
+        )
+        try:
+            measured = await self.fleet.run(request)
+        except KilledDevicesError as error:
+            return Trial(recipe, Outcome.KILLED_DEVICE, detail=str(error))
+        return trial_of(recipe, measured, measured.runs[0], timing)
+
+    def _announce_ban(self, search: History, recipe: Recipe) -> None:
+        name = search.task.name
+        self.journal.note(f"{name}: banned {search.label(recipe)}, which took two devices down")
+        if search.is_dangerous:
+            self.journal.note(f"{name}: keeping its best, after three bans", once=True)
+
+
+def trial_of(recipe: Recipe, measured: Measured, ended: Ended, timing: Timing) -> Trial:
+    if ended.verdict == Verdict.OK:
+        seconds = policy.kernel_seconds(ended) * measured.scale
+        return Trial(recipe, Outcome.OK, seconds, measured.device)
+    detail = policy.describe_failure(ended, timing)
+    return Trial(recipe, _OUTCOMES[ended.verdict], None, measured.device, detail)

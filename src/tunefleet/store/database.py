@@ -2,12 +2,15 @@
 
 import sqlite3
 import time
+from collections.abc import Collection
+from contextlib import closing, suppress
 from enum import Enum
 from pathlib import Path
 
 import msgspec
 
 from tunefleet.errors import InputError
+from tunefleet.hardware import Profile, Target
 from tunefleet.kernels import Kernel, Recipe, Untuned, recipe_text
 
 APPLICATION_ID = b"TFLT"
@@ -38,14 +41,24 @@ CREATE TABLE trials (
     recipe TEXT NOT NULL,
     outcome TEXT NOT NULL,
     seconds REAL,
+    standard_s REAL,
     device TEXT NOT NULL,
     detail TEXT NOT NULL,
     finished_at REAL NOT NULL,
     kernel BLOB,
     UNIQUE (context, task, recipe)
 );
+CREATE TABLE suspects (
+    context INTEGER NOT NULL REFERENCES contexts,
+    task TEXT NOT NULL,
+    recipe TEXT NOT NULL,
+    losses INTEGER NOT NULL,
+    running_on TEXT,
+    PRIMARY KEY (context, task, recipe)
+) WITHOUT ROWID;
 COMMIT;
 """
+_RECIPES: msgspec.json.Decoder[Recipe] = msgspec.json.Decoder(Recipe)
 _ONE_TRIAL = "context = ? AND task = ? AND recipe = ?"
 
 
@@ -72,6 +85,16 @@ class Context(msgspec.Struct, frozen=True):
     target: str
     compiler: str
     constructors: int
+
+
+def last_profile(path: Path) -> Profile | None:
+    """The kind of device that the last run tuned for. `Store` reports what is wrong with a file."""
+    if path.is_file():
+        query = "SELECT target FROM contexts JOIN runs ON context = contexts.id ORDER BY -runs.id"
+        with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as database:
+            for (target,) in database.execute(query):
+                return msgspec.json.decode(target, type=Target).profile
+    return None
 
 
 class Store:
@@ -104,16 +127,21 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
-    def add(self, task: str, trial: Trial, kernel: Kernel | None) -> None:
+    def add(
+        self, task: str, trial: Trial, kernel: Kernel | None, standard_s: float | None = None
+    ) -> None:
+        """`standard_s` is the reference kernel's time at the pace that the trial's is stated at."""
         self._database.execute(
-            "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+            "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (context, task, recipe) DO UPDATE SET outcome = excluded.outcome, "
-            "seconds = excluded.seconds, detail = excluded.detail, kernel = excluded.kernel",
+            "seconds = excluded.seconds, standard_s = excluded.standard_s, "
+            "detail = excluded.detail, kernel = excluded.kernel",
             (
                 self._run,
                 *self._identify(task, trial.recipe),
                 trial.outcome.value,
                 trial.seconds,
+                standard_s,
                 trial.device,
                 trial.detail,
                 time.time(),
@@ -121,14 +149,57 @@ class Store:
             ),
         )
 
-    def trials(self, task: str) -> list[Trial]:
-        rows = self._database.execute(
-            "SELECT recipe, outcome, seconds, device, detail FROM trials "
-            "WHERE context = ? AND task = ? ORDER BY id",
-            (self._context, task),
+    def forget(self, task: str, recipe: Recipe) -> None:
+        self._database.execute(
+            f"DELETE FROM trials WHERE {_ONE_TRIAL}", self._identify(task, recipe)
         )
-        recipes: msgspec.json.Decoder[Recipe] = msgspec.json.Decoder(Recipe)
-        return [Trial(recipes.decode(text), Outcome(kind), *rest) for text, kind, *rest in rows]
+
+    def standard_s(self) -> float | None:
+        """The fastest pace that any trial was stated at."""
+        fastest: float | None = self._database.execute(
+            "SELECT min(standard_s) FROM trials WHERE context = ?", (self._context,)
+        ).fetchone()[0]
+        return fastest
+
+    def trials(self, task: str) -> list[Trial]:
+        """With their times at the pace of `standard_s`."""
+        rows = self._database.execute(
+            "SELECT recipe, outcome, seconds * coalesce(? / standard_s, 1), device, detail "
+            "FROM trials WHERE context = ? AND task = ? ORDER BY id",
+            (self.standard_s(), self._context, task),
+        )
+        return [Trial(_RECIPES.decode(text), Outcome(kind), *rest) for text, kind, *rest in rows]
+
+    def losses(self, task: str, recipe: Recipe) -> int:
+        """How many devices were lost while it was running."""
+        row = self._database.execute(
+            f"SELECT losses FROM suspects WHERE {_ONE_TRIAL}", self._identify(task, recipe)
+        ).fetchone()
+        return row[0] if row else 0
+
+    def set_suspect(self, task: str, recipe: Recipe, losses: int, running_on: str | None) -> None:
+        key = self._identify(task, recipe)
+        if losses or running_on:
+            statement = "INSERT OR REPLACE INTO suspects VALUES (?, ?, ?, ?, ?)"
+            self._database.execute(statement, (*key, losses, running_on))
+        else:
+            self._database.execute(f"DELETE FROM suspects WHERE {_ONE_TRIAL}", key)
+
+    def settle_suspects(self, still_up: Collection[str], losses_to_ban: int) -> None:
+        """What was running when a tune died counts a loss, unless its machine never went down."""
+        rows = self._database.execute(
+            "SELECT task, recipe, losses, running_on FROM suspects WHERE context = ? "
+            "AND NOT EXISTS (SELECT 1 FROM trials WHERE (context, task, recipe) = "
+            "(suspects.context, suspects.task, suspects.recipe))",
+            (self._context,),
+        )
+        for task, text, losses, running_on in rows.fetchall():
+            recipe = _RECIPES.decode(text)
+            losses += running_on is not None and running_on not in still_up
+            self.set_suspect(task, recipe, losses, None)
+            if losses >= losses_to_ban:
+                detail = "running at two device losses, one of which ended a tune"
+                self.add(task, Trial(recipe, Outcome.KILLED_DEVICE, detail=detail), None)
 
     def kernel(self, task: str, recipe: Recipe) -> Kernel | None:
         row = self._database.execute(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from tunefleet.errors import InputError
-from tunefleet.files import replace_file
+from tunefleet.files import check_writable_folder, replace_file
 from tunefleet.runtime.model import MARKER
 from tunefleet.store.database import APPLICATION_ID
 
@@ -40,12 +40,8 @@ class OutputFolder:
         self._lock: int | None = None
 
     def __enter__(self) -> "OutputFolder":
-        nearest = next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
-        if not nearest.is_dir():
-            raise InputError(f"{nearest} is not a folder. Give -o a folder, or a new name")
-        if not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
-            raise InputError(f"cannot write to {nearest}. Give -o another folder")
-        if nearest == self.path:
+        check_writable_folder(self.path, "-o")
+        if self.path.exists():
             self._claim()
         return self
 

@@ -110,8 +110,8 @@ class Tracker:
         for request in list(peer.requests):
             self._close_request(request)
             if request.lease:
-                self._end(request.lease, requeue=False)
                 freed.append(request.lease.device)
+                self._end(request.lease, requeue=False)
             else:
                 self.pools[request.key].waiting.remove(request)
                 self._drop_if_empty(request.key)
@@ -326,8 +326,8 @@ class Tracker:
         lease.device.leases.remove(lease)
         lease.device.lendable = False
         self._unused_secrets.pop(lease.secret, None)
+        lease.request.lease = None
         if lease.stage == Stage.SUMMONED and requeue:
-            lease.request.lease = None
             self._pool(lease.request.key).waiting.add(lease.request)
 
     def _hear(self, peer: Peer, now: float) -> None:

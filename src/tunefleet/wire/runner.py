@@ -45,13 +45,15 @@ class Blob:
 
 @dataclass(frozen=True)
 class Output:
-    """Without an expected value, the output is sent back instead."""
+    """Without an expected value it is sent back instead, unless it is discarded."""
 
     size: int
     expected: Blob | None = None
     float_bits: int = 0
     relative: float = 0.0
     absolute: float = 0.0
+    initial: Blob | None = None  # for a kernel that may read its output, or leave parts of it
+    discarded: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Timing:
     window_s: float = 0.0
     long_window_s: float = 0.0
     rival_s: float = 0.0
+    doubt: float = 1.0  # how much longer a second try gets, where the deadline is only a guess
+
+    @property
+    def second_deadline_s(self) -> float:
+        return self.deadline_s * self.doubt
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,8 @@ class Program:
 
     @property
     def blobs(self) -> list[Blob]:
-        return [self.image, *self.inputs, *(out.expected for out in self.outputs if out.expected)]
+        of_outputs = (blob for out in self.outputs for blob in (out.initial, out.expected) if blob)
+        return [self.image, *self.inputs, *of_outputs]
 
 
 @dataclass(frozen=True)
@@ -123,6 +131,11 @@ def drop(blob_id: int) -> bytes:
     return pack("IQ", _Command.DROP, blob_id)
 
 
+def ping() -> bytes:
+    """No blob has this id, so it changes nothing."""
+    return drop(0)
+
+
 def start(program: Program, timing: Timing) -> bytes:
     times = (timing.deadline_s, timing.window_s, timing.long_window_s, timing.rival_s)
     parts = [
@@ -134,8 +147,9 @@ def start(program: Program, timing: Timing) -> bytes:
         pack("QI", program.cold.id if program.cold else 0, len(program.outputs)),
     ]
     for out in program.outputs:
-        expected = out.expected.id if out.expected else 0
-        parts.append(pack("QQIdd", out.size, expected, out.float_bits, out.relative, out.absolute))
+        ids = (blob.id if blob else 0 for blob in (out.initial, out.expected))
+        parts.append(pack("QQQI", out.size, *ids, not (out.expected or out.discarded)))
+        parts.append(pack("Idd", out.float_bits, out.relative, out.absolute))
     return pack("I", _Command.START) + span(b"".join(parts))
 
 

@@ -13,6 +13,7 @@ from tunefleet.errors import InputError
 from tunefleet.hardware import ARCHITECTURES
 from tunefleet.net.stream import Stream
 from tunefleet.runtime.binaries import binaries_for
+from tunefleet.trail import Trail
 from tunefleet.wire.binary import span
 
 # A program would need the C library's start-up files, which take zig minutes to build.
@@ -25,11 +26,12 @@ class LocalTransport:
         if sys.platform != "linux" or platform.machine() not in ARCHITECTURES:
             raise InputError(f"{url} needs Linux on {' or '.join(ARCHITECTURES)}")
 
-    async def count(self) -> int:
+    async def count(self, trail: Trail) -> int:
         return 1
 
-    async def connect(self) -> "PipeLink":
-        binaries = await asyncio.to_thread(binaries_for, platform.machine())
+    async def connect(self, trail: Trail, patience_s: float | None = None) -> "PipeLink":
+        with trail.hop("build"):
+            binaries = await asyncio.to_thread(binaries_for, platform.machine())
         with os.fdopen(os.memfd_create("tunefleet-runner"), "wb") as library:
             library.write(binaries.runner)
             library.flush()
@@ -61,6 +63,9 @@ class PipeLink:
     async def exchange(self, request: bytes) -> bytes:
         await self._stream.send(span(request))
         return await self._stream.receive_sized("Q", MAX_REPLY_BYTES)
+
+    async def lost_tracker(self) -> bool:
+        return False
 
     async def close(self) -> None:
         self._stream.close()

@@ -1,53 +1,122 @@
 """`tracker://`: every TVM server that is registered under a key."""
 
-from contextlib import closing
+import asyncio
+from contextlib import ExitStack, closing, suppress
 
 from tunefleet.devices.transports.rpc import RpcLink
 from tunefleet.devices.urls import DeviceUrl
-from tunefleet.errors import DeviceError, InputError
+from tunefleet.errors import DeviceError, InputError, NoFreeDeviceError
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient, dial_tracker_port
+from tunefleet.net.status import fetch_status
+from tunefleet.net.stream import Stream
+from tunefleet.trail import Trail
 from tunefleet.wire import fleet, tracker
 from tunefleet.wire.binary import ProtocolError
 
 _PRIORITY = 1  # as TVM's own clients
+_PING_DEADLINE_S = 2
 
 
 class TrackerTransport:
     def __init__(self, url: DeviceUrl) -> None:
         self._url = url
 
-    async def count(self) -> int:
+    async def count(self, trail: Trail) -> int:
+        url = self._url
+        with trail.hop("tracker") as hop, closing(await self._client()) as client:
+            try:
+                counts = tracker.count_devices(await client.ask(tracker.Code.SUMMARY))
+            except ProtocolError as error:
+                raise DeviceError(str(error)) from None
+            hop.detail = f"{url.address} answers"
+        with trail.hop("key") as hop:
+            if url.key not in counts:
+                keys = ", ".join(map(repr, sorted(counts)))
+                raise InputError(
+                    f"the tracker at {url.address} has no device under the key {url.key!r}; "
+                    + (f"its keys are {keys}" if keys else "it has none"),
+                    "Correct the URL, or start a server with that --key",
+                )
+            hop.detail = f"{counts[url.key]} under {url.key!r}"
+        return counts[url.key]
+
+    async def connect(self, trail: Trail, patience_s: float | None = None) -> RpcLink:
+        url = self._url
+        with ExitStack() as unless_relayed:
+            with trail.hop("tracker"):
+                client = unless_relayed.enter_context(closing(await self._client()))
+            with trail.hop("free device") as hop:
+                grant = await self._request(client, patience_s)
+                relayed = url.token or grant.matchkey.startswith(fleet.RELAYED)
+                address = Address(grant.host, grant.port)
+                hop.detail = fleet.relayed_device(grant.matchkey) if relayed else str(address)
+            with trail.hop("connection"):
+                if not relayed:
+                    return await RpcLink(hop.detail, await _dial(address)).open(
+                        grant.matchkey, trail
+                    )
+                # The way that reached the tracker reaches its relay, whatever its own address is.
+                stream = await dial_tracker_port(url.address, url.token)
+            stream.name = f"{hop.detail} behind {stream.name}"
+            link = await _RelayedLink(hop.detail, stream, client).open(grant.matchkey, trail)
+            unless_relayed.pop_all()
+            return link
+
+    async def _client(self) -> TrackerClient:
+        return await TrackerClient.connect(self._url.address, self._url.token)
+
+    async def _request(self, client: TrackerClient, patience_s: float | None) -> tracker.Grant:
+        client.stream.silence_limit_s = None
+        asking = asyncio.ensure_future(
+            client.ask(tracker.Code.REQUEST, self._url.key, "", _PRIORITY)
+        )
         try:
-            counts = tracker.count_devices(await self._ask([tracker.Code.SUMMARY]))
+            if not (await asyncio.wait([asking], timeout=patience_s))[0]:
+                raise NoFreeDeviceError(
+                    f"no device at {self._url} came free within {patience_s:.0f} s"
+                    + await self._reason_to_wait()
+                )
+            return tracker.decode_grant(asking.result())
         except ProtocolError as error:
             raise DeviceError(str(error)) from None
-        if self._url.key not in counts:
-            known = (
-                f"its keys are {', '.join(map(repr, sorted(counts)))}" if counts else "it has none"
-            )
-            raise InputError(
-                f"the tracker at {self._url.address} has no device under the key "
-                f"{self._url.key!r}; {known}. Correct the URL, or start a server with that --key"
-            )
-        return counts[self._url.key]
+        finally:
+            asking.cancel()
 
-    async def connect(self) -> RpcLink:
-        request = [tracker.Code.REQUEST, self._url.key, "", _PRIORITY]
+    async def _reason_to_wait(self) -> str:
+        with suppress(DeviceError):
+            for wait in (await fetch_status(self._url.address, self._url.token)).waits:
+                if wait.key == self._url.key and wait.reason:
+                    return f": {wait.reason}"
+        return ""
+
+
+async def _dial(address: Address) -> Stream:
+    try:
+        return await Stream.dial(f"the TVM server at {address}", *address)
+    except DeviceError as error:
+        raise DeviceError(
+            error.cause,
+            "The tracker lists it there, but it cannot be reached from here. Give the server "
+            "--custom-addr, or use `tunefleet tracker` and `tunefleet serve`, which dials out",
+        ) from None
+
+
+class _RelayedLink(RpcLink):
+    """Keeps the connection that asked for the device, which a restarted tracker will not know."""
+
+    def __init__(self, name: str, stream: Stream, client: TrackerClient) -> None:
+        super().__init__(name, stream)
+        self._client = client
+
+    async def lost_tracker(self) -> bool:
+        self._client.stream.silence_limit_s = _PING_DEADLINE_S
         try:
-            grant = tracker.decode_grant(await self._ask(request, queued=True))
-        except ProtocolError as error:
-            raise DeviceError(str(error)) from None
-        if not (self._url.token or grant.matchkey.startswith(fleet.RELAYED)):
-            return await RpcLink.dial(Address(grant.host, grant.port), grant.matchkey)
-        # The way that reached the tracker reaches its relay, whatever it thinks its address is.
-        stream = await dial_tracker_port(self._url.address, self._url.token)
-        name = fleet.relayed_device(grant.matchkey)
-        stream.name = f"{name} behind {stream.name}"
-        return await RpcLink.open(name, stream, grant.matchkey)
+            await self._client.ask(tracker.Code.PING)
+        except DeviceError:
+            return True
+        return False
 
-    async def _ask(self, message: list[object], queued: bool = False) -> bytes:
-        with closing(await TrackerClient.connect(self._url.address, self._url.token)) as client:
-            if queued:
-                client.stream.silence_limit_s = None
-            return await client.ask(*message)
+    async def close(self) -> None:
+        with closing(self._client):
+            await super().close()

@@ -41,7 +41,7 @@ static const Import IMPORTS[] = {
     C(calloc), C(clock_gettime), C(free), C(getpid), C(madvise), C(mmap), C(munmap), C(pthread_attr_destroy),
     C(pthread_attr_init), C(pthread_attr_setstacksize), C(pthread_create), C(pthread_join), C(pthread_mutex_lock),
     C(pthread_mutex_trylock), C(pthread_mutex_unlock), C(pthread_sigmask), C(realloc), C(sched_getaffinity),
-    C(sched_yield), C(sigfillset), C(syscall),
+    C(sched_setaffinity), C(sched_yield), C(sigfillset), C(syscall),
 };
 
 static const Import BACKEND[] = {

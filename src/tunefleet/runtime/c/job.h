@@ -7,7 +7,9 @@ enum { MAX_OPERANDS = 1024, MAX_KERNELS = 16, MAX_SAMPLES = 1024 };
 
 typedef struct {
     uint64_t size;
-    const Region *expected; /* NULL: the host wants the output itself */
+    const Region *initial;  /* what it holds before a checked run, or NULL for a pattern */
+    const Region *expected; /* NULL: it is not checked */
+    bool returned;          /* the host wants the output itself */
     Tolerance tolerance;
 } Output;
 

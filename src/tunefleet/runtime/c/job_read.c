@@ -5,13 +5,17 @@ static const uint64_t MAX_OUTPUT_BYTES = (uint64_t)1 << 36;
 
 static const char *read_output(Output *output, Reader *encoded) {
     output->size = read_u64(encoded);
-    uint64_t expected = read_u64(encoded);
+    uint64_t initial = read_u64(encoded), expected = read_u64(encoded);
+    output->returned = read_u32(encoded);
     uint32_t bits = output->tolerance.float_bits = read_u32(encoded);
     output->tolerance.relative = read_f64(encoded);
     output->tolerance.absolute = read_f64(encoded);
+    output->initial = initial ? blob_find(initial) : NULL;
     output->expected = expected ? blob_find(expected) : NULL;
     if (output->size > MAX_OUTPUT_BYTES) return "an output is too large";
     if (bits != 0 && bits != 16 && bits != 32 && bits != 64) return "an output has an unknown type";
+    if (initial && (!output->initial || output->initial->size != output->size))
+        return "an initial output is missing or has the wrong size";
     if (expected && (!output->expected || output->expected->size != output->size))
         return "an expected output is missing or has the wrong size";
     return NULL;
@@ -44,7 +48,7 @@ const char *job_read(Job *job, Reader encoded) {
     for (uint32_t index = 0; index < job->output_count; index++) {
         const char *error = read_output(&job->outputs[index], &encoded);
         if (error) return error;
-        if (!job->outputs[index].expected) job->returned_size += job->outputs[index].size;
+        if (job->outputs[index].returned) job->returned_size += job->outputs[index].size;
     }
     return encoded.failed || encoded.left ? "the job is malformed" : NULL;
 }

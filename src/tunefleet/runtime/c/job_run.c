@@ -12,6 +12,7 @@ enum {
     MARGIN_BYTES = 1024, /* around each output, to catch stray writes */
     MIN_SAMPLE_NS = 50000,
     MIN_SAMPLES = 3,
+    SLOW_NS = 1000000000, /* a run this long needs no warming up, and no second */
     CACHE_LINE_BYTES = 64,
     HOPELESS = 10, /* times the rival's, in a first run that cold caches slow down */
     /* Two fills, so that no expected value can pass for an element that was never written. */
@@ -72,8 +73,11 @@ static bool run(const Program *program, uint64_t repeats, uint64_t *elapsed_ns) 
 }
 
 static Verdict run_and_check(const Program *program, const Job *job, uint8_t fill, uint64_t *elapsed_ns) {
-    for (uint32_t index = 0; index < job->output_count; index++)
-        memset((uint8_t *)program->outputs[index] - MARGIN_BYTES, fill, job->outputs[index].size + 2 * MARGIN_BYTES);
+    for (uint32_t index = 0; index < job->output_count; index++) {
+        const Output *output = &job->outputs[index];
+        memset((uint8_t *)program->outputs[index] - MARGIN_BYTES, fill, output->size + 2 * MARGIN_BYTES);
+        if (output->initial) memcpy(program->outputs[index], output->initial->data, output->size);
+    }
     if (!run(program, 1, elapsed_ns)) return JOB_CRASHED;
     for (uint32_t index = 0; index < job->output_count; index++) {
         const Output *output = &job->outputs[index];
@@ -140,13 +144,13 @@ Verdict job_run(const Job *job, Report *report) {
     report->seconds[report->sample_count++] = (double)elapsed_ns * 1e-9;
 
     bool hopeless = job->rival_ns && elapsed_ns > job->window_ns && elapsed_ns > HOPELESS * job->rival_ns;
-    if (job->window_ns && !hopeless) {
+    if (job->window_ns && !hopeless && elapsed_ns < SLOW_NS) {
         if (!take_samples(&program, job, report)) return JOB_CRASHED;
         verdict = run_and_check(&program, job, SECOND_FILL, &elapsed_ns);
     }
     uint8_t *returned = report->returned;
     for (uint32_t index = 0; index < job->output_count; index++) {
-        if (job->outputs[index].expected) continue;
+        if (!job->outputs[index].returned) continue;
         memcpy(returned, program.outputs[index], job->outputs[index].size);
         returned += job->outputs[index].size;
     }

@@ -32,7 +32,8 @@ static struct {
     ParallelBody body;
     void *closure;
     ParallelEnv env;
-    int threads, workers_started;
+    int threads, workers_started, first_core;
+    atomic_int workers_placed;
     pid_t owner;
     bool launching;
     pthread_t workers[MAX_THREADS];
@@ -89,6 +90,9 @@ static void announce_launch(void) {
 }
 
 static void *work(void *lane) {
+    /* Linux often starts a thread on its creator's core, and takes longer than a trial to move it. */
+    step_to_core(pool.first_core, (int)(intptr_t)lane);
+    atomic_fetch_add(&pool.workers_placed, 1);
     for (;;) {
         int seen = atomic_load(&pool.launches);
         if (atomic_load(&pool.stopping)) return NULL;
@@ -101,6 +105,8 @@ void pool_start(int threads) {
     pool.threads = threads > MAX_THREADS ? MAX_THREADS : threads;
     pool.env.task_count = pool.threads * PIECES_PER_THREAD;
     pool.owner = getpid();
+    pool.first_core = current_core();
+    atomic_store(&pool.workers_placed, 0);
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
@@ -113,6 +119,7 @@ void pool_start(int threads) {
             pool.workers_started++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
+    while (atomic_load(&pool.workers_placed) < pool.workers_started) sched_yield();
 }
 
 void pool_stop(void) {

@@ -1,0 +1,116 @@
+"""What a worker keeps between the jobs of one task or function, and how a recipe schedules it."""
+
+import pickle
+import sys
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import tvm
+from tvm import s_tir
+
+from tunefleet.build import lowering, metaschedule
+from tunefleet.build.automatic import AutomaticTemplate
+from tunefleet.build.fallback import schedule_fallback
+from tunefleet.build.jobs import Function, Subject
+from tunefleet.build.templates import Template, TemplateKnobs
+from tunefleet.constructors import LoopConstructor, constructors_for
+from tunefleet.graph.tasks import Task
+from tunefleet.hardware import Target
+from tunefleet.kernels import Constructed, Recipe, Traced
+
+normalise = tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")
+
+
+class Prepared(ABC):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.llvm = tvm.target.Target(target.llvm)
+
+    @property
+    @abstractmethod
+    def definition(self) -> lowering.Definition: ...
+
+    @property
+    @abstractmethod
+    def workload(self) -> Any:
+        """The module that stock TVM would tune in its place, or None."""
+
+    @abstractmethod
+    def _construct(self, recipe: Constructed) -> Any: ...
+
+    @cached_property
+    def space(self) -> metaschedule.Space:
+        return metaschedule.Space(self.definition.function, self.llvm)
+
+    def schedule(self, recipe: Recipe) -> Any:
+        """None where the recipe takes no scheduling steps."""
+        if isinstance(recipe, Traced):
+            return self.space.apply(recipe.trace)
+        return self._construct(recipe) if isinstance(recipe, Constructed) else None
+
+    def loop_constructor(self, recipe: Recipe) -> LoopConstructor | None:
+        return None
+
+
+class PreparedTask(Prepared):
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(target)
+        self._task = task
+
+    @cached_property
+    def definition(self) -> lowering.Definition:
+        return lowering.define(self._task)
+
+    @cached_property
+    def workload(self) -> Any:
+        function = lowering.stock_function(self._task)
+        return None if function is None else normalise(function)
+
+    def loop_constructor(self, recipe: Recipe) -> LoopConstructor | None:
+        if not isinstance(recipe, Constructed):
+            return None
+        constructor = constructors_for(self._task, self.target)[recipe.constructor]
+        return constructor if isinstance(constructor, LoopConstructor) else None
+
+    def _construct(self, recipe: Constructed) -> Any:
+        if self.loop_constructor(recipe):
+            return None
+        return schedule_fallback(self.definition.function, recipe.knobs, self.target)
+
+
+class PreparedFunction(Prepared):
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(target)
+        self._function = function
+
+    @cached_property
+    def definition(self) -> lowering.Definition:
+        return lowering.Definition(self.workload["main"], ())
+
+    @cached_property
+    def workload(self) -> Any:
+        return normalise(tvm.ir.load_json(self._function.code))
+
+    @cached_property
+    def template(self) -> Template:
+        if self._function.template is None:
+            return AutomaticTemplate(self.space)
+        sys.path += [path for path in self._function.import_path if path not in sys.path]
+        template: Template = pickle.loads(self._function.template)
+        return template
+
+    def run_template(self, knobs: TemplateKnobs) -> Any:
+        schedule = s_tir.Schedule(self.workload, seed=1, error_render_level="fast")
+        with self.llvm:
+            self.template(schedule, knobs)
+        return schedule
+
+    def _construct(self, recipe: Constructed) -> Any:
+        return self.run_template(TemplateKnobs(recipe.knobs))
+
+
+def prepare_subject(subject: Subject, target: Target) -> Prepared:
+    if isinstance(subject, Function):
+        return PreparedFunction(subject, target)
+    return PreparedTask(subject, target)

@@ -1,0 +1,43 @@
+"""`tunefleet doctor`."""
+
+import json
+from typing import Annotated
+
+from typer import Exit, Option
+
+from tunefleet.cli.flags import Devices, TokenFile, Verbose
+from tunefleet.cli.output import exit_status, say
+
+_FORMAT = 1
+
+
+def doctor(
+    device: Devices = None,
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON.")] = False,
+    token_file: TokenFile = None,
+    verbose: Verbose = False,
+) -> None:
+    """Check each hop from this install to a right answer on a device, and say what to mend."""
+    import msgspec
+
+    from tunefleet.doctor import diagnose
+    from tunefleet.options import read_devices
+    from tunefleet.trail import Hop
+
+    hops: list[Hop] = []
+
+    def show(hop: Hop) -> None:
+        if not as_json:
+            if not hops or hop.device != hops[-1].device:
+                say(hop.device or "This machine")
+            detail = hop.detail.replace("\n", "\n" + " " * 24)
+            say(f"  {'ok' if hop.ok else 'FAILED':<6} {hop.name:<14} {detail}")
+        hops.append(hop)
+
+    failure = diagnose(read_devices(device, token_file), show)
+    if as_json:
+        print(json.dumps({"format": _FORMAT, "ok": not failure, "hops": msgspec.to_builtins(hops)}))
+    else:
+        say(f"Fix: {failure.fix}" if failure else "All is well.")
+    if failure:
+        raise Exit(exit_status(failure))

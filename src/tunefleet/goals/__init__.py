@@ -1,0 +1,1 @@
+"""What a tune can be of, one module each."""

@@ -1,0 +1,99 @@
+"""Work that waits for a device, and who is blamed when a device is lost."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tunefleet.errors import TunefleetError
+from tunefleet.wire.runner import Ended, Program, Timing
+
+LOSSES_TO_BAN = 2
+# Work that cannot be blamed is still not tried without end.
+_SETBACKS_TO_GIVE_UP = 5
+
+
+class FleetError(TunefleetError):
+    """The fleet could not finish a program, and that says nothing about the program."""
+
+
+class KilledDevicesError(TunefleetError):
+    pass
+
+
+class Suspect:
+    """A candidate that has never run right. A subclass may keep this across restarts."""
+
+    losses = 0
+
+    def note(self, running_on: str | None) -> None:
+        """Called with the machine before it starts, and with None after, or after a loss."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    runs: list[Ended]
+    device: str
+    scale: float  # turns the runs' seconds into times at the standard pace
+
+
+@dataclass(eq=False)
+class Request:
+    """Its programs run one after the other, on one device."""
+
+    runs: Sequence[tuple[Program, Timing]]
+    suspect: Suspect | None = None
+    compared: bool = True  # its times count only if the device kept its pace
+    is_wanted: Callable[[], bool] = lambda: True  # asked when its turn comes
+    setbacks: int = 0
+    drifts: int = 0
+    answer: asyncio.Future[Measured] = field(default_factory=asyncio.Future)
+
+    def finish(self, outcome: Measured | TunefleetError) -> None:
+        if self.answer.done():
+            return
+        if isinstance(outcome, Measured):
+            self.answer.set_result(outcome)
+        else:
+            self.answer.set_exception(outcome)
+
+
+class RequestQueue:
+    """A request is either here or with exactly one device, so it cannot be answered twice."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Request] = deque()
+        self._filled = asyncio.Event()
+
+    def add(self, request: Request) -> None:
+        self._waiting.append(request)
+        self._filled.set()
+
+    def put_back(self, request: Request) -> None:
+        """First, so that a killer is banned before its neighbours have their turn."""
+        self._waiting.appendleft(request)
+        self._filled.set()
+
+    def take(self) -> Request | None:
+        while self._waiting:
+            if not (request := self._waiting.popleft()).is_wanted():
+                request.finish(FleetError("it is no longer wanted"))
+            if not request.answer.done():
+                return request
+        self._filled.clear()
+        return None
+
+    async def wait(self) -> None:
+        await self._filled.wait()
+
+    def lose(self, request: Request, cause: str, blamed: bool) -> None:
+        request.setbacks += 1
+        if suspect := request.suspect:
+            suspect.losses += blamed
+            suspect.note(None)
+        if suspect and suspect.losses >= LOSSES_TO_BAN:
+            request.finish(KilledDevicesError(f"running at two device losses: {cause}"))
+        elif request.setbacks >= _SETBACKS_TO_GIVE_UP:
+            request.finish(FleetError(f"it was cut short {request.setbacks} times: {cause}"))
+        else:
+            self.put_back(request)

@@ -1,0 +1,77 @@
+"""Asks a tracker for its status, and words why requests wait."""
+
+import difflib
+from collections.abc import Sequence
+from contextlib import closing
+
+from tunefleet.errors import DeviceError
+from tunefleet.net.addresses import Address
+from tunefleet.net.dialling import TrackerClient
+from tunefleet.net.tokens import Token
+from tunefleet.quantities import format_duration
+from tunefleet.wire.binary import ProtocolError
+from tunefleet.wire.fleet import DeviceStatus, KeyStatus, Status, Wait
+from tunefleet.wire.tracker import Code, Summary, decode_success
+
+_MOST_NAMED = 3
+
+
+async def fetch_status(address: Address, token: Token | None) -> Status:
+    with closing(await TrackerClient.connect(address, token)) as client:
+        try:
+            if await client.is_ours():
+                status: Status = decode_success(await client.ask(Code.STATUS), Status)
+            else:
+                status = _from_summary(decode_success(await client.ask(Code.SUMMARY), Summary))
+        except ProtocolError as error:
+            raise DeviceError(str(error)) from None
+    for wait in status.waits:
+        wait.reason = explain_wait(wait, status.devices)
+    return status
+
+
+def _from_summary(summary: Summary) -> Status:
+    """A stock tracker knows little: not who holds a device, nor who waits."""
+    devices = [
+        DeviceStatus(
+            ":".join(map(str, info.addr or "?")),
+            (info.key or "").partition(":")[2],
+            "stock",
+            "unknown",
+        )
+        for info in summary.server_info
+    ]
+    keys = [
+        KeyStatus(key, sum(device.key == key for device in devices), queue.free, queue.pending)
+        for key, queue in sorted(summary.queue_info.items())
+    ]
+    waits = [Wait(each.key, "unknown", each.pending, None) for each in keys if each.pending]
+    return Status(keys, sorted(devices, key=lambda device: (device.key, device.name)), waits)
+
+
+def explain_wait(wait: Wait, devices: Sequence[DeviceStatus]) -> str:
+    own = [device for device in devices if device.key == wait.key]
+    if not own:
+        keys = {device.key.lower(): device.key for device in devices}
+        nearest = difflib.get_close_matches(wait.key.lower(), keys, 1, cutoff=0)
+        return "no such key; " + (
+            f"the nearest is {keys[nearest[0]]!r}" if nearest else "no device has registered"
+        )
+
+    held = [device for device in own if device.state in ("held", "unknown")]
+    parts = []
+    if held:
+        holders = list(dict.fromkeys(holder for device in held for holder in device.holders))
+        others = [holder for holder in holders if holder != wait.client]
+        names = ["the asker's own host"] * (wait.client in holders) + others[:_MOST_NAMED]
+        how_many = "all held" if len(held) == len(own) else f"{len(held)} held"
+        parts.append(how_many + (f" by {', '.join(names)}" if names else ""))
+    for state in ("unresponsive", "offline"):
+        if ages := [device.state_s or 0 for device in own if device.state == state]:
+            how_many = "all" if len(ages) == len(own) else str(len(ages))
+            parts.append(f"{how_many} {state} since {ago(min(ages))}")
+    return "; ".join(parts)
+
+
+def ago(seconds: float) -> str:
+    return f"{format_duration(seconds)} ago"

@@ -1,0 +1,1 @@
+"""For people's own TVM scripts. These modules run in the script's process, which has TVM loaded."""

@@ -1,0 +1,60 @@
+"""`tunefleet.Builder`."""
+
+import atexit
+import tempfile
+from concurrent.futures import Future
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir.meta_schedule.builder import BuilderResult, PyBuilder
+
+from tunefleet.build.deadlines import BUILD_DEADLINE_S
+from tunefleet.build.jobs import BuildModule, JobError
+from tunefleet.build.workers import LocalExecutor
+from tunefleet.checkup import check_install
+from tunefleet.errors import InputError
+from tunefleet.trail import Trail
+
+
+@cache
+def shared_executor() -> LocalExecutor:
+    """Its workers stay warm for as long as the script runs."""
+    check_install(Trail())
+    executor = LocalExecutor()
+    atexit.register(executor.close)
+    return executor
+
+
+@derived_object
+class Builder(PyBuilder):  # type: ignore[misc]
+    """A MetaSchedule builder whose workers stay warm, and whose crashes cost one candidate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._executor = shared_executor()
+
+    def build(self, build_inputs: list[Any]) -> list[Any]:
+        for each in build_inputs:
+            if each.target.kind.name != "llvm":
+                raise InputError(f"the target is {each.target.kind.name}", "Use an LLVM target")
+        jobs = (BuildModule(tvm.ir.save_json(each.mod), str(each.target)) for each in build_inputs)
+        builds = [self._executor.submit(job, BUILD_DEADLINE_S) for job in jobs]
+        try:
+            return [_result(build) for build in builds]
+        finally:
+            for build in builds:
+                build.cancel()
+
+
+def _result(build: Future[bytes]) -> Any:
+    try:
+        library = build.result()
+    except JobError as error:
+        return BuilderResult(None, str(error))
+    # MetaSchedule removes an artifact's whole folder when it has been measured.
+    path = Path(tempfile.mkdtemp(prefix="tunefleet-"), "kernel.so")
+    path.write_bytes(library)
+    return BuilderResult(str(path), None)
