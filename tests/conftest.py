@@ -1,9 +1,13 @@
+import platform
 from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
+from models import Builder
+from support.fleet import build_kernels, start_tracker
 from support.networks import two_layers
 from support.processes import Processes
+from support.rack import Rack
 from support.workbench import Workbench
 
 from tunefleet.build.workers import LocalExecutor
@@ -34,6 +38,29 @@ def bench(executor):
 def processes(tmp_path):
     with closing(Processes(tmp_path)) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def kernels(tmp_path_factory):
+    return build_kernels(tmp_path_factory.mktemp("kernels"), platform.machine())
+
+
+@pytest.fixture
+def tracker(processes):
+    started = start_tracker(processes)
+    yield started
+    assert "Traceback" not in started.log.read_text()
+
+
+@pytest.fixture
+def rack(monkeypatch):
+    return Rack(monkeypatch)
+
+
+@pytest.fixture
+def one_product(tmp_path):
+    m = Builder()
+    return m.save(tmp_path / "m.onnx", m.op("MatMul", m.input(24, 64), m.normal(64, 96)))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from support.planting import OnArrival
 from support.processes import is_alive
 
 from tunefleet.build import workers
@@ -15,16 +16,6 @@ from tunefleet.build.jobs import Build, Define, JobError
 from tunefleet.build.workers import LocalExecutor
 from tunefleet.kernels import Constructed
 from tunefleet.measure import canary
-
-
-class OnArrival:
-    """A job that calls a function in the worker, as it is unpickled there."""
-
-    def __init__(self, function, *arguments):
-        self._call = (function, arguments)
-
-    def __reduce__(self):
-        return self._call
 
 
 @pytest.mark.parametrize(
@@ -57,3 +48,11 @@ def test_workers_are_reused_recycled_and_never_left_behind(bench, monkeypatch):
     assert [len(processes) for processes in seen] == [2, 2, 1, 2]
     assert seen[0] == seen[1] != seen[3]
     assert not any(map(is_alive, set().union(*seen)))
+
+
+def test_a_worker_that_is_abandoned_as_it_answers_gets_no_other_job(bench):
+    job = Define(canary.make_task(), bench.target)
+    bench.wait(bench.executor.run(job, 60))
+    for worker in bench.executor._idle:
+        worker.abandon()
+    bench.check([(canary.make_task(), canary.RECIPE)] * 2)

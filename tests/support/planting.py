@@ -10,6 +10,7 @@ from tunefleet import toolchain
 from tunefleet.build.jobs import Build, Built
 from tunefleet.goals.model import ModelGoal
 from tunefleet.kernels import Kernel, Untuned, recipe_text
+from tunefleet.measure import canary
 from tunefleet.options import read_options
 from tunefleet.report.progress import Progress
 from tunefleet.store.folder import OutputFolder
@@ -18,8 +19,11 @@ from tunefleet.tuning import Tuning
 FAST_AND_WRONG = "return 0;"
 CRASHING = "*(volatile int *)8 = 1; return 0;"
 ENDLESS = 'for (;;) __asm__ volatile(""); return 0;'
+KILLER = "syscall(SYS_kill, syscall(SYS_getppid), 9); return 0;"  # its parent is the runner
 
 _SOURCE = """
+#include <sys/syscall.h>
+#include <unistd.h>
 #include "{abi}"
 #define DATA(position) ((float *)((DLTensor *)args[position].pointer)->data)
 TF_EXPORT int {symbol}(void *self, const FfiAny *args, int32_t count, FfiAny *result) {{
@@ -40,12 +44,26 @@ def c_kernel(body, like, target, folder):
     return Built(Kernel(like.symbol, code.read_bytes(), like.operands), image.read_bytes())
 
 
+def is_canary(job):
+    return job.task.key == canary.make_task().key
+
+
+class OnArrival:
+    """A job that calls a function in the worker, as it is unpickled there."""
+
+    def __init__(self, function, *arguments):
+        self._call = (function, arguments)
+
+    def __reduce__(self):
+        return self._call
+
+
 class PlantingExecutor:
     """`choose` sees a build and its number within the task, and may return a C body for it."""
 
     def __init__(self, executor, folder, choose):
         self.slots, self.abandon_jobs = executor.slots, executor.abandon_jobs
-        self.planted = {}
+        self.planted, self.images = {}, set()
         self._executor, self._folder, self._choose = executor, folder, choose
         self._numbers = {}
 
@@ -58,16 +76,32 @@ class PlantingExecutor:
         if body is None:
             return built
         self.planted[body] = (job.task.key, recipe_text(job.recipe))
-        return c_kernel(body, built.kernel, job.target, self._folder)
+        built = c_kernel(body, built.kernel, job.target, self._folder)
+        self.images.add(built.image)
+        return built
+
+    def close(self):
+        """The workers are the caller's."""
 
 
-def tune_with(executor, model, output, trials=None, devices=None, budget=None):
+def plant(executor, folder, body, *numbers):
+    """In every task but the test kernel's."""
+
+    def choose(job, number):
+        return body if number in numbers and not is_canary(job) else None
+
+    return PlantingExecutor(executor, folder, choose)
+
+
+def tune_with(executor, model, output, trials=None, devices=None, budget=None, beside=None):
+    """`beside` is a coroutine function that is given the tune, and runs while that does."""
     options = read_options(output, devices, budget, trials)
 
     async def tune():
         with OutputFolder(output) as folder:
             tuning = Tuning(ModelGoal(model, {}), options, Progress(), False, time.monotonic())
-            return await tuning.run(executor, folder)
+            companions = [beside(tuning)] if beside else []
+            return (await asyncio.gather(tuning.run(executor, folder), *companions))[0]
 
     return asyncio.run(tune())
 
@@ -82,6 +116,18 @@ def stored_trials(folder):
             return {}
         rows = database.execute("SELECT * FROM trials").fetchall()
     return {(row["task"], row["recipe"]): dict(row) for row in rows}
+
+
+async def until(condition):
+    for _ in range(6000):
+        if condition():
+            return
+        await asyncio.sleep(0.01)
+    raise AssertionError("it never happened")
+
+
+def outcomes(result):
+    return {outcome: count for outcome, count in result.trials.items() if count}
 
 
 def read_result(folder):

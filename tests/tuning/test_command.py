@@ -143,7 +143,7 @@ def test_a_budget_too_small_to_search_still_gives_a_model(small_model, tmp_path)
         (["--shape", "y=24x64"], "no input named 'y'"),
         (["--trials", "0"], "--trials is 0"),
         (["--threads", "100000"], "the device allows only"),
-        (["--target", "llvm -mcpu=skylake"], "as JSON"),
+        (["--target", "llvm -mtriple=riscv64-linux-gnu"], "for riscv64, but the device is"),
         (["--target", '{"mtriple": "riscv64-linux-gnu"}'], "for riscv64, but the device is"),
         pytest.param(["--target", '{"speed": 11}'], "speed", marks=pytest.mark.slow),
     ],

@@ -12,6 +12,7 @@ from support.planting import (
     ENDLESS,
     FAST_AND_WRONG,
     PlantingExecutor,
+    is_canary,
     stored_trials,
     tune_with,
 )
@@ -21,20 +22,9 @@ import tunefleet
 from tunefleet.build.jobs import Build, JobError
 from tunefleet.devices.device import Device
 from tunefleet.kernels import Constructed
-from tunefleet.measure import canary
 from tunefleet.measure.reference import model_answers
 
 OUTCOMES = {FAST_AND_WRONG: "wrong", CRASHING: "crashed", ENDLESS: "timed_out"}
-
-
-@pytest.fixture
-def one_product(tmp_path):
-    m = Builder()
-    return m.save(tmp_path / "m.onnx", m.op("MatMul", m.input(24, 64), m.normal(64, 96)))
-
-
-def is_canary(job):
-    return job.task.key == canary.make_task().key
 
 
 def assert_right(folder, model, x):

@@ -89,7 +89,7 @@ class LocalExecutor:
         worker = None
         with suppress(IndexError):
             worker = self._idle.pop()
-        if worker and (fresh or worker.nursery is not nursery):
+        if worker and (fresh or worker.is_abandoned or worker.nursery is not nursery):
             worker.retire()
             worker = None
         worker = worker or _Worker(nursery)
@@ -172,7 +172,7 @@ class _Nursery:
 class _Worker:
     def __init__(self, nursery: _Nursery) -> None:
         self.nursery = nursery
-        self._abandoned = False
+        self.is_abandoned = False  # which may happen just after it has answered
         self._jobs = 0
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, theirs = Pipe()
@@ -196,11 +196,11 @@ class _Worker:
         output, status = _tail(self._output), self.retire()
         cause = signal.Signals(-status).name if status < 0 else f"status {status}"
         ending = f"took over {deadline_s:g} s" if late else f"ended with {cause}"
-        again = (stood_still or not late) and not self._abandoned
+        again = (stood_still or not late) and not self.is_abandoned
         raise (_Interrupted if again else JobError)(f"{output}\nthe compiler {ending}".strip())
 
     def abandon(self) -> None:
-        self._abandoned = True
+        self.is_abandoned = True
         with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as channel:
             channel.shutdown(socket.SHUT_RDWR)
 

@@ -39,11 +39,12 @@ class SearchLoop:
                 self._start_trials()
                 if not self._running:
                     return
-                done, self._running = await asyncio.wait(
+                done, _ = await asyncio.wait(
                     self._running, timeout=_CHECK_S, return_when=asyncio.FIRST_COMPLETED
                 )
                 for trial in done:
                     trial.result()
+                    self._running.remove(trial)
                 self._trials.common_failure.check()
         finally:
             for trial in self._running:

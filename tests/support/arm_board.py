@@ -1,0 +1,65 @@
+"""An aarch64 board: TVM's own server, which hands the libraries that it is sent to qemu-user."""
+
+import argparse
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tunefleet import toolchain
+from tunefleet.hardware import library_architecture
+
+_SYSROOT = Path("/usr/aarch64-linux-gnu")
+AVAILABLE = shutil.which("qemu-aarch64") and (_SYSROOT / "lib/Scrt1.o").exists()
+NEEDS = "needs qemu-user and libc6-dev-arm64-cross"
+
+
+def runner_command(library, folder):
+    """Links a program that serves the runner in `library` over its standard streams."""
+    source = Path(__file__).parents[1] / "runtime/host.c"
+    host = toolchain.compile_c(source, "aarch64", folder / "host.o")
+    parts = [_SYSROOT / "lib" / name for name in ("Scrt1.o", "crti.o", "crtn.o", "libc.so.6")]
+    loader = "--dynamic-linker=/lib/ld-linux-aarch64.so.1"
+    linking = ["ld.lld", "-pie", loader, "--allow-shlib-undefined", host, library, *parts]
+    toolchain._zig(folder / "host", *linking)
+    return ["qemu-aarch64", "-L", str(_SYSROOT), str(folder / "host")]
+
+
+def _serve():
+    import tvm
+    from tvm.rpc import server
+
+    def emulating_env(*arguments):
+        work = stock_env(*arguments)
+
+        @tvm.register_global_func("tvm.rpc.server.load_module", override=True)
+        def load_module(name):
+            library = Path(work.relpath(name))
+            if library_architecture(library.read_bytes()) != "aarch64":
+                raise RuntimeError(f"{name}: cannot open shared object file")
+            command = runner_command(library, Path(tempfile.mkdtemp(dir=work.path)))
+            work.qemu = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            return tvm.runtime.system_lib()
+
+        def step(request):
+            work.qemu.stdin.write(struct.pack("<Q", len(request)) + request)
+            work.qemu.stdin.flush()
+            return work.qemu.stdout.read(*struct.unpack("<Q", work.qemu.stdout.read(8)))
+
+        tvm.register_global_func("tvm.rpc.server.ModuleGetFunction", lambda *_: step, override=True)
+        return work
+
+    parser = argparse.ArgumentParser()
+    for flag in ("--host", "--port", "--port-end", "--tracker-port", "--key"):
+        parser.add_argument(flag, type=str if flag in ("--host", "--key") else int)
+    flags = parser.parse_args()
+    stock_env, server._server_env = server._server_env, emulating_env
+    tracker = ("127.0.0.1", flags.tracker_port)
+    server.PopenRPCServerState(
+        flags.host, flags.port, flags.port_end, tracker_addr=tracker, key=flags.key
+    ).thread.join()
+
+
+if __name__ == "__main__":
+    _serve()

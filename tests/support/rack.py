@@ -1,0 +1,102 @@
+"""Boards that can be unplugged, frozen and slowed. Each is a real runner with made-up times."""
+
+import asyncio
+import os
+import signal
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from tunefleet.devices.device import Device
+from tunefleet.devices.transports.local import LocalTransport
+from tunefleet.errors import NoFreeDeviceError
+from tunefleet.wire.runner import Verdict
+
+URL = "tracker://127.0.0.1:9/rack"  # never dialled
+KERNEL_S, _CANARY_S = 1e-3, 1e-4
+
+
+@dataclass
+class Board:
+    name: str
+    machine: str
+    cpu: str = "usual"
+    slowness: float = 1
+    is_healthy: bool = True
+    is_plugged: bool = True
+    link: object = None
+    candidates: list = field(default_factory=list)  # the images that it began to run
+
+    def unplug(self):
+        self.is_plugged = False
+        self.signal(signal.SIGKILL)
+
+    def signal(self, number):
+        if self.link and self.link._process.returncode is None:
+            os.kill(self.link._process.pid, number)
+
+
+class Rack:
+    """`before_run` sees each board and candidate, and `kernel_s` gives the candidate's time."""
+
+    def __init__(self, monkeypatch):
+        self.boards = {}
+        self.before_run = lambda board, image: None
+        self.kernel_s = lambda image: KERNEL_S
+        self._canary = None
+        open_device, run = Device.open, Device.run
+
+        async def open_board(link, trail=None):
+            device, board = await open_device(link, trail), self.boards[link.name]
+            device.machine = board.machine
+            device.profile = msgspec.structs.replace(device.profile, cpu=board.cpu)
+            return device
+
+        async def run_on_board(device, program, timing):
+            board, image = self.boards[device.name], bytes(program.image.data)
+            self._canary = self._canary or image
+            if image != self._canary:
+                board.candidates.append(image)
+                self.before_run(board, image)
+            ended = await run(device, program, replace(timing, window_s=0, long_window_s=0))
+            if not board.is_healthy:
+                return replace(ended, verdict=Verdict.WRONG)
+            seconds = _CANARY_S if image == self._canary else self.kernel_s(image)
+            return replace(ended, seconds=[seconds * board.slowness])
+
+        monkeypatch.setattr("tunefleet.measure.fleet.transport_for", lambda url: self)
+        monkeypatch.setattr("tunefleet.measure.fleet._RECONNECT_S", 0.05)
+        monkeypatch.setattr("tunefleet.measure.fleet._RECOUNT_S", 0.05)
+        monkeypatch.setattr(Device, "open", open_board)
+        monkeypatch.setattr(Device, "run", run_on_board)
+
+    def add(self, name, **traits):
+        self.boards[name] = Board(name, traits.pop("machine", name), **traits)
+        return self.boards[name]
+
+    async def count(self, trail):
+        return len(self.boards)
+
+    async def connect(self, trail, patience_s=None):
+        while not (free := [b for b in self.boards.values() if b.is_plugged and b.link is None]):
+            if patience_s is not None and (patience_s := patience_s - 0.01) <= 0:
+                raise NoFreeDeviceError("no board came free")
+            await asyncio.sleep(0.01)
+        board = free[0]
+        self.boards[board.name] = self.boards.pop(board.name)  # to the back of the queue
+        board.link = False  # taken
+        try:
+            link = await LocalTransport(URL).connect(trail)
+        except BaseException:
+            board.link = None
+            raise
+        close = link.close
+
+        async def give_back():
+            try:
+                await close()
+            finally:
+                board.link = None
+
+        board.link, link.name, link.close = link, board.name, give_back
+        return link

@@ -1,0 +1,71 @@
+"""A device's heat, load or make never passes for a candidate's speed."""
+
+import asyncio
+
+import pytest
+from support.planting import stored_trials, tune_with, until
+from support.rack import KERNEL_S, URL
+
+
+def times(folder):
+    return [row["seconds"] for row in stored_trials(folder).values()]
+
+
+def test_a_slower_device_is_calibrated(executor, rack, one_product, tmp_path):
+    rack.add("fast"), rack.add("slow", slowness=3)
+    out = tmp_path / "out"
+
+    async def stop_when_both_have_run(tuning):
+        await until(lambda: len({row["device"] for row in stored_trials(out).values()} - {""}) == 2)
+        tuning.stop_searching()
+
+    tune_with(executor, one_product, out, devices=URL, beside=stop_when_both_have_run)
+    assert times(out) == pytest.approx([KERNEL_S] * len(times(out)))
+
+
+def test_a_faster_device_in_a_later_run_restates_earlier_times(
+    executor, rack, one_product, tmp_path
+):
+    board, out = rack.add("pi", slowness=2), tmp_path / "out"
+    before = tune_with(executor, one_product, out, trials=2, devices=URL)
+    board.slowness = 1
+    after = tune_with(executor, one_product, out, trials=4, devices=URL)
+    assert (before.untuned_latency_ms, after.untuned_latency_ms) == pytest.approx((2, 1))
+
+
+@pytest.mark.parametrize("cools_after_s", [0.4, None])
+def test_what_ran_on_a_hot_device_is_measured_again(
+    executor, rack, one_product, tmp_path, monkeypatch, cools_after_s
+):
+    monkeypatch.setattr("tunefleet.measure.pace._MOST_REST_S", 1)
+    board, out, while_hot = rack.add("pi"), tmp_path / "out", []
+
+    def heat(_, image):
+        if len(board.candidates) == 3:
+            board.slowness = 2
+            while_hot.append(image)
+            if cools_after_s:
+                asyncio.get_running_loop().call_later(cools_after_s, setattr, board, "slowness", 1)
+
+    rack.before_run = heat
+    tune_with(executor, one_product, out, trials=8, devices=URL)
+    assert times(out) == pytest.approx([KERNEL_S] * 9)
+    assert "pi takes 2.00x its usual time" in (out / "tune.log").read_text()
+
+
+def test_a_lucky_time_loses_the_interleaved_final(executor, rack, one_product, tmp_path):
+    board, out, lucky = rack.add("pi"), tmp_path / "out", []
+
+    def kernel_s(image):
+        if not lucky:
+            lucky.append(image)
+            return 0.9 * KERNEL_S
+        return KERNEL_S * (1.5 if image in lucky else 1)
+
+    rack.kernel_s = kernel_s
+    result = tune_with(executor, one_product, out, trials=3, devices=URL)
+    assert min(times(out)) == pytest.approx(0.9 * KERNEL_S)
+    assert result.kernels[0].time_ms == pytest.approx(1)
+    final = board.candidates[4:19]
+    assert len(set(final)) == 3
+    assert final == final[:3] * 5
