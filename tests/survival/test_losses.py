@@ -103,17 +103,20 @@ def test_a_frozen_device_neither_holds_up_its_machine_nor_answers_late(
     other, stopped = rack.add("other", machine="one"), []
 
     def freeze_once(board, image):
-        if board is frozen and not stopped:
+        if board is frozen and len(frozen.candidates) > 3 and not stopped:
             stopped.append(len(other.candidates))
             frozen.signal(signal.SIGSTOP)
 
-    async def thaw_after_others_have_run(_):
+    async def thaw_after_others_have_run(tuning):
         await until(lambda: stopped and len(other.candidates) > stopped[0])
         frozen.signal(signal.SIGCONT)
+        before = len(frozen.candidates)
+        await until(lambda: len(frozen.candidates) > before + 1)
+        tuning.stop_searching()
 
     rack.before_run = freeze_once
-    result = tune_with(executor, one_product, out, 30, URL, beside=thaw_after_others_have_run)
-    assert (outcomes(result), result.device_losses) == ({"ok": 30}, 0)
+    result = tune_with(executor, one_product, out, devices=URL, beside=thaw_after_others_have_run)
+    assert (set(outcomes(result)), result.device_losses) == ({"ok"}, 0)
     assert log_of(out).count("] ok ") == len(stored_trials(out))
 
 

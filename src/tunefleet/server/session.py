@@ -50,8 +50,10 @@ class Session:
                 self._judge(passing), self._watch_client(), self._watch_worker(), _expire(timeout_s)
             )
         finally:
-            output = await self._worker.dispose()
-            self._give_up_turn()  # only now, or a dying kernel could overlap the next call
+            try:
+                output = await self._worker.dispose()
+            finally:  # losing the tracker may cancel even that
+                self._give_up_turn()  # only now, or a dying kernel could overlap the next call
         if ending.is_fault and not self._amid_reply:
             detail = f"\nThe end of its standard error:\n{output}" if output else ""
             message = f"{ending.prefix}The RPC session ended because {ending.reason}.{detail}"
@@ -76,13 +78,14 @@ class Session:
             self.idle_since = None
             self._on_call()
             start = await client.receive(min(size, len(_SHUTDOWN)))
+            if start != _SHUTDOWN:
+                self._unanswered.set()
             await self._turn.acquire()
             self._has_turn = True
             worker.post(pack("Q", size) + start)
             if start == _SHUTDOWN:  # which has no reply; the worker runs TVM's hooks and exits
                 await asyncio.wait([self._worker.status], timeout=_FAREWELL_S)
                 return
-            self._unanswered.set()
             await _copy(client, worker, size - len(start))
             header = await worker.receive(8)
             self._unanswered.clear()

@@ -96,7 +96,8 @@ class Worker:
             await asyncio.wait([self.status], timeout=_DEATH_WAIT_S)
         finally:
             shutil.rmtree(self.folder, ignore_errors=True)
-        return self.output.close()
+            output = self.output.close()
+        return output
 
 
 class _Nursery:

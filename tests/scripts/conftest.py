@@ -1,0 +1,20 @@
+import pytest
+from support.planting import PlantingExecutor
+from tvm import te
+
+
+@pytest.fixture(autouse=True)
+def warm_workers(executor, tmp_path, monkeypatch):
+    """Or each call would wait for TVM to be imported."""
+    lent = PlantingExecutor(executor, tmp_path, lambda *_: None)
+    monkeypatch.setattr("tunefleet.supervision.LocalExecutor", lambda: lent)
+    for module in ("builder", "runner"):
+        monkeypatch.setattr(f"tunefleet.scripts.{module}.shared_executor", lambda: executor)
+
+
+@pytest.fixture
+def matmul():
+    a, b = te.placeholder((24, 32), name="A"), te.placeholder((32, 48), name="B")
+    k = te.reduce_axis((0, 32), "k")
+    c = te.compute((24, 48), lambda i, j: te.sum(a[i, k] * b[k, j], k), name="C")
+    return te.create_prim_func([a, b, c])
