@@ -25,6 +25,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/fleet.py
+	$(BIN)/python benchmarks/metaschedule.py
+	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/chaos.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

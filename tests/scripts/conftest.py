@@ -12,6 +12,12 @@ def warm_workers(executor, tmp_path, monkeypatch):
         monkeypatch.setattr(f"tunefleet.scripts.{module}.shared_executor", lambda: executor)
 
 
+@pytest.fixture(autouse=True)
+def no_task_logs(monkeypatch):
+    """MetaSchedule's set-up of its log files trips over pytest's nameless handlers."""
+    monkeypatch.setattr("tvm.s_tir.meta_schedule.logging.create_loggers", lambda *_, **__: None)
+
+
 @pytest.fixture
 def matmul():
     a, b = te.placeholder((24, 32), name="A"), te.placeholder((32, 48), name="B")

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import tvm
+from metaschedule import stock_builder
 from support.fleet import RawPeer, start_server
 from support.planting import CRASHING, KILLER, OnArrival, c_kernel
 from support.processes import wait_until
@@ -83,7 +84,7 @@ def test_tune_relax(small_model, tmp_path):
 @pytest.mark.parametrize("stock", ["builder", "runner"])
 def test_either_works_beside_the_stock_other(matmul, tmp_path, stock):
     ours = tunefleet.Runner()
-    builder = ms.builder.LocalBuilder(2, timeout_sec=120) if stock == "builder" else None
+    builder = stock_builder() if stock == "builder" else None
     runner = ms.runner.LocalRunner(timeout_sec=120) if stock == "runner" else ours
     _, times = tune(matmul, tmp_path, runner, builder, ours.target, trials=2)
     assert [seconds < 1 for seconds in times] == [True, True]

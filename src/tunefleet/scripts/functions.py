@@ -1,7 +1,10 @@
 """Reads a script's kernel: a TIR function, a module of one, or a tensor expression."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +43,7 @@ def pack_function(prim_func: Any, template: Callable[..., object] | None) -> Fun
     if not (template is None or callable(template)):
         raise InputError("`space` is not a function", "Give one that takes a schedule and knobs")
     try:
-        pickled = template and cloudpickle.dumps(template)
+        pickled = template and _pickle(template)
     except Exception as error:  # whatever an object's own pickling raises
         fix = "It runs in another process: keep files, locks and connections out of it"
         raise InputError(f"cannot send the template to a worker: {error}", fix) from None
@@ -52,6 +55,16 @@ def pack_function(prim_func: Any, template: Callable[..., object] | None) -> Fun
         template=pickled or None,
         import_path=tuple(str(Path(path).absolute()) for path in sys.path),
     )
+
+
+def _pickle(template: Callable[..., object]) -> bytes:
+    """A module that was loaded from a path, not found by its name, has to travel too."""
+    module = inspect.getmodule(template)
+    with ExitStack() as stack:
+        if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return bytes(cloudpickle.dumps(template))
 
 
 def read_arguments(prim_func: Any, inputs: Mapping[str, Any]) -> list[Argument]:
