@@ -1,4 +1,4 @@
-"""Tune convnet on three devices while they, the workers and the tracker are killed, frozen or cut off.
+"""Tune convnet on three devices while servers, workers and tracker are killed, frozen or cut off.
 
     python benchmarks/chaos.py [--faults 100] [--period 10] [--seed 0]
 

@@ -78,9 +78,7 @@ def main():
     cpu = tvm.target.codegen.llvm_get_system_cpu()
     target = tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": cores})
 
-    print(
-        "| Kernel | Stock: build + run | Ours: build + run | Ratio | Kernel times, ours to stock's |"
-    )
+    print("| Kernel | Stock: build + run | Ours: build + run | Ratio | Ratio of kernel times |")
     print("| --- | --- | --- | --- | --- |")
     ratios = []
     for make in (matmul, convolution):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.builder import BuilderResult, PyBuilder
 
@@ -17,6 +18,9 @@ from tunefleet.build.workers import LocalExecutor
 from tunefleet.checkup import check_install
 from tunefleet.errors import InputError
 from tunefleet.trail import Trail
+
+# Or it would reach the script as a RuntimeError, through MetaSchedule's C++.
+tvm_ffi.register_error("InputError", InputError)
 
 
 @cache
