@@ -26,6 +26,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/metaschedule.py
+	$(BIN)/python benchmarks/ssh.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/chaos.py
 

@@ -6,7 +6,6 @@ Run it on an idle machine. It prints a Markdown table, and exits 1 if a target i
 """
 
 import os
-import platform
 import resource
 import statistics
 import sys
@@ -39,7 +38,7 @@ def in_turns(functions, rounds):
 
 
 def sessions_and_uploads(processes, folder):
-    kernels = build_kernels(folder, platform.machine())
+    kernels = build_kernels(folder)
     ours, stock = start_tracker(processes, "--silent"), processes.stock_tracker()
     start_server(processes, ours)
     processes.stock_server(stock.port)

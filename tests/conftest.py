@@ -1,4 +1,3 @@
-import platform
 from contextlib import closing
 
 import pytest
@@ -42,7 +41,7 @@ def processes(tmp_path):
 
 @pytest.fixture(scope="session")
 def kernels(tmp_path_factory):
-    return build_kernels(tmp_path_factory.mktemp("kernels"), platform.machine())
+    return build_kernels(tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunefleet.devices.urls import read_remedies
 from tunefleet.options import PathLike, read_options
 from tunefleet.report.result import Result
 from tunefleet.runtime.model import Model
@@ -25,6 +26,9 @@ def tune(
     no_cache: bool = False,
     import_database: PathLike | None = None,
     export_database: PathLike | None = None,
+    allow_reboot: bool = False,
+    power_cycle: str | None = None,
+    boot_time: str | float | None = None,
     token_file: PathLike | None = None,
     progress: bool = True,
 ) -> Result:
@@ -44,6 +48,7 @@ def tune(
         token_file,
         import_database,
         export_database,
+        read_remedies(allow_reboot, power_cycle, boot_time),
     )
     return supervise_for_caller(model_goal(model, shapes or {}), options, progress)
 

@@ -67,7 +67,7 @@ async def build_canary(
 async def _check_processor(target: Target, executor: Executor) -> None:
     """LLVM would only warn of a processor that it does not know, and go on without it."""
     processor, ours = str(target.llvm["mcpu"]), target.profile.architecture
-    theirs = await executor.run(ArchitectureOf(processor), BUILD_DEADLINE_S)
+    theirs = await executor.run(ArchitectureOf(processor, ours), BUILD_DEADLINE_S)
     if theirs is None:
         raise InputError(f"LLVM knows no processor named {processor!r}", "Correct --target")
     if theirs != ours and processor != "generic":

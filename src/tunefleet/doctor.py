@@ -17,22 +17,29 @@ from tunefleet.trail import Hop, Trail
 _PATIENCE_S, _PATIENCE_FOR_MORE_S = 5, 1
 
 
-def diagnose(urls: Sequence[DeviceUrl], show: Callable[[Hop], None]) -> TunefleetError | None:
+def diagnose(
+    urls: Sequence[DeviceUrl], show: Callable[[Hop], None], note: Callable[[str], None]
+) -> TunefleetError | None:
     """Each hop is shown as it ends. Returns the failure of the last, if it failed."""
     try:
         check_install(Trail("", show))
         with closing(LocalExecutor(1)) as executor:
             for url in urls:
-                asyncio.run(_walk(url, executor, show))
+                asyncio.run(_walk(url, executor, show, note))
     except TunefleetError as error:
         return error
     return None
 
 
-async def _walk(url: DeviceUrl, executor: LocalExecutor, show: Callable[[Hop], None]) -> None:
+async def _walk(
+    url: DeviceUrl,
+    executor: LocalExecutor,
+    show: Callable[[Hop], None],
+    note: Callable[[str], None],
+) -> None:
     trail = Trail(str(url), show)
     with trail.hop("connection"):
-        transport = transport_for(url)
+        transport = transport_for(url, note)
     seen = set()
     # Each device is held until the end, so that the next request brings another.
     async with AsyncExitStack() as held:

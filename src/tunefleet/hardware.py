@@ -1,27 +1,42 @@
 """What a device is, and the compiler target that follows from it."""
 
 import hashlib
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tunefleet.errors import InputError
+from tunefleet.platforms import Platform, architecture_named
 
-# The architectures that the runner is built for, with other names that triples give them.
-ARCHITECTURES = {"x86_64": ("x86_64", "amd64"), "aarch64": ("aarch64", "arm64")}
-
-_ELF_MACHINES = {3: "x86", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv"}
 _X86_LEVELS = {
     "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     "x86-64-v3": {"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"},
     "x86-64-v2": {"sse4_1", "sse4_2", "ssse3", "popcnt"},
 }
 # As /proc/cpuinfo spells them.
-KNOWN_FEATURES = frozenset().union(*_X86_LEVELS.values())
+X86_FEATURES = frozenset().union(*_X86_LEVELS.values())
+# By implementer and part. Newer cores are left out: LLVM would assume SVE, which phones turn off.
+_ARM_CORES = {
+    "0x41 0xd03": "cortex-a53",
+    "0x41 0xd05": "cortex-a55",
+    "0x41 0xd07": "cortex-a57",
+    "0x41 0xd08": "cortex-a72",
+    "0x41 0xd09": "cortex-a73",
+    "0x41 0xd0a": "cortex-a75",
+    "0x41 0xd0b": "cortex-a76",
+    "0x41 0xd0c": "neoverse-n1",
+    "0x41 0xd0d": "cortex-a77",
+    "0x41 0xd41": "cortex-a78",
+    "0x41 0xd42": "cortex-a78",
+    "0x41 0xd44": "cortex-x1",
+}
+# Without vectors, a "vector" of four takes four of the 32 registers.
+_SCALAR_LANES, _SCALAR_REGISTERS = 4, 8
 
 
-class Profile(msgspec.Struct, frozen=True):
-    """Devices with equal profiles share their results."""
+class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Devices with equal profiles share their results. On big.LITTLE it is of the fast cores."""
 
     architecture: str
     cpu: str
@@ -30,10 +45,16 @@ class Profile(msgspec.Struct, frozen=True):
     l1_bytes: int
     l2_bytes: int
     last_cache_bytes: int
+    is_android: bool = False
+    is_emulated: bool = False
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(self.architecture, self.is_android)
 
     @property
     def summary(self) -> str:
-        return f"{self.cpu} ({self.architecture}, {self.cores} cores)"
+        return f"{self.cpu} ({self.platform}, {self.cores} cores)"
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -52,7 +73,16 @@ class Target(msgspec.Struct, frozen=True):
 
     def for_weights(self, size: int) -> "Target":
         """Activations and other programs take their part of the last cache too."""
-        return msgspec.structs.replace(self, cold_weights=size > self.profile.last_cache_bytes // 2)
+        can_flush = self.profile.architecture in ("x86_64", "aarch64")
+        is_large = size > self.profile.last_cache_bytes // 2
+        return msgspec.structs.replace(self, cold_weights=can_flush and is_large)
+
+
+class _Machine(NamedTuple):
+    llvm: dict[str, Any]
+    lanes: int
+    registers: int
+    required_features: set[str]
 
 
 def wrong_architecture(named: str, actual: str) -> InputError:
@@ -62,11 +92,6 @@ def wrong_architecture(named: str, actual: str) -> InputError:
     )
 
 
-def library_architecture(library: bytes) -> str:
-    machine = int.from_bytes(library[18:20], "little")
-    return _ELF_MACHINES.get(machine, f"the ELF machine {machine}")
-
-
 def derive_target(
     profile: Profile, threads: int | None = None, overrides: dict[str, Any] | None = None
 ) -> Target:
@@ -74,18 +99,45 @@ def derive_target(
     threads = threads or profile.cores
     if threads > profile.cores:
         raise InputError(f"--threads is {threads}, but the device allows only {profile.cores}")
-    llvm: dict[str, Any] = {"kind": "llvm", "mtriple": f"{profile.architecture}-linux-gnu"}
-    required: set[str] = set()
-    if profile.architecture == "x86_64":
-        levels = [name for name, flags in _X86_LEVELS.items() if flags <= set(profile.features)]
-        required = required.union(*(_X86_LEVELS[name] for name in levels))
-        llvm["mcpu"] = levels[0] if levels else "x86-64"
-        lanes, registers = {"x86-64-v4": (16, 32), "x86-64-v3": (8, 16)}.get(llvm["mcpu"], (4, 16))
-    else:
-        llvm.update(mcpu="generic", mattr=["+neon"])
-        lanes, registers = 4, 32
-    llvm = {**llvm, **(overrides or {}), "num-cores": threads}
+    describe = {"x86_64": _x86, "aarch64": _aarch64, "armv7": _armv7, "riscv64": _riscv}
+    attributes, lanes, registers, required = describe[profile.architecture](profile)
+    triple = profile.platform.triple("android" if profile.is_android else "gnu")
+    llvm = {"kind": "llvm", "mtriple": triple, **attributes, **(overrides or {})}
     named = str(llvm["mtriple"]).split("-")[0]
-    if named not in ARCHITECTURES[profile.architecture]:
+    if architecture_named(named) != profile.architecture:
         raise wrong_architecture(named, profile.architecture)
+    if profile.architecture == "armv7":  # with no vendor, TVM would miss the ABI at the end
+        llvm["mtriple"] = re.sub(r"^(\w+)-linux", r"\1-unknown-linux", str(llvm["mtriple"]))
+    llvm["num-cores"] = threads
     return Target(profile, threads, lanes, registers, tuple(sorted(required)), llvm)
+
+
+def _x86(profile: Profile) -> _Machine:
+    levels = [name for name, flags in _X86_LEVELS.items() if flags <= set(profile.features)]
+    cpu = levels[0] if levels else "x86-64"
+    lanes, registers = {"x86-64-v4": (16, 32), "x86-64-v3": (8, 16)}.get(cpu, (4, 16))
+    required = {flag for name in levels for flag in _X86_LEVELS[name]}
+    return _Machine({"mcpu": cpu}, lanes, registers, required)
+
+
+def _aarch64(profile: Profile) -> _Machine:
+    cpu = next((name for part, name in _ARM_CORES.items() if profile.cpu.endswith(part)), "generic")
+    dot_product = {"asimddp"}.intersection(profile.features)
+    attributes = ["+neon", "+dotprod" if dot_product else "-dotprod"]
+    return _Machine({"mcpu": cpu, "mattr": attributes}, 4, 32, dot_product)
+
+
+def _armv7(profile: Profile) -> _Machine:
+    features = {"neon", "vfpv4"}.intersection(profile.features)
+    attributes = ["+vfp3d16", "-neon"]
+    if "neon" in features:
+        attributes = ["+neon", "+vfp4" if "vfpv4" in features else "+vfp3"]
+    floats = "soft" if profile.platform.passes_floats_as_integers else "hard"
+    registers = 16 if "neon" in features else _SCALAR_REGISTERS
+    llvm = {"mcpu": "generic", "mattr": attributes, "mfloat-abi": floats}
+    return _Machine(llvm, 4, registers, features)
+
+
+def _riscv(profile: Profile) -> _Machine:
+    llvm = {"mcpu": "generic-rv64", "mattr": ["+m", "+a", "+f", "+d", "+c"], "mabi": "lp64d"}
+    return _Machine(llvm, _SCALAR_LANES, _SCALAR_REGISTERS, set())

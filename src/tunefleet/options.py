@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tunefleet.devices.urls import DeviceUrl, parse_url
+from tunefleet.devices.urls import DeviceUrl, Remedies, parse_url
 from tunefleet.errors import InputError
 from tunefleet.files import check_writable_folder
 from tunefleet.net.tokens import read_token
@@ -46,6 +46,7 @@ def read_options(
     token_file: PathLike | None = None,
     import_database: PathLike | None = None,
     export_database: PathLike | None = None,
+    remedies: Remedies | None = None,
 ) -> Options:
     check_counts({"--trials": trials, "--threads": threads})
     if not os.fspath(output):
@@ -58,7 +59,7 @@ def read_options(
         check_writable_folder(exported, "--export-database")
     return Options(
         Path(output).expanduser(),
-        read_devices(devices, token_file),
+        _with_remedies(read_devices(devices, token_file), remedies or Remedies()),
         None if budget is None else parse_duration(budget),
         trials,
         threads,
@@ -81,6 +82,17 @@ def read_devices(
     token = read_token(token_file)
     urls = [devices] if isinstance(devices, str) else devices or ["local"]
     return tuple(dict.fromkeys(parse_url(url, token) for url in urls))
+
+
+def _with_remedies(urls: Sequence[DeviceUrl], remedies: Remedies) -> tuple[DeviceUrl, ...]:
+    """A tracker does not say which of its devices is the one that is missing."""
+    single = [url for url in urls if url.scheme in ("ssh", "adb", "rpc")]
+    if remedies.power_cycle and not single:
+        raise InputError(
+            "--power-cycle needs a device at ssh://, adb:// or rpc://",
+            "Behind a tracker, give it to `tunefleet lend` or `tunefleet watch`",
+        )
+    return tuple(replace(url, remedies=remedies) if url in single else url for url in urls)
 
 
 def _read_target(target: str | Mapping[str, Any] | None) -> dict[str, Any]:

@@ -72,9 +72,10 @@ def run_remotely(
         fleet = Fleet([url], journal or Journal(lambda _: None, time.monotonic()))
         try:
             await fleet.connect(_DEVICE_PATIENCE_S)
+            found = fleet.profile
             try:
                 check_processor(
-                    description, fleet.profile.architecture, set(fleet.profile.features)
+                    description, found.architecture, set(found.features), found.is_android
                 )
             except ValueError as error:
                 raise InputError(f"{url}: {error}") from None

@@ -1,7 +1,7 @@
 """Compiles and links for any device, with the zig that pip installs.
 
-Nothing is linked against a real C library: zig would spend minutes building one. A library only
-names the ones it needs, and the device's loader finds their symbols.
+No library is linked against a real C library, which zig is slow to build. It only names the ones
+it needs, and the device's loader finds their symbols. A program carries musl within it.
 """
 
 import os
@@ -14,34 +14,62 @@ import ziglang
 
 from tunefleet.errors import TunefleetError
 from tunefleet.files import check_room
+from tunefleet.platforms import Platform
 
 _ZIG = Path(ziglang.__file__).with_name("zig")
 _OLDEST_GLIBC = "2.17"
-_SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0")
-_DEADLINE_S = 300
+_SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0")  # musl answers to these too
+_ANDROID_LIBRARIES = ("libc.so", "libm.so")
+_DEADLINE_S = 1800
 
 C_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wshadow", "-Werror")
+_RELEASE_FLAGS = ("-O2", "-g0", "-fvisibility=hidden", "-fno-stack-protector", *C_FLAGS)
 
 
-def compile_c(source: Path, architecture: str, output: Path) -> Path:
-    target = f"{architecture}-linux-gnu.{_OLDEST_GLIBC}"
-    flags = ("-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector", *C_FLAGS)
-    _zig(output, "cc", "-target", target, *flags, "-c", source)
+def _for_machine(platform: Platform, system: str) -> list[str]:
+    """The least that any such device has."""
+    triple = platform.triple(system).replace("armv7", "arm")
+    version = "2.27" if platform.architecture == "riscv64" else _OLDEST_GLIBC  # its first
+    cpu = "generic+v7a+vfp3d16-neon-d32" if platform.architecture == "armv7" else "baseline"
+    return ["-target", f"{triple}.{version}" if system == "gnu" else triple, f"-mcpu={cpu}"]
+
+
+def compile_c(source: Path, platform: Platform, output: Path) -> Path:
+    flags = (*_for_machine(platform, "gnu"), *_RELEASE_FLAGS, "-fPIC")
+    _zig(output, "cc", *flags, "-c", source)
     return output
 
 
-def assemble(text: str, architecture: str, output: Path) -> Path:
+def compile_program(sources: Sequence[Path], platform: Platform, output: Path) -> Path:
+    """Static, so that it runs whatever C library the device has."""
+    _zig(output, "cc", *_for_machine(platform, "musl"), *_RELEASE_FLAGS, "-static", "-s", *sources)
+    return output
+
+
+def arithmetic_helpers(platform: Platform, folder: Path) -> list[Path]:
+    """What 32-bit ARM calls functions for, such as 64-bit division."""
+    if platform.architecture != "armv7":
+        return []
+    output, source = folder / "helpers.o", _ZIG.with_name("lib") / "compiler_rt.zig"
+    flags = (*_for_machine(platform, "gnu"), "-OReleaseFast", "-fPIC", "-ffunction-sections")
+    _zig(output, "build-obj", *flags, "-fstrip", "-fno-builtin", source)
+    return [output]
+
+
+def assemble(text: str, platform: Platform, output: Path) -> Path:
     """The text may include files that lie beside the output."""
-    source = output.with_suffix(".s")
-    source.write_text(text)
-    _zig(output, "clang", "-target", f"{architecture}-linux-gnu", "-c", source)
+    source, flags = output.with_suffix(".s"), ["-target", platform.triple()]
+    if platform.architecture == "armv7":  # the linker and the loader compare how floats are passed
+        text += f"\n.eabi_attribute Tag_ABI_VFP_args, {int(not platform.passes_floats_as_integers)}"
+    source.write_text(text + "\n")
+    _zig(output, "clang", *flags, "-c", source)
     return output
 
 
 def link(objects: Sequence[Path], output: Path, *options: str | Path) -> Path:
     """With the System V symbol table that the runner's loader reads."""
     fixed = ("-shared", "-Bsymbolic", "--hash-style=both", "--strip-all", "-z", "noexecstack")
-    _zig(output, "ld.lld", *fixed, "--threads=1", *options, *objects)
+    _zig(output, "ld.lld", *fixed, "--gc-sections", "--threads=1", *options, *objects)
     return output
 
 
@@ -53,18 +81,20 @@ def link_bytes(objects: Sequence[bytes]) -> bytes:
         return link(paths, Path(name, "kernel.so")).read_bytes()
 
 
-def system_library_stubs(architecture: str, folder: Path) -> list[Path]:
+def system_library_stubs(platform: Platform, folder: Path) -> list[Path]:
     """Empty libraries, which leave only their names in whatever is linked against them."""
-    empty = assemble("", architecture, folder / "empty.o")
-    return [link([empty], folder / name, "-soname", name) for name in _SYSTEM_LIBRARIES]
+    empty = assemble("", platform, folder / "empty.o")
+    names = _ANDROID_LIBRARIES if platform.is_android else _SYSTEM_LIBRARIES
+    return [link([empty], folder / name, "-soname", name) for name in names]
 
 
 def _zig(output: Path, *arguments: str | Path) -> None:
     cache = str(output.parent / "zig-cache")
     environment = {"PATH": os.defpath, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
+    naming = [f"-femit-bin={output}"] if arguments[0] == "build-obj" else ["-o", str(output)]
     try:
         subprocess.run(
-            [_ZIG, *arguments, "-o", output],
+            [_ZIG, *arguments, *naming],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             cwd=output.parent,

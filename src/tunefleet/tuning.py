@@ -93,7 +93,8 @@ class Tuning:
             trials_left = (options.trials or math.inf) - goal.trials_done(store)
             await self._search(SearchLoop(searches, trials, trials_left, self._search_s))
             executor.abandon_jobs()
-            await hold_finals(searches, trials, self._choosing_s)
+            if not fleet.profile.is_emulated:
+                await hold_finals(searches, trials, self._choosing_s)
 
             with journal.phase("assemble"):
                 assembly = await Assembler(goal, self._searches, trials).assemble()
@@ -217,7 +218,15 @@ class Tuning:
                 for key, search in self._searches.items()
             ],
             devices=[
-                DeviceResult(name, profile.cpu, profile.architecture, count)
+                DeviceResult(
+                    name,
+                    profile.cpu,
+                    profile.architecture,
+                    count,
+                    profile.is_emulated,
+                    fleet.conditions[name].peak_c,
+                    fleet.conditions[name].least_percent,
+                )
                 for name, count in fleet.programs_run.items()
             ],
             seconds_by_phase=self._journal.seconds_by_phase(),

@@ -41,11 +41,15 @@ def run_python(script, folder, *flags):
     return list(np.load(folder.parent / "outputs.npz").values())
 
 
-def test_from_c(tuned, tmp_path):
+@pytest.mark.parametrize("compiler", ["cc", "musl-gcc"])
+def test_from_c(tuned, tmp_path, compiler):
     folder, inputs, answers = tuned
     program = tmp_path / "run_model"
     flags = ["-Wall", "-Wextra", "-Werror", f"-I{folder}", f"-L{folder}", f"-Wl,-rpath,{folder}"]
-    subprocess.run(["cc", EXAMPLE, *flags, "-l:model.so", "-o", program], check=True)
+    subprocess.run(
+        [compiler, EXAMPLE, *flags, "-Wl,--allow-shlib-undefined", "-l:model.so", "-o", program],
+        check=True,
+    )
     given = b"".join(array.tobytes() for array in inputs.values())
     printed = subprocess.run([program], input=given, capture_output=True, check=True).stdout
     expected = np.concatenate([answer.ravel() for answer in answers])

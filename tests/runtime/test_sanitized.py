@@ -1,7 +1,6 @@
 """The C code under sanitizers. They abort the runner, which these tests then find gone."""
 
 import dataclasses
-import platform
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -13,8 +12,10 @@ from support.arrays import assert_same_outputs
 from support.networks import depthwise_network
 from support.workbench import ONCE, Workbench
 
-from tunefleet.devices.transports.local import PipeLink
+from tunefleet.devices.transports.local import this_platform
+from tunefleet.devices.transports.pipe import PipeLink
 from tunefleet.measure import canary
+from tunefleet.net.programs import Child
 from tunefleet.runtime.binaries import SOURCES
 from tunefleet.toolchain import C_FLAGS
 from tunefleet.wire import runner
@@ -33,20 +34,27 @@ def compile_with(sanitizers, program, *sources):
 
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
 def test_thread_pool(sanitizers, tmp_path):
-    sources = [SOURCES / f"{name}.c" for name in ("pool", "system", "workspace")]
+    sources = [SOURCES / f"{name}.c" for name in ("cores", "pool", "system", "workspace")]
     command = compile_with(sanitizers, tmp_path / "stress", HERE / "pool_stress.c", *sources)
     subprocess.run(command, check=True, timeout=120)
 
 
+def test_the_slowest_cluster_is_told_from_the_rest(tmp_path):
+    sources = HERE / "clusters.c", SOURCES / "cores.c"
+    subprocess.run(compile_with("address,undefined", tmp_path / "clusters", *sources), check=True)
+
+
 @pytest.fixture(scope="module")
 def sanitized(executor, tmp_path_factory):
-    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("model")]
+    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith(("model", "main"))]
     program = tmp_path_factory.mktemp("sanitized") / "runner"
     command = compile_with("address,undefined", program, HERE / "host.c", *sources)
     command = ["env", "ASAN_OPTIONS=allocator_may_return_null=1", *command]
-    with closing(
-        Workbench(executor, lambda: PipeLink.start("asan", platform.machine(), command))
-    ) as bench:
+
+    async def connect():
+        return PipeLink("asan", this_platform(), await Child.start("asan", command))
+
+    with closing(Workbench(executor, connect)) as bench:
         yield bench
 
 
@@ -57,7 +65,7 @@ def program(sanitized):
 
 
 def ask(bench, request):
-    return runner.decode_reply(bench.wait(bench.device._link.exchange(request)))
+    return runner.decode_reply(bench.wait(bench.device.link.exchange(request)))
 
 
 def test_a_whole_model(sanitized, tmp_path):

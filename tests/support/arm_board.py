@@ -8,17 +8,17 @@ import tempfile
 from pathlib import Path
 
 from tunefleet import toolchain
-from tunefleet.hardware import library_architecture
+from tunefleet.platforms import Platform, elf_architecture
 
 _SYSROOT = Path("/usr/aarch64-linux-gnu")
 AVAILABLE = shutil.which("qemu-aarch64") and (_SYSROOT / "lib/Scrt1.o").exists()
 NEEDS = "needs qemu-user and libc6-dev-arm64-cross"
 
 
-def runner_command(library, folder):
+def _runner_command(library, folder):
     """Links a program that serves the runner in `library` over its standard streams."""
     source = Path(__file__).parents[1] / "runtime/host.c"
-    host = toolchain.compile_c(source, "aarch64", folder / "host.o")
+    host = toolchain.compile_c(source, Platform("aarch64"), folder / "host.o")
     parts = [_SYSROOT / "lib" / name for name in ("Scrt1.o", "crti.o", "crtn.o", "libc.so.6")]
     loader = "--dynamic-linker=/lib/ld-linux-aarch64.so.1"
     linking = ["ld.lld", "-pie", loader, "--allow-shlib-undefined", host, library, *parts]
@@ -35,19 +35,22 @@ def _serve():
 
         @tvm.register_global_func("tvm.rpc.server.load_module", override=True)
         def load_module(name):
-            library = Path(work.relpath(name))
-            if library_architecture(library.read_bytes()) != "aarch64":
+            work.library = Path(work.relpath(name))
+            if elf_architecture(work.library.read_bytes()) != "aarch64":
                 raise RuntimeError(f"{name}: cannot open shared object file")
-            command = runner_command(library, Path(tempfile.mkdtemp(dir=work.path)))
-            work.qemu = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             return tvm.runtime.system_lib()
 
-        def step(request):
+        @tvm.register_global_func("tvm.rpc.server.ModuleGetFunction", override=True)
+        def get_function(*_):
+            command = _runner_command(work.library, Path(tempfile.mkdtemp(dir=work.path)))
+            work.qemu = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            return step
+
+        def step(request, _):
             work.qemu.stdin.write(struct.pack("<Q", len(request)) + request)
             work.qemu.stdin.flush()
             return work.qemu.stdout.read(*struct.unpack("<Q", work.qemu.stdout.read(8)))
 
-        tvm.register_global_func("tvm.rpc.server.ModuleGetFunction", lambda *_: step, override=True)
         return work
 
     parser = argparse.ArgumentParser()

@@ -2,12 +2,14 @@
 
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 
 class Cable:
-    def __init__(self, to_port):
-        self._to_port = to_port
+    def __init__(self, to_port, round_trip_s=0):
+        self._to_port, self._delay_s = to_port, round_trip_s / 2
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._sockets = set()
@@ -51,10 +53,14 @@ class Cable:
             self._sockets -= {near, far}
 
     def _carry(self, source, sink):
-        with suppress(OSError):
+        def deliver(data, due):
+            time.sleep(max(0, due - time.monotonic()))
+            self._plugged.wait()
+            sink.sendall(data)
+
+        with ThreadPoolExecutor(1) as in_order, suppress(OSError):
             while data := source.recv(1 << 20):
-                self._plugged.wait()
-                sink.sendall(data)
+                in_order.submit(deliver, data, time.monotonic() + self._delay_s)
         self._plugged.wait()
         self._hang_up(source), self._hang_up(sink)
 

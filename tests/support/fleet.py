@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from support.processes import TUNEFLEET, tunefleet, wait_until
 from tunefleet import toolchain
+from tunefleet.devices.transports.local import this_platform
 from tunefleet.runtime.binaries import SOURCES
 
 TRACKER_MAGIC = struct.pack("<i", 0x2F271)
@@ -39,10 +40,10 @@ FUNCTION(nap) {{
 """
 
 
-def build_kernels(folder, architecture):
+def build_kernels(folder):
     """`nap` sleeps for some milliseconds, and returns the millisecond at which it began."""
     (source := folder / "kernels.c").write_text(_KERNELS.format(abi=SOURCES / "abi.h"))
-    code = toolchain.compile_c(source, architecture, folder / "kernels.o")
+    code = toolchain.compile_c(source, this_platform(), folder / "kernels.o")
     return toolchain.link([code], folder / "kernels.so")
 
 

@@ -8,6 +8,7 @@ from contextlib import closing
 
 from tunefleet import toolchain
 from tunefleet.build.jobs import Build, Built
+from tunefleet.devices.urls import Remedies
 from tunefleet.goals.model import ModelGoal
 from tunefleet.kernels import Kernel, Untuned, recipe_text
 from tunefleet.measure import canary
@@ -22,6 +23,7 @@ ENDLESS = 'for (;;) __asm__ volatile(""); return 0;'
 KILLER = "syscall(SYS_kill, syscall(SYS_getppid), 9); return 0;"  # its parent is the runner
 
 _SOURCE = """
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #include "{abi}"
@@ -39,7 +41,7 @@ def c_kernel(body, like, target, folder):
 
     source = folder / "planted.c"
     source.write_text(_SOURCE.format(abi=SOURCES / "abi.h", symbol=like.symbol, body=body))
-    code = toolchain.compile_c(source, target.profile.architecture, folder / "planted.o")
+    code = toolchain.compile_c(source, target.profile.platform, folder / "planted.o")
     image = toolchain.link([code], folder / "planted.so")
     return Built(Kernel(like.symbol, code.read_bytes(), like.operands), image.read_bytes())
 
@@ -93,9 +95,11 @@ def plant(executor, folder, body, *numbers):
     return PlantingExecutor(executor, folder, choose)
 
 
-def tune_with(executor, model, output, trials=None, devices=None, budget=None, beside=None):
+def tune_with(
+    executor, model, output, trials=None, devices=None, budget=None, beside=None, **remedies
+):
     """`beside` is a coroutine function that is given the tune, and runs while that does."""
-    options = read_options(output, devices, budget, trials)
+    options = read_options(output, devices, budget, trials, remedies=Remedies(**remedies))
 
     async def tune():
         with OutputFolder(output) as folder:

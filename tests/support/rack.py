@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from tunefleet.devices.device import Device
+from tunefleet.devices.sensors import Vitals
 from tunefleet.devices.transports.local import LocalTransport
 from tunefleet.errors import NoFreeDeviceError
 from tunefleet.wire.runner import Verdict
@@ -24,6 +25,7 @@ class Board:
     slowness: float = 1
     is_healthy: bool = True
     is_plugged: bool = True
+    vitals: Vitals | None = None
     link: object = None
     candidates: list = field(default_factory=list)  # the images that it began to run
 
@@ -32,12 +34,14 @@ class Board:
         self.signal(signal.SIGKILL)
 
     def signal(self, number):
-        if self.link and self.link._process.returncode is None:
-            os.kill(self.link._process.pid, number)
+        if self.link and self.link.child.process.returncode is None:
+            os.kill(self.link.child.process.pid, number)
 
 
 class Rack:
     """`before_run` sees each board and candidate, and `kernel_s` gives the candidate's time."""
+
+    shell = None
 
     def __init__(self, monkeypatch):
         self.boards = {}
@@ -50,7 +54,11 @@ class Rack:
             device, board = await open_device(link, trail), self.boards[link.name]
             device.machine = board.machine
             device.profile = msgspec.structs.replace(device.profile, cpu=board.cpu)
+            device.sensors = ["made up"] if board.vitals else []
             return device
+
+        async def vitals(device):
+            return self.boards[device.name].vitals
 
         async def run_on_board(device, program, timing):
             board, image = self.boards[device.name], bytes(program.image.data)
@@ -64,9 +72,11 @@ class Rack:
             seconds = _CANARY_S if image == self._canary else self.kernel_s(image)
             return replace(ended, seconds=[seconds * board.slowness])
 
-        monkeypatch.setattr("tunefleet.measure.fleet.transport_for", lambda url: self)
+        monkeypatch.setattr("tunefleet.measure.fleet.transport_for", lambda url, note: self)
         monkeypatch.setattr("tunefleet.measure.fleet._RECONNECT_S", 0.05)
         monkeypatch.setattr("tunefleet.measure.fleet._RECOUNT_S", 0.05)
+        monkeypatch.setattr("tunefleet.measure.post._VITALS_S", 0.05)
+        monkeypatch.setattr(Device, "vitals", vitals)
         monkeypatch.setattr(Device, "open", open_board)
         monkeypatch.setattr(Device, "run", run_on_board)
 
@@ -86,7 +96,7 @@ class Rack:
         self.boards[board.name] = self.boards.pop(board.name)  # to the back of the queue
         board.link = False  # taken
         try:
-            link = await LocalTransport(URL).connect(trail)
+            link = await LocalTransport(URL, print).connect(trail)
         except BaseException:
             board.link = None
             raise

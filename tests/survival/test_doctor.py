@@ -21,7 +21,7 @@ def walk(executor, tmp_path, monkeypatch):
         planter = PlantingExecutor(executor, tmp_path, lambda *_: test_kernel)
         monkeypatch.setattr(doctor, "LocalExecutor", lambda slots: planter)
         shown = []
-        failure = doctor.diagnose([parse_url(url)], shown.append)
+        failure = doctor.diagnose([parse_url(url)], shown.append, print)
         assert all(hop.ok for hop in shown[:-1])
         assert shown[-1].ok == (failure is None) == (shown[-1].fix is None)
         return shown

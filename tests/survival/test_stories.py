@@ -14,7 +14,7 @@ from support.planting import ENDLESS, outcomes, plant, read_result, stored_trial
 from support.processes import tunefleet, wait_until
 
 from tunefleet.devices.device import Device
-from tunefleet.hardware import library_architecture
+from tunefleet.platforms import elf_architecture
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,7 @@ def test_an_x86_host_tunes_a_large_image_model_for_an_arm_board(processes, tmp_p
     assert done.returncode == 0, done.stderr
     assert read_result(out)["verified"]
     assert {row["outcome"] for row in stored_trials(out).values()} == {"ok"}
-    assert library_architecture((out / "model.so").read_bytes()) == "aarch64"
+    assert elf_architecture((out / "model.so").read_bytes()) == "aarch64"
 
 
 @pytest.mark.parametrize("forwarded", ["to the tracker", "to the phone"])

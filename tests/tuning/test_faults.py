@@ -114,7 +114,7 @@ def test_a_lost_runner_blames_no_candidate(executor, one_product, tmp_path, monk
     async def die_once(device, program, timing):
         calls.append(program)
         if len(calls) == 3:
-            device._link._process.kill()
+            device.link.child.process.kill()
         return await run(device, program, timing)
 
     monkeypatch.setattr(Device, "run", die_once)

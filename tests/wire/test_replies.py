@@ -3,13 +3,12 @@
 import itertools
 import json
 import struct
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunefleet.devices import survey
-from tunefleet.hardware import derive_target
 from tunefleet.wire import rpc, runner, tracker
 from tunefleet.wire.binary import ProtocolError, span
 
@@ -28,7 +27,9 @@ def test_decoders_raise_only_their_own_errors(message):
     decoders = (
         runner.decode_reply,
         rpc.decode_return,
-        rpc.check_initialised,
+        partial(rpc.decode_return, generation=rpc.Generation.OLD),
+        rpc.read_generation,
+        rpc.decode_request,
         tracker.decode_grant,
         tracker.count_devices,
         tracker.decode_message,
@@ -42,9 +43,8 @@ def test_decoders_raise_only_their_own_errors(message):
 
 
 def test_generations_are_told_apart():
-    rpc.check_initialised(struct.pack("<iii", rpc.Code.RETURN, 1, 0))
-    with pytest.raises(rpc.OldServerError):
-        rpc.check_initialised(struct.pack("<iii", rpc.Code.RETURN, 1, 4))
+    assert rpc.read_generation(struct.pack("<iii", rpc.Code.RETURN, 1, 0)) == rpc.Generation.NEW
+    assert rpc.read_generation(struct.pack("<iii", rpc.Code.RETURN, 1, 4)) == rpc.Generation.OLD
 
 
 @given(st.binary())
@@ -59,39 +59,6 @@ def test_busy_servers_and_free_proxied_devices_count():
         "queue_info": {"pi": {"free": 1, "pending": 0}, "ios": {"free": 3}, "gone": {"free": 0}},
     }
     assert tracker.count_devices(json.dumps([0, summary]).encode()) == {"pi": 2, "": 1, "ios": 3}
-
-
-def profile(cores=8, **files):
-    named = {getattr(survey, name): text for name, text in files.items()}
-    return survey.read_profile("x86_64", cores, dict.fromkeys(survey.FILES, "") | named)
-
-
-AVX2 = "sse4_1 sse4_2 ssse3 popcnt avx avx2 fma f16c bmi1 bmi2 movbe abm"
-
-
-@pytest.mark.parametrize(
-    ("flags", "cpu", "lanes"),
-    [
-        ("sse2", "x86-64", 4),
-        (AVX2.replace("fma", ""), "x86-64-v2", 4),
-        (AVX2, "x86-64-v3", 8),
-        (AVX2 + " avx512f avx512bw avx512cd avx512dq avx512vl", "x86-64-v4", 16),
-    ],
-)
-def test_the_target_follows_the_flags(flags, cpu, lanes):
-    target = derive_target(profile(CPU_INFO=f"model name\t: A: B\nflags\t\t: {flags}\n"))
-    assert (target.llvm["mcpu"], target.lanes, target.profile.cpu) == (cpu, lanes, "A: B")
-
-
-@pytest.mark.parametrize(("quota", "cores"), [("max 100000\n", 8), ("150000 100000\n", 2), ("", 8)])
-def test_a_containers_quota_limits_the_cores(quota, cores):
-    assert profile(CPU_QUOTA=quota).cores == cores
-
-
-@given(st.text())
-def test_any_files_give_a_usable_profile(text):
-    found = survey.read_profile("aarch64", 0, dict.fromkeys(survey.FILES, text))
-    assert derive_target(found).threads == 1
 
 
 @given(

@@ -12,6 +12,7 @@ from tunefleet.graph.ir import Graph
 from tunefleet.graph.tasks import Model
 from tunefleet.hardware import Target
 from tunefleet.kernels import InputOperand, Kernel, Packing
+from tunefleet.platforms import Platform
 from tunefleet.runtime.binaries import binaries_for
 from tunefleet.runtime.model import FORMAT, MARKER
 from tunefleet.tensors import Array, TensorType
@@ -19,6 +20,8 @@ from tunefleet.wire.plan import Call, Placed, encode_plan
 
 _ARENA, _WEIGHTS = 0, 1  # the regions of runtime/c/model.c
 _EXPORTS = "{ global: tunefleet_run; __tvm_ffi_main; PyInit_model; local: *; };"
+# An app's libraries are named lib*.so, and newer phones have larger pages.
+_ANDROID_OPTIONS = ("-soname=libmodel.so", "-zmax-page-size=65536")
 
 
 def describe_model(graph: Graph, target: Target) -> dict[str, Any]:
@@ -38,6 +41,7 @@ def describe_edges(
     return {
         "format": FORMAT,
         "architecture": target.profile.architecture,
+        "android": target.profile.is_android,
         "features": list(target.required_features),
         "threads": target.threads,
         "inputs": entries(inputs),
@@ -73,7 +77,7 @@ def _link(
     lay_out: Callable[[BinaryIO], tuple[bytes, int]],
 ) -> bytes:
     """`lay_out` writes the weights, and returns the plan and the size of its arena."""
-    architecture = description["architecture"]
+    platform = Platform(description["architecture"], description["android"])
     with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
         scratch = Path(name)
         with (scratch / "weights").open("wb") as weights:
@@ -87,13 +91,14 @@ def _link(
         facts = (description["threads"], *edges, len(kernels))
         text = _data_source([*facts, arena_size, weights_size, len(plan)], kernels)
         parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
-        parts.update(binaries_for(architecture).model_parts)
+        parts.update(binaries_for(platform).model_parts)
         for file, content in parts.items():
             (scratch / file).write_bytes(content)
-        data = toolchain.assemble(text, architecture, scratch / "data.o")
+        data = toolchain.assemble(text, platform, scratch / "data.o")
         objects = [data, *(scratch / file for file in parts)]
         library = scratch / "model.so"
-        return toolchain.link(objects, library, "--version-script=exports").read_bytes()
+        options = _ANDROID_OPTIONS if platform.is_android else ()
+        return toolchain.link(objects, library, "--version-script=exports", *options).read_bytes()
 
 
 def _data_source(facts: list[int], kernels: Mapping[str, Kernel]) -> str:
@@ -106,7 +111,7 @@ def _data_source(facts: list[int], kernels: Mapping[str, Kernel]) -> str:
         *symbol("model_facts", *(f".quad {fact}" for fact in facts)),
         *symbol("model_plan", '.incbin "plan"'),
         '.section .data.rel.ro, "aw"',
-        *symbol("model_kernels", *(f".quad {kernel.symbol}" for kernel in kernels.values())),
+        *symbol("model_kernels", *(f".dc.a {kernel.symbol}" for kernel in kernels.values())),
         '.section .weights, "a"',
         *symbol("model_weights", '.incbin "weights"'),
     ]

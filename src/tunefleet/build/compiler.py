@@ -16,8 +16,8 @@ from tunefleet.constructors.writer import write_function
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 from tunefleet.kernels import Kernel, Traced, Untuned
+from tunefleet.platforms import ARCHITECTURES
 
-_LLVM_ARCHITECTURES = ("x86_64", "aarch64", "arm", "riscv64")
 _QUICK_PASSES = {
     "tirx.disable_assert": True,  # plans are checked when they are made
     "tirx.disable_cse_tir": True,  # LLVM does it, and TVM's trips over vector_math
@@ -48,8 +48,8 @@ class Compiler:
                 return ranking.rank(job)
             case jobs.HashWorkload(line):
                 return records.workload_hash(records.read_workload(line))
-            case jobs.ArchitectureOf(processor):
-                return _architecture_of(processor)
+            case jobs.ArchitectureOf(processor, likeliest):
+                return _architecture_of(processor, likeliest)
         raise TypeError(job)
 
     def _do_for(self, subject: Prepared, job: jobs.TaskJob[Any]) -> Any:
@@ -134,8 +134,8 @@ def _check_self_contained(subject: Prepared) -> None:
         raise NotImplementedError("TVM implements it in its own runtime, which model.so lacks")
 
 
-def _architecture_of(processor: str) -> str | None:
-    for architecture in _LLVM_ARCHITECTURES:
+def _architecture_of(processor: str, likeliest: str) -> str | None:
+    for architecture in (likeliest, *ARCHITECTURES):
         family = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-linux-gnu"})
         if processor in tvm.target.codegen.llvm_get_cpu_archlist(family):
             return architecture

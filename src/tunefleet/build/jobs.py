@@ -87,6 +87,7 @@ class ArchitectureOf(Job[str | None]):
     """Of a processor, as LLVM names it."""
 
     processor: str
+    likeliest: str  # ARM's cores belong to two
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from tunefleet.cli.flags import Devices, TokenFile, Verbose
-from tunefleet.cli.output import exit_status, say
+from tunefleet.cli.output import complain, exit_status, say
 
 _FORMAT = 1
 
@@ -34,7 +34,7 @@ def doctor(
             say(f"  {'ok' if hop.ok else 'FAILED':<6} {hop.name:<14} {detail}")
         hops.append(hop)
 
-    failure = diagnose(read_devices(device, token_file), show)
+    failure = diagnose(read_devices(device, token_file), show, complain)
     if as_json:
         print(json.dumps({"format": _FORMAT, "ok": not failure, "hops": msgspec.to_builtins(hops)}))
     else:

@@ -13,8 +13,23 @@ Devices = Annotated[
     Option(
         "--device",
         metavar="URL",
-        help="local (the default), tracker://HOST:PORT/KEY or rpc://HOST:PORT. Repeatable.",
+        help="local (the default), ssh://[USER@]HOST[:PORT], adb://[SERIAL], qemu://ARCHITECTURE, "
+        "tracker://HOST:PORT/KEY or rpc://HOST:PORT. Repeatable.",
     ),
+]
+AllowReboot = Annotated[
+    bool, Option("--allow-reboot", help="Reboot a board that does not recover, over ssh.")
+]
+PowerCycle = Annotated[
+    str | None,
+    Option(metavar="COMMAND", help="Run here as the last resort, with $TUNEFLEET_DEVICE set."),
+]
+BootTime = Annotated[
+    str | None, Option(metavar="TIME", help="How long to wait after a reboot. Default: 2m.")
+]
+Setup = Annotated[
+    str | None,
+    Option(metavar="COMMAND", help="Run on the device at the start, and after each recovery."),
 ]
 TokenFile = Annotated[
     Path | None, Option(metavar="FILE", help="The tracker's token, from `tunefleet token`.")

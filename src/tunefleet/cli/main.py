@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tunefleet.cli import doctor, run, serve, status, tracker, tune
+from tunefleet.cli import doctor, keep, run, serve, status, tracker, tune
 from tunefleet.cli.output import INTERRUPTED, complain, exit_status
 from tunefleet.errors import TunefleetError
 
@@ -22,6 +22,8 @@ for command in (
     doctor.doctor,
     tracker.tracker,
     serve.serve,
+    keep.lend,
+    keep.watch,
     status.status,
     tracker.token,
 ):

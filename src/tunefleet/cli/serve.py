@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tunefleet.cli.flags import Allow, NoFork, Port, PortEnd, Silent, TokenFile, Verbose
+from tunefleet.cli.flags import Allow, NoFork, Port, PortEnd, Setup, Silent, TokenFile, Verbose
 from tunefleet.errors import InputError
 
 
@@ -33,6 +33,7 @@ def serve(
         str | None, Option(metavar="PATH", help="The Python (3.6 or newer) whose TVM workers use.")
     ] = None,
     work_dir: Annotated[Path | None, Option(metavar="DIR", help="Where uploads go.")] = None,
+    setup: Setup = None,
     exclusive: Annotated[
         bool, Option("--exclusive", help="Never lend the device while its holder is idle.")
     ] = False,
@@ -52,9 +53,9 @@ def serve(
     from tunefleet.net.tokens import read_token
     from tunefleet.server import service
     from tunefleet.server.workers import WorkerSettings
-    from tunefleet.wire.tracker import MAX_KEY_LENGTH
+    from tunefleet.wire.tracker import MAX_KEY_LENGTH, is_usable_key
 
-    if any(map(str.isspace, key)) or len(key) > MAX_KEY_LENGTH or not key.isprintable():
+    if not is_usable_key(key):
         raise InputError(f"--key must be one word of at most {MAX_KEY_LENGTH} characters")
     if exclusive and share_idle:
         raise InputError("--exclusive and --share-idle contradict each other: keep one")
@@ -68,15 +69,19 @@ def serve(
 
     token = read_token(token_file)
     folder = work_dir and work_dir.expanduser().absolute()
-    settings = service.ServerSettings(
+    door = service.Door(
         address=Address(host, port),
         port_end=port_end,
-        through_proxy=through_proxy,
-        key=key,
         tracker=parse_address("--tracker", tracker, TRACKER_PORT) if tracker else None,
         custom_address=custom_addr,
         token=token,
         admission=Admission.from_flags(allow or (), token is not None),
+    )
+    settings = service.ServerSettings(
+        door=door,
+        through_proxy=through_proxy,
+        key=key,
+        setup=setup,
         # A library may keep state in the hardware, which a borrower would upset.
         shares=share_idle or not (exclusive or libraries),
         workers=WorkerSettings(python or sys.executable, libraries, folder),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tunefleet.cli.flags import Devices, TokenFile, Verbose
+from tunefleet.cli.flags import AllowReboot, BootTime, Devices, PowerCycle, TokenFile, Verbose
 from tunefleet.cli.output import INTERRUPTED, complain, say
 
 
@@ -50,11 +50,15 @@ def tune(
         str | None,
         Option(metavar="DIR", help="Add the schedules that stock TVM can apply to a database."),
     ] = None,
+    allow_reboot: AllowReboot = False,
+    power_cycle: PowerCycle = None,
+    boot_time: BootTime = None,
     token_file: TokenFile = None,
     verbose: Verbose = False,
 ) -> None:
     """Tune a model for a device. The same command again goes on from where it stopped."""
     started = time.monotonic()
+    from tunefleet.devices.urls import read_remedies
     from tunefleet.options import read_options
     from tunefleet.quantities import parse_assignments
     from tunefleet.report.progress import Progress
@@ -74,6 +78,7 @@ def tune(
         token_file,
         import_database,
         export_database,
+        read_remedies(allow_reboot, power_cycle, boot_time),
     )
     ending = supervise(goal, options, Progress(), verbose, started)
     if ending.result:

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from tunefleet.devices import survey
+from tunefleet.devices import sensors, survey
 from tunefleet.devices.transports import Link
 from tunefleet.errors import DeviceError
 from tunefleet.hardware import Profile
@@ -19,6 +19,9 @@ _POLL_S = 0.5
 # Under the two seconds after which our server would lend an idle device to another client.
 _PING_S = 1.0
 _DEADLINE_GRACE_S = 10
+# An answer this recent shows as well as a ping that the device is up.
+_FRESH_S = 0.02
+_MOST_RIDING_BYTES = 128 << 10
 _MOST_KEPT_BYTES = 384 << 20
 _MOST_KEPT_BLOBS = 512
 
@@ -29,7 +32,10 @@ class Device:
 
     def __init__(self, link: Link) -> None:
         self.name = link.name
-        self._link = link
+        self.link = link
+        self.sensors: list[str] = []
+        self._unsent = b""  # commands that ride with the next request
+        self._answered_at = 0.0
         self._exchange: asyncio.Future[bytes] | None = None
         self._asked_at = time.monotonic()
         self._kept: dict[int, int] = {}  # sizes by id, the least recently used first
@@ -40,11 +46,10 @@ class Device:
         device = cls(link)
         try:
             with (trail or Trail()).hop("architecture") as hop:
-                reply = await device._ask(runner.survey(survey.FILES))
-                if not isinstance(reply, runner.Survey) or len(reply.files) != len(survey.FILES):
-                    raise DeviceError(f"{link.name} did not describe itself")
-                files = dict(zip(survey.FILES, reply.files, strict=True))
-                device.profile = survey.read_profile(link.architecture, reply.cores, files)
+                cores, files = await device._survey(sensors.FILES)
+                device.sensors = sensors.find_sensors(files)
+                _, files = await device._survey(survey.files_about(cores.first))
+                device.profile = survey.read_profile(link.platform, cores, files, link.is_emulated)
                 hop.detail = device.profile.summary
         except BaseException:
             await device.close()
@@ -53,15 +58,18 @@ class Device:
         device._room = min(_MOST_KEPT_BYTES, survey.available_bytes(files) // 4)
         return device
 
+    async def vitals(self) -> sensors.Vitals:
+        return sensors.read_vitals((await self._survey(self.sensors))[1])
+
     async def upload(self, *programs: Program) -> None:
-        """Always ends with an answer from the device. If it is cancelled, call `reset`."""
-        request = b""
+        """When it returns, the device has just answered. If it is cancelled, call `reset`."""
         for command in self._make_present([blob for each in programs for blob in each.blobs]):
-            if len(request) >= runner.PART_BYTES:
-                await self._ask(request)
-                request = b""
-            request += command
-        await self._ask(request + runner.ping())
+            if len(self._unsent) >= runner.PART_BYTES:
+                await self._ask(b"")
+            self._unsent += command
+        is_stale = time.monotonic() - self._answered_at > _FRESH_S
+        if is_stale or len(self._unsent) > _MOST_RIDING_BYTES:
+            await self._ask(runner.ping())
 
     async def run(self, program: Program, timing: Timing) -> Ended:
         """If this is cancelled, call `reset` before anything else."""
@@ -78,6 +86,7 @@ class Device:
     async def reset(self) -> None:
         """Ends whatever a cancelled `run` left. Any blob may be half sent, so all are dropped."""
         self._kept.clear()
+        self._unsent = b""
         await self._ask(runner.reset())
 
     async def watch(self) -> NoReturn:
@@ -95,13 +104,30 @@ class Device:
                 return
             await asyncio.sleep(seconds - owed_s)
 
-    async def lost_tracker(self) -> bool:
-        return await self._link.lost_tracker()
+    async def exchange(self, request: bytes) -> bytes:
+        """Askers take turns, and a link that has failed fails them all."""
+        while earlier := self._exchange:
+            await asyncio.shield(earlier)
+            if self._exchange is earlier:
+                break
+        request, self._unsent = self._unsent + request, b""
+        self._asked_at, self._answered_at = time.monotonic(), 0
+        self._exchange = asyncio.ensure_future(self.link.exchange(request))
+        # A cancelled caller must not leave half a message on the link.
+        reply = await asyncio.shield(self._exchange)
+        self._answered_at = time.monotonic()
+        return reply
 
     async def close(self) -> None:
         with suppress(DeviceError):
             await self.reset()
-        await self._link.close()
+        await self.link.close()
+
+    async def _survey(self, paths: Sequence[str]) -> tuple[runner.Cores, dict[str, str]]:
+        reply = await self._ask(runner.survey(paths))
+        if not isinstance(reply, runner.Survey) or len(reply.files) != len(paths):
+            raise DeviceError(f"{self.name} did not describe itself")
+        return reply.cores, dict(zip(paths, reply.files, strict=True))
 
     def _make_present(self, blobs: list[Blob]) -> Iterator[bytes]:
         wanted = {blob.id: blob for blob in blobs}
@@ -120,16 +146,8 @@ class Device:
         return self._exchange is None or self._exchange.done()
 
     async def _ask(self, request: bytes) -> Reply:
-        """Askers take turns, and a link that has failed fails them all."""
-        while earlier := self._exchange:
-            await asyncio.shield(earlier)
-            if self._exchange is earlier:
-                break
-        # A cancelled caller must not leave half a message on the link.
-        self._asked_at = time.monotonic()
-        self._exchange = asyncio.ensure_future(self._link.exchange(request))
         try:
-            reply = runner.decode_reply(await asyncio.shield(self._exchange))
+            reply = runner.decode_reply(await self.exchange(request))
         except ProtocolError as error:
             raise DeviceError(f"{self.name}: {error}") from None
         if isinstance(reply, runner.Refused):

@@ -1,23 +1,44 @@
 """Device URLs."""
 
+import re
 from dataclasses import dataclass
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from tunefleet.errors import InputError
 from tunefleet.net.addresses import SERVER_PORT, TRACKER_PORT, Address
 from tunefleet.net.tokens import Token
+from tunefleet.platforms import ARCHITECTURES, architecture_named
+from tunefleet.quantities import parse_duration
 
-_FORMS = "local, tracker://HOST:PORT/KEY or rpc://HOST:PORT"
+_FORMS = (
+    "local, ssh://[USER@]HOST[:PORT], adb://[SERIAL], qemu://ARCHITECTURE, "
+    "tracker://HOST:PORT/KEY or rpc://HOST:PORT"
+)
 _DEFAULT_PORTS = {"tracker": TRACKER_PORT, "rpc": SERVER_PORT}
+# ssh puts these names into shell commands, as for a jump host, so they must be no more than names.
+_SSH = re.compile(
+    r"(?:(?P<user>\w[\w.@+-]*)@)?(?:(?P<host>\w[\w.+-]*)|\[(?P<ip>[\w:.%]+)\])(?::(?P<port>\d{1,5}))?"
+)
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """What the user allows for bringing a device back."""
+
+    allow_reboot: bool = False
+    power_cycle: str | None = None
+    boot_s: float = 120
 
 
 @dataclass(frozen=True)
 class DeviceUrl:
     scheme: str
-    host: str = ""
+    host: str = ""  # or a serial, or an architecture
     port: int = 0
     key: str = ""
     token: Token | None = None  # for a tracker
+    user: str = ""
+    remedies: Remedies = Remedies()
 
     @property
     def address(self) -> Address:
@@ -26,15 +47,42 @@ class DeviceUrl:
     def __str__(self) -> str:
         if self.scheme == "local":
             return self.scheme
-        return f"{self.scheme}://{self.address}" + (f"/{self.key}" if self.key else "")
+        if self.scheme in ("adb", "qemu"):
+            return f"{self.scheme}://{quote(self.host, safe=':[]')}"
+        place = f"{self.user}@" * bool(self.user) + str(self.address).removesuffix(":0")
+        return f"{self.scheme}://{place}" + (f"/{self.key}" if self.key else "")
+
+
+def read_remedies(
+    allow_reboot: bool, power_cycle: str | None, boot_time: str | float | None
+) -> Remedies:
+    boot_s = Remedies.boot_s if boot_time is None else parse_duration(boot_time, "--boot-time")
+    return Remedies(allow_reboot, power_cycle, boot_s)
 
 
 def parse_url(text: str, token: Token | None = None) -> DeviceUrl:
-    if text.strip().lower() in ("local", "local://"):
-        return DeviceUrl("local")
+    scheme, separator, rest = text.strip().partition("://")
+    scheme, rest = scheme.lower(), rest.removesuffix("/")
+    if scheme == "local" and not rest:
+        return DeviceUrl(scheme)
+    if scheme == "adb" and separator and unquote(rest).isprintable():
+        return DeviceUrl(scheme, unquote(rest))
+    if scheme == "qemu":
+        if architecture := architecture_named(rest.lower()):
+            return DeviceUrl(scheme, architecture)
+        raise InputError(f"cannot emulate {rest!r}: choose from {', '.join(ARCHITECTURES)}")
+    if scheme == "ssh" and (parts := _SSH.fullmatch(rest)) and int(parts["port"] or 0) < 1 << 16:
+        host, port = parts["host"] or parts["ip"], int(parts["port"] or 0)
+        return DeviceUrl(scheme, host, port, user=parts["user"] or "")
+    if scheme in _DEFAULT_PORTS and (url := _parse_tvm_url(text, token)):
+        return url
+    raise InputError(f"cannot read the device URL {text!r}: use {_FORMS}")
+
+
+def _parse_tvm_url(text: str, token: Token | None) -> DeviceUrl | None:
     try:
         parts = urlsplit(text.strip(), allow_fragments=False)
-        if parts.scheme in _DEFAULT_PORTS and parts.hostname and "@" not in parts.netloc:
+        if parts.hostname and "@" not in parts.netloc:
             parts.hostname.encode("idna")
             port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
             key = unquote(parts.path.removeprefix("/").removesuffix("/"))
@@ -42,4 +90,4 @@ def parse_url(text: str, token: Token | None = None) -> DeviceUrl:
                 return DeviceUrl(parts.scheme, parts.hostname, port, key, token)
     except ValueError:
         pass
-    raise InputError(f"cannot read the device URL {text!r}: use {_FORMS}")
+    return None

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from tunefleet.devices.device import Device
+from tunefleet.devices.recovery import Ladder
 from tunefleet.devices.survey import this_machine
 from tunefleet.devices.transports import transport_for
 from tunefleet.devices.urls import DeviceUrl
@@ -15,6 +16,7 @@ from tunefleet.errors import DeviceError, InputError, NoFreeDeviceError, Tunefle
 from tunefleet.hardware import Profile
 from tunefleet.journal import Journal
 from tunefleet.measure.canary import UnhealthyError, examine
+from tunefleet.measure.condition import Condition
 from tunefleet.measure.pace import Pace, Standard
 from tunefleet.measure.post import Post
 from tunefleet.measure.requests import FleetError, Measured, Request, RequestQueue
@@ -47,10 +49,11 @@ class Fleet:
         self.losses = 0
         self.standard = Standard(rescale)
         self._journal = journal
-        self._transports = {url: transport_for(url) for url in urls}
+        self._transports = {url: transport_for(url, journal.note) for url in urls}
         self._turns: defaultdict[str, Turns] = defaultdict(Turns)
         self.host = self._turns[this_machine()]
         self._machines: set[str] = set()
+        self.conditions: defaultdict[str, Condition] = defaultdict(Condition)
         self._paces: dict[tuple[str, str], Pace] = {}
         self._posts: dict[tuple[str, str], Post] = {}
         self._programs_run: Counter[str] = Counter()
@@ -98,6 +101,8 @@ class Fleet:
         if not self._first:
             await self._find(first, None, patience_s)
         self.profile = self._first[first].profile
+        if self.profile.is_emulated:
+            self._journal.note(f"{first} is emulated: answers are checked, but times mean nothing")
         for url in others:
             await self._find(url, self._check_kind, patience_s)
 
@@ -230,23 +235,27 @@ class Fleet:
             await post.device.close()
 
     async def _admit(self, url: DeviceUrl) -> Post:
-        aside_s = _RECONNECT_S
+        aside_s, ladder = _RECONNECT_S, Ladder(url, self._transports[url].shell, self._journal.note)
         while True:
-            device, pause_s = None, _RECONNECT_S
+            device, trouble, pause_s = None, None, _RECONNECT_S
             try:
                 device = await self._open(url, None)
                 await self._check(device)
                 if (device.name, device.machine) not in self._posts:  # or it was lent to us again
                     post, device = self._new_post(device), None
                     return post
-            except (UnhealthyError, OtherKindError) as error:
-                self._journal.note(f"Setting a device aside: {error.cause}", once=True)
-                pause_s = aside_s = min(2 * aside_s, _LONGEST_ASIDE_S)
             except TunefleetError as error:
-                self._journal.log(error.cause)
+                trouble = error
             finally:
                 if device:
                     await device.close()
+            if isinstance(trouble, UnhealthyError | InputError):
+                self._journal.note(f"Setting a device aside: {trouble}", once=True)
+                pause_s = aside_s = min(2 * aside_s, _LONGEST_ASIDE_S)
+            elif trouble:
+                self._journal.log(trouble.cause)
+            if trouble:
+                await ladder.climb(trouble)
             await asyncio.sleep(pause_s)
 
     def _new_post(self, device: Device) -> Post:
@@ -255,6 +264,9 @@ class Fleet:
             self._journal.note(f"Using {device.name}")
         self._present.add(device.name)
         pace = self._paces.setdefault(identity, Pace(self.standard))
-        turns = self._turns[device.machine]
-        self._posts[identity] = Post(device, self._queue, turns, pace, self._canary, self._journal)
+        turns, condition = self._turns[device.machine], self.conditions[device.name]
+        canary = None if device.profile.is_emulated else self._canary  # it has no pace to keep
+        self._posts[identity] = Post(
+            device, self._queue, turns, pace, condition, canary, self._journal
+        )
         return self._posts[identity]

@@ -10,6 +10,7 @@ from tunefleet.devices.device import Device
 from tunefleet.errors import DeviceError
 from tunefleet.journal import Journal
 from tunefleet.measure.canary import examine
+from tunefleet.measure.condition import Condition
 from tunefleet.measure.pace import CALIBRATION_READINGS, Pace
 from tunefleet.measure.requests import Measured, Request, RequestQueue
 from tunefleet.measure.turns import Turns
@@ -21,6 +22,7 @@ _MOST_DRIFTS = 2
 _FIRST_REST_S = 0.25
 # A device that is silent for so long gives up its turn to whoever shares its machine.
 _STALL_S = 2.0
+_VITALS_S, _RESTING_POLL_S = 5, 0.5
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Post:
     queue: RequestQueue
     turns: Turns
     pace: Pace
+    condition: Condition
     canary: Program | None
     journal: Journal
     programs_run: int = 0
@@ -37,6 +40,8 @@ class Post:
     _held: list[tuple[Request, list[Ended]]] = field(default_factory=list)
     _drift: float | None = None  # the reading that showed it
     _stall_s: float = _STALL_S
+    _resting: str | None = None  # why it takes no new candidates
+    _vitals_due: float = 0
 
     async def serve(self) -> NoReturn:
         """Raises when the device is lost. Then call `settle`."""
@@ -57,13 +62,17 @@ class Post:
         for request, _ in held:
             self.queue.lose(request, str(error), blamed=False)
         if current and blamed:
-            self.queue.lose(current, str(error), blamed=not await self.device.lost_tracker())
+            self.queue.lose(current, str(error), blamed=not await self.device.link.lost_tracker())
         elif current:
             self.queue.put_back(current)
 
     async def _work(self) -> None:
         while True:
-            if self.canary and self.pace.usual_s is None:
+            if self.device.sensors and time.monotonic() >= self._vitals_due:
+                await self._check_vitals()
+            elif self._resting and not self.queue.has_more_than_suspects():
+                await asyncio.sleep(_RESTING_POLL_S)
+            elif self.canary and self.pace.usual_s is None:
                 await self._take_turn(self._calibrate())
             elif self._drift:
                 await self._recover()
@@ -71,6 +80,19 @@ class Post:
                 await self.queue.wait()
                 await self.device.upload()  # only a device that answers may hold up others
                 await self._take_turn(self._run_batch())
+
+    async def _check_vitals(self) -> None:
+        name, vitals = self.device.name, await self.device.vitals()
+        self._vitals_due = time.monotonic() + _VITALS_S
+        self.journal.log(f"{name}: {vitals}")
+        before, self._resting = (
+            self._resting,
+            self.condition.reason_to_rest(vitals, time.monotonic()),
+        )
+        if self._resting != before:
+            self.journal.note(
+                f"Resting {name}: {self._resting}" if self._resting else f"Using {name}"
+            )
 
     async def _take_turn(self, work: Coroutine[Any, Any, None]) -> None:
         async def stalls() -> bool:
@@ -97,7 +119,7 @@ class Post:
     async def _run_batch(self) -> None:
         ends_at = time.monotonic() + _BATCH_S
         while len(self._held) < _BATCH_SIZE and time.monotonic() < ends_at:
-            if (request := self.queue.take()) is None:
+            if (request := self.queue.take(suspects_too=not self._resting)) is None:
                 break
             self._current = request
             await race(self._attend(request), asyncio.wait([request.answer]))

@@ -74,14 +74,19 @@ class RequestQueue:
         self._waiting.appendleft(request)
         self._filled.set()
 
-    def take(self) -> Request | None:
-        while self._waiting:
-            if not (request := self._waiting.popleft()).is_wanted():
+    def take(self, suspects_too: bool = True) -> Request | None:
+        for request in [each for each in self._waiting if suspects_too or not each.suspect]:
+            self._waiting.remove(request)
+            if not request.is_wanted():
                 request.finish(FleetError("it is no longer wanted"))
             if not request.answer.done():
                 return request
-        self._filled.clear()
+        if not self._waiting:
+            self._filled.clear()
         return None
+
+    def has_more_than_suspects(self) -> bool:
+        return not all(request.suspect for request in self._waiting)
 
     async def wait(self) -> None:
         await self._filled.wait()

@@ -66,6 +66,9 @@ def explain_wait(wait: Wait, devices: Sequence[DeviceStatus]) -> str:
         names = ["the asker's own host"] * (wait.client in holders) + others[:_MOST_NAMED]
         how_many = "all held" if len(held) == len(own) else f"{len(held)} held"
         parts.append(how_many + (f" by {', '.join(names)}" if names else ""))
+    if aside := [device for device in own if device.state == "set aside"]:
+        how_many = "all" if len(aside) == len(own) else str(len(aside))
+        parts.append(f"{how_many} set aside: {aside[0].last_fault or 'starting'}")
     for state in ("unresponsive", "offline"):
         if ages := [device.state_s or 0 for device in own if device.state == state]:
             how_many = "all" if len(ages) == len(own) else str(len(ages))

@@ -21,6 +21,9 @@ class DeviceResult(msgspec.Struct, frozen=True):
     cpu: str
     architecture: str
     programs_run: int
+    emulated: bool
+    peak_temperature_c: float | None
+    least_battery_percent: float | None
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -18,6 +18,8 @@ def summary_lines(result: Result, folder: Path) -> list[str]:
         )
         lines.append(f"{label:<13}{format_time(time) if time else 'not measured':>12}{ratio}")
 
+    if any(device.emulated for device in result.devices):
+        lines.append("These times are an emulator's, and mean nothing.")
     outcomes = ", ".join(f"{count} {name}" for name, count in result.trials.items() if count)
     lines.append(
         f"Trials in this folder: {outcomes or 'none'}. "

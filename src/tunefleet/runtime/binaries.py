@@ -1,23 +1,29 @@
-"""Builds the C sources for an architecture, once for each user."""
+"""Builds the C sources for a platform, once for each user."""
 
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from threading import Lock
+from typing import TypeVar
 
 import msgspec
 import platformdirs
 
 from tunefleet import toolchain
 from tunefleet.files import replace_file
+from tunefleet.platforms import Platform
 
 SOURCES = Path(__file__).with_name("c")
 _MODEL_ONLY = ("model", "model_python")
-_SHARED = ("bytes", "plan", "pool", "system", "workspace")
+_SHARED = ("bytes", "cores", "plan", "pool", "system", "workspace")
+_ONE_BUILD = Lock()  # several devices may ask for the same at once
+_T = TypeVar("_T")
 
 
 class Binaries(msgspec.Struct, frozen=True):
@@ -26,34 +32,63 @@ class Binaries(msgspec.Struct, frozen=True):
 
 
 @cache
-def binaries_for(architecture: str) -> Binaries:
+def binaries_for(platform: Platform) -> Binaries:
+    return _cached("runtime", platform, Binaries, _build_libraries)
+
+
+def program_for(platform: Platform, note: Callable[[str], None]) -> bytes:
+    """The runner as a program, for a device that has nothing to load it into."""
+
+    def build(plain: Platform, scratch: Path) -> bytes:
+        note(f"Compiling the runner for {platform}. That is done once, and may take a minute")
+        sources = _sources(without=(*_MODEL_ONLY, "serve_tvm"))
+        return toolchain.compile_program(sources, plain, scratch / "runner").read_bytes()
+
+    plain = Platform(platform.architecture, platform.passes_floats_as_integers)
+    return _cached("program", plain, bytes, build)
+
+
+@cache
+def probe_for(platform: Platform) -> bytes:
+    """A library that loads only on its platform. musl checks no more than its one relocation."""
+    with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
+        text = ".data\n.globl probe\nprobe: .dc.a probe"
+        code = toolchain.assemble(text, platform, Path(name, "probe.o"))
+        stubs = toolchain.system_library_stubs(platform, Path(name))
+        return toolchain.link([code, *stubs], Path(name, "probe.so")).read_bytes()
+
+
+def _cached(
+    name: str, platform: Platform, kind: type[_T], build: Callable[[Platform, Path], _T]
+) -> _T:
     recipe = [*sorted(SOURCES.glob("*.[ch]")), Path(__file__), Path(toolchain.__file__)]
     digest = hashlib.sha256(b"".join([version("ziglang").encode(), *map(Path.read_bytes, recipe)]))
-    folder = platformdirs.user_cache_path("tunefleet")
-    cached = folder / f"runtime-{architecture}-{digest.hexdigest()[:16]}"
-    try:
-        return msgspec.msgpack.decode(cached.read_bytes(), type=Binaries)
-    except (OSError, msgspec.DecodeError):
-        binaries = _build(architecture)
-    # A home that cannot be written to only costs the build again.
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        replace_file(cached, msgspec.msgpack.encode(binaries))
-    return binaries
+    folder, system = platformdirs.user_cache_path("tunefleet"), "-android" * platform.is_android
+    cached = folder / f"{name}-{platform.architecture}{system}-{digest.hexdigest()[:16]}"
+    with _ONE_BUILD:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.msgpack.decode(cached.read_bytes(), type=kind)
+        with tempfile.TemporaryDirectory(prefix="tunefleet-") as scratch:
+            built = build(platform, Path(scratch))
+        # A home that cannot be written to only costs the build again.
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            replace_file(cached, msgspec.msgpack.encode(built))
+    return built
 
 
-def _build(architecture: str) -> Binaries:
-    with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
-        scratch = Path(name)
+def _sources(without: tuple[str, ...]) -> list[Path]:
+    return [path for path in sorted(SOURCES.glob("*.c")) if path.stem not in without]
 
-        def compile_one(source: Path) -> Path:
-            return toolchain.compile_c(source, architecture, scratch / f"{source.stem}.o")
 
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            objects = {
-                path.stem: path for path in threads.map(compile_one, sorted(SOURCES.glob("*.c")))
-            }
-        stubs = toolchain.system_library_stubs(architecture, scratch)
-        model_parts = [*map(objects.pop, _MODEL_ONLY), *(objects[name] for name in _SHARED), *stubs]
-        runner = toolchain.link([*objects.values(), *stubs], scratch / "runner.so")
-        return Binaries(runner.read_bytes(), {path.name: path.read_bytes() for path in model_parts})
+def _build_libraries(platform: Platform, scratch: Path) -> Binaries:
+    def compile_one(source: Path) -> Path:
+        return toolchain.compile_c(source, platform, scratch / f"{source.stem}.o")
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        helping = threads.submit(toolchain.arithmetic_helpers, platform, scratch)
+        objects = {path.stem: path for path in threads.map(compile_one, _sources(("main",)))}
+    common = [*helping.result(), *toolchain.system_library_stubs(platform, scratch)]
+    model_parts = [*map(objects.pop, _MODEL_ONLY), *(objects[name] for name in _SHARED), *common]
+    runner = toolchain.link([*objects.values(), *common], scratch / "runner.so")
+    return Binaries(runner.read_bytes(), {path.name: path.read_bytes() for path in model_parts})

@@ -12,6 +12,7 @@ import json
 import mmap
 import os
 import platform
+import sys
 import tempfile
 import uuid
 import weakref
@@ -39,10 +40,21 @@ def describe(library: Path) -> Any:
     return description
 
 
-def check_processor(description: Any, architecture: str, features: set[str]) -> None:
+def _this_processor() -> tuple[str, set[str], bool]:
+    """A 64-bit ARM kernel describes itself, even to a 32-bit Python."""
+    architecture, features = platform.machine(), set(Path("/proc/cpuinfo").read_text().split())
+    if architecture.startswith(("arm", "aarch64")) and ctypes.sizeof(ctypes.c_void_p) == 4:
+        architecture = "armv7"
+        features |= {"neon", "vfpv4"} if "asimd" in features else set()
+    return architecture, features, hasattr(sys, "getandroidapilevel")
+
+
+def check_processor(description: Any, architecture: str, features: set[str], android: bool) -> None:
     lacking = sorted(set(description["features"]) - features)
     if description["architecture"] != architecture:
         problem = f"{description['architecture']}, but this is {architecture}"
+    elif description.get("android", False) != android:
+        problem = "Linux, but this is Android" if android else "Android, but this is not"
     elif lacking:
         problem = f"a processor with {', '.join(lacking)}, which this one lacks"
     else:
@@ -78,9 +90,7 @@ class Model:
 
     def __init__(self, library: Path) -> None:
         self._description = description = describe(library)
-        check_processor(
-            description, platform.machine(), set(Path("/proc/cpuinfo").read_text().split())
-        )
+        check_processor(description, *_this_processor())
         # The system's loader remembers names, and would give back a model since tuned again.
         with tempfile.TemporaryDirectory() as folder:
             alias = Path(folder, f"model-{uuid.uuid4().hex}.so")

@@ -14,13 +14,14 @@ from tunefleet.checkup import build_canary
 from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import InputError
 from tunefleet.graph.samples import function_argument
-from tunefleet.hardware import derive_target, library_architecture
+from tunefleet.hardware import derive_target
 from tunefleet.journal import Journal
 from tunefleet.measure import policy
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.programs import kernel_program
 from tunefleet.measure.requests import FleetError, KilledDevicesError, Request, Suspect
 from tunefleet.options import DEFAULT_BUDGET_S
+from tunefleet.platforms import elf_architecture
 from tunefleet.tensors import TensorType
 from tunefleet.trail import Trail
 from tunefleet.wire.runner import Blob, Output, Program, Verdict
@@ -72,7 +73,7 @@ class Timekeeper:
         """Each comes to its seconds, or to why it has none."""
         ours = self.target.profile.architecture
         for candidate in candidates:
-            if (theirs := library_architecture(candidate.library)) != ours:
+            if (theirs := elf_architecture(candidate.library)) != ours:
                 raise InputError(
                     f"the candidates are built for {theirs}, but the device is {ours}",
                     "Give MetaSchedule `target=runner.target`",

@@ -10,7 +10,7 @@ from tunefleet.errors import TunefleetError
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import race
 from tunefleet.server.session import Ending, Session
-from tunefleet.server.workers import WorkerSupply
+from tunefleet.server.supply import Supply
 from tunefleet.wire import fleet, rpc
 
 IDLE_BEFORE_LENDING_S = 2.0
@@ -30,8 +30,11 @@ class Guest:
 
 
 class Board:
-    def __init__(self, key: str, supply: WorkerSupply, shares: bool) -> None:
-        self.key = key
+    def __init__(self, key: str, supply: Supply, shares: bool, name: str = "") -> None:
+        """It has a name if it is not this machine."""
+        self.key, self.name = key, name
+        self.is_aside = False
+        self.after_session: Callable[[Ending], None] = lambda _: None
         # Called when what `beat` would say has changed.
         self.on_change: Callable[[], None] = lambda: None
         self._supply = supply
@@ -41,10 +44,12 @@ class Board:
         self._turn = asyncio.Lock()
         self._fault: str | None = None
         self._said_lendable = False
+        self._failure: str | None = None  # why it is aside, unless that is routine
+        self._emptied = asyncio.Event()
 
     @property
     def is_vacant(self) -> bool:
-        return not (self._guests or self._waiting)
+        return not (self._guests or self._waiting or self.is_aside)
 
     @property
     def lendable_in_s(self) -> float | None:
@@ -59,7 +64,29 @@ class Board:
         direct = [guest.host for guest in (*self._guests, *self._waiting) if not guest.relayed]
         soon, fault, self._fault = self.lendable_in_s, self._fault, None
         self._said_lendable = soon is not None and soon <= 0
-        return fleet.Beat(direct[0] if direct else None, self._said_lendable, fault)
+        return fleet.Beat(direct[0] if direct else None, self._said_lendable, fault, self.is_aside)
+
+    def set_aside(self, failure: str | None = None) -> None:
+        """Clients wait out a routine spell, and are turned away after a failure."""
+        is_news = bool(failure) and failure != self._failure
+        if failure and is_news:
+            log.warning("Set %s aside: %s", self.name or "the device", failure)
+            self._failure, self._fault = failure, failure[: fleet.MAX_FAULT_LENGTH]
+        if is_news or not self.is_aside:
+            self.is_aside = True
+            self._admit_next()
+            self.on_change()
+
+    def restore(self) -> None:
+        if self.is_aside:
+            self.is_aside, self._failure = False, None
+            self._admit_next()
+            self.on_change()
+
+    async def wait_until_empty(self) -> None:
+        while self._guests:
+            self._emptied.clear()
+            await self._emptied.wait()
 
     async def host(self, guest: Guest) -> None:
         """Waits for the device, and serves one RPC session. The caller closes the stream."""
@@ -71,25 +98,28 @@ class Board:
                 self.on_change()
             if not admitted.done():
                 await race(admitted, guest.stream.ended)
-            if admitted.done():
+            if guest in self._guests:
                 await self._serve(guest, timeout_s)
         finally:
             self._waiting.pop(guest, None)
             if guest in self._guests:
                 self._guests.remove(guest)
+                self._emptied.set()
             self._admit_next()
             self.on_change()
 
     def _admit_next(self) -> None:
         for guest in list(self._waiting):
             lent = guest.borrows and self._shares and [g.relayed for g in self._guests] == [True]
-            if lent or not self._guests:
+            if self._failure:
+                self._waiting.pop(guest).set_result(None)
+            elif not self.is_aside and (lent or not self._guests):
                 self._guests.append(guest)
                 self._waiting.pop(guest).set_result(None)
 
     async def _serve(self, guest: Guest, timeout_s: float | None) -> None:
         started, output = time.monotonic(), ""
-        borrowed = " (borrowing)" if len(self._guests) > 1 else ""
+        remark = " (borrowing)" if len(self._guests) > 1 else f" on {self.name}" * bool(self.name)
         ending = Ending("the server or its link to the tracker stopped")
         try:
             worker = await self._supply.take()
@@ -107,13 +137,14 @@ class Board:
                 level,
                 "RPC session with %s%s ended after %s: %s%s",
                 guest.host,
-                borrowed,
+                remark,
                 lasted,
                 ending.reason,
                 detail,
             )
             if ending.is_fault:
                 self._fault = f"{ending.reason}, for {guest.host}"[: fleet.MAX_FAULT_LENGTH]
+            self.after_session(ending)
 
     def _retract_offer(self) -> None:
         if self._said_lendable:

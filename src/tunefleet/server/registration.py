@@ -89,7 +89,9 @@ class Registration:
     # Our tracker
 
     async def _stay_enrolled(self, client: TrackerClient) -> None:
-        enrolment = fleet.Enrolment(self._board.key, self._identity.name, self._identity.port)
+        enrolment = fleet.Enrolment(
+            self._board.key, self._identity.name, self._identity.port, self._board.is_aside
+        )
         await self._ask_to_accept(client, Code.ENROL, enrolment)
         log.info("Registered with %s under the key %r", client.stream.name, self._board.key)
         client.stream.silence_limit_s = fleet.GIVE_UP_S

@@ -14,6 +14,7 @@ from tunefleet.net.tasks import race
 from tunefleet.net.tokens import Token
 from tunefleet.server.board import Board, Guest
 from tunefleet.server.registration import Identity, Registration, keep_trying, serve_through_proxy
+from tunefleet.server.setup import keep_set_up
 from tunefleet.server.workers import WorkerSettings, WorkerSupply
 from tunefleet.wire import rpc
 from tunefleet.wire.binary import ProtocolError, pack
@@ -24,41 +25,59 @@ log = logging.getLogger("tunefleet")
 
 
 @dataclass(frozen=True)
-class ServerSettings:
+class Door:
+    """How clients get to a board."""
+
     address: Address  # the proxy's, with `through_proxy`
     port_end: int
-    through_proxy: bool
-    key: str
     tracker: Address | None
-    custom_address: str | None
     token: Token | None
     admission: Admission
+    custom_address: str | None = None
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    door: Door
+    through_proxy: bool
+    key: str
     shares: bool
     workers: WorkerSettings
+    setup: str | None
 
 
 async def serve(settings: ServerSettings) -> None:
     with closing(WorkerSupply(settings.workers)) as supply:
         log.info("Workers run TVM %s", await supply.start())
-        board = Board(settings.key, supply, settings.shares)
-        if settings.through_proxy:
-            log.info("Serving through the proxy at %s", settings.address)
-            return await keep_trying(partial(serve_through_proxy, board, settings.address))
-
-        listener = Listener(
-            bind(*settings.address, settings.port_end), settings.admission, MAX_CONNECTIONS
-        )
-        host, port = listener.address
-        log.info("Listening on %s", listener.address)
-        settings.admission.announce(host, "clients that dial this server")
+        board, door = Board(settings.key, supply, settings.shares), settings.door
         duties: list[Awaitable[None]] = []
-        registration = None
-        if settings.tracker:
-            name = str(Address(settings.custom_address or socket.gethostname(), port))
-            identity = Identity(name, port, settings.custom_address, plain_ip(host).is_loopback)
-            registration = Registration(board, identity, settings.tracker, settings.token)
-            duties.append(keep_trying(registration.attempt))
-        return await race(listener.serve(partial(_attend, board, registration)), *duties)
+        if settings.setup:
+            board.set_aside()
+            duties.append(keep_set_up(board, settings.setup))
+        if settings.through_proxy:
+            log.info("Serving through the proxy at %s", door.address)
+            duties.append(keep_trying(partial(serve_through_proxy, board, door.address)))
+        else:
+            duties.append(offer(board, door))
+        await race(*duties)
+
+
+async def offer(board: Board, door: Door) -> None:
+    listener = Listener(bind(*door.address, door.port_end), door.admission, MAX_CONNECTIONS)
+    host, port = listener.address
+    is_local_only = plain_ip(host).is_loopback
+    if not (board.name and is_local_only):
+        log.info("Listening on %s", listener.address)
+        door.admission.announce(host, "clients that dial this server")
+    duties: list[Awaitable[None]] = []
+    registration = None
+    if door.tracker:
+        here = door.custom_address or socket.gethostname()
+        name = f"{board.name}@{here}" if board.name else str(Address(here, port))
+        identity = Identity(name, port, door.custom_address, is_local_only)
+        registration = Registration(board, identity, door.tracker, door.token)
+        duties.append(keep_trying(registration.attempt))
+    await race(listener.serve(partial(_attend, board, registration)), *duties)
 
 
 async def _attend(board: Board, registration: Registration | None, visitor: Visitor) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tunefleet.errors import DeviceError
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import race
-from tunefleet.server.workers import Worker
+from tunefleet.server.supply import Worker
 from tunefleet.wire import rpc
 from tunefleet.wire.binary import Cursor, pack
 
@@ -37,14 +37,14 @@ class Session:
         self._worker = worker
         self._turn = turn
         self._on_call = on_call
+        self._is_framed = worker.generation in (rpc.Generation.OLD, rpc.Generation.NEW)
         self._has_turn = False
         self._amid_reply = False
         self._unanswered = asyncio.Event()
 
     async def run(self, timeout_s: float | None) -> tuple[Ending, str]:
         """Returns the ending, and the end of the worker's output."""
-        unframed = self._worker.generation == rpc.Generation.UNFRAMED
-        passing = self._pass_bytes() if unframed else self._pass_calls()
+        passing = self._pass_calls() if self._is_framed else self._pass_bytes()
         try:
             ending = await race(
                 self._judge(passing), self._watch_client(), self._watch_worker(), _expire(timeout_s)
@@ -54,7 +54,7 @@ class Session:
                 output = await self._worker.dispose()
             finally:  # losing the tracker may cancel even that
                 self._give_up_turn()  # only now, or a dying kernel could overlap the next call
-        if ending.is_fault and not self._amid_reply:
+        if ending.is_fault and not self._amid_reply and self._worker.generation is not None:
             detail = f"\nThe end of its standard error:\n{output}" if output else ""
             message = f"{ending.prefix}The RPC session ended because {ending.reason}.{detail}"
             self._client.post(rpc.exception(message, self._worker.generation))
@@ -114,7 +114,7 @@ class Session:
 
     async def _worker_ending(self) -> Ending:
         reason = await self._worker.ending()
-        in_call = self._unanswered.is_set() and self._worker.generation != rpc.Generation.UNFRAMED
+        in_call = self._unanswered.is_set() and self._is_framed
         clean = self._worker.status.done() and self._worker.status.result() == 0
         return _FINISHED if clean and not in_call else Ending(reason, is_fault=True)
 

@@ -73,7 +73,6 @@ class Worker:
     folder: Path
 
     async def ending(self) -> str:
-        """How it died, for one that has closed its socket or is known to be dead."""
         await asyncio.wait([self.status], timeout=_DEATH_WAIT_S)
         status = self.status.result() if self.status.done() else None
         if status is None:

@@ -47,11 +47,12 @@ class Device:
     # Someone who reaches it without the relay, and since when.
     direct_holder: tuple[str, float] | None = None
     lendable: bool = False
+    is_aside: bool = False  # its server is setting it up, or bringing it back
 
     @property
     def is_free(self) -> bool:
         vacant = not (self.leases or self.direct_holder) if self.ours else bool(self.offers)
-        return vacant and self.health == Health.RESPONSIVE
+        return vacant and self.health == Health.RESPONSIVE and not self.is_aside
 
 
 @dataclass(eq=False, slots=True)

@@ -169,6 +169,7 @@ class Tracker:
             raise ProtocolError("it enrolled on a connection that is in use")
         key = enrolment.key
         device = self.registry.attach(peer, key, enrolment.name, True, now)
+        device.is_aside = enrolment.aside
         self.describe(peer, Info(f"server:{key}", (None, enrolment.port)), now)
         if peer.trusted and key not in self.registry.protected_keys:
             self.registry.protected_keys.add(key)
@@ -187,7 +188,7 @@ class Tracker:
                 self.registry.blame(device, beat.fault, now)
             if beat.direct_client != (device.direct_holder or (None,))[0]:
                 device.direct_holder = (beat.direct_client, now) if beat.direct_client else None
-            device.lendable = beat.lendable
+            device.lendable, device.is_aside = beat.lendable and not beat.aside, beat.aside
             self._hear(peer, now)
             self._refresh(device, now)
 

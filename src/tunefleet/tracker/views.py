@@ -54,12 +54,13 @@ def _device(device: Device, now: float) -> DeviceStatus:
     holders = [(lease.request.peer.host, lease.since) for lease in device.leases]
     holders += [device.direct_holder] if device.direct_holder else []
     responsive = device.health == Health.RESPONSIVE
+    use = "set aside" if device.is_aside else "free" if device.is_free else "held"
     fault, fault_at = device.last_fault or (None, None)
     return DeviceStatus(
         name=device.name,
         key=device.key,
         kind="tunefleet" if device.ours else "stock",
-        state=("free" if device.is_free else "held") if responsive else device.health.value,
+        state=use if responsive else device.health.value,
         state_s=None if responsive else round(now - device.health_since, 1),
         holders=[host for host, _ in holders],
         held_s=round(now - holders[0][1], 1) if holders else None,

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
+from tunefleet.platforms import Platform
 from tunefleet.wire.binary import ProtocolError
 from tunefleet.wire.tracker import DECODING_ERRORS, Code, Key
 
@@ -18,6 +19,8 @@ VERSION = 1
 WELCOME = [Code.SUCCESS, {NAME: VERSION}]
 # A matchkey that starts like this is redeemed at the tracker's own port.
 RELAYED = "relay:"
+# A lent device has no TVM, and only this function. Given nothing, it returns a `Loan` as JSON.
+LENT_RUNNER = "tunefleet.runner"
 BEAT_S = 1.0
 GIVE_UP_S = 15.0
 MAX_FAULT_LENGTH = 300
@@ -27,12 +30,19 @@ class Enrolment(msgspec.Struct):
     key: Key
     name: Key  # the same after a restart
     port: int
+    aside: bool = False
 
 
 class Beat(msgspec.Struct, tag="beat"):
     direct_client: Key | None = None  # who holds the device through its own port
     lendable: bool = False  # its one client is idle, and another may be served meanwhile
     fault: Annotated[str, msgspec.Meta(max_length=MAX_FAULT_LENGTH)] | None = None
+    aside: bool = False  # it is being set up or brought back, and takes no client
+
+
+class Loan(msgspec.Struct):
+    platform: Platform
+    is_emulated: bool
 
 
 class Summons(msgspec.Struct, tag="summons"):
@@ -45,7 +55,7 @@ class DeviceStatus(msgspec.Struct):
     name: str
     key: str
     kind: str  # tunefleet or stock
-    state: str  # free, held, unresponsive or offline
+    state: str  # free, held, set aside, unresponsive or offline
     state_s: float | None = None
     holders: list[str] = []
     held_s: float | None = None

@@ -1,5 +1,6 @@
 """TVM's RPC protocol: its handshake, its errors, and the packets that the runner needs."""
 
+import itertools
 import math
 from enum import IntEnum
 from typing import NamedTuple
@@ -12,8 +13,10 @@ WRONG_KEY = MAGIC + 2
 # TVM has sent the same string ever since v0.8, whatever else changed.
 _PROTOCOL_VERSION = b"0.8.0"
 _OBJECT_REFERENCE = 115
-_OLD_NULL, _OLD_TEXT = 4, 11
+_OLD_NULL, _OLD_MODULE, _OLD_TEXT = 4, 9, 11
 MAX_GREETING_BYTES = 4096
+# Android's app ends a session after 300 s by default, and counts milliseconds in 32 bits.
+NO_TIMEOUT = "-timeout=2000000"
 # Clients from v0.13 raise an error of its own for a message that starts like this.
 TIMEOUT_PREFIX = "RPCSessionTimeoutError: "
 
@@ -60,6 +63,16 @@ class _Type(IntEnum):
     OBJECT = 64
 
 
+_OLD_CODES = {
+    _Type.INT: 0,
+    _Type.POINTER: 3,
+    _Type.NONE: _OLD_NULL,
+    _Type.TEXT: _OLD_TEXT,
+    _Type.BYTES: 12,
+}
+_NEW_CODES = {old: new for new, old in _OLD_CODES.items()}
+
+
 class Handle(NamedTuple):
     """An object that lives in the server."""
 
@@ -71,7 +84,7 @@ class RemoteError(Exception):
 
 
 class OldServerError(Exception):
-    """The server encodes arguments as TVM did up to v0.20."""
+    """The server is from before v0.8. The message is its version."""
 
 
 Value = bool | int | str | bytes | Handle | None
@@ -147,63 +160,102 @@ def _packet(code: Code, body: bytes = b"") -> bytes:
     return span(pack("i", code) + body)
 
 
-def _arguments(*values: Value) -> bytes:
-    parts = [pack("i", len(values))]
-    for value in values:
-        if isinstance(value, Handle):
-            parts.append(pack("iIQ", _Type.OBJECT, _OBJECT_REFERENCE, value.address))
-        elif isinstance(value, str):
-            parts.append(pack("i", _Type.TEXT) + span(value.encode()))
-        elif isinstance(value, bytes):
-            parts.append(pack("i", _Type.BYTES) + span(value))
-        elif value is None:
-            parts.append(pack("i", _Type.NONE))
-        else:
-            parts.append(pack("iq", _Type.BOOL if isinstance(value, bool) else _Type.INT, value))
-    return b"".join(parts)
+def _encode(value: Value, generation: Generation) -> tuple[int, bytes]:
+    """Up to v0.17 there are no booleans. The only object that we ever pass is a module."""
+    is_old = generation == Generation.OLD
+    if isinstance(value, Handle):
+        if is_old:
+            return _OLD_MODULE, pack("Q", value.address)
+        return _Type.OBJECT, pack("IQ", _OBJECT_REFERENCE, value.address)
+    if isinstance(value, str | bytes):
+        kind = _Type.TEXT if isinstance(value, str) else _Type.BYTES
+        body = span(value.encode() if isinstance(value, str) else value)
+    elif value is None:
+        kind, body = _Type.NONE, b""
+    else:
+        kind = _Type.BOOL if isinstance(value, bool) and not is_old else _Type.INT
+        body = pack("q", value)
+    return _OLD_CODES[kind] if is_old else kind, body
+
+
+def _arguments(generation: Generation, *values: Value) -> bytes:
+    encoded = [_encode(value, generation) for value in values]
+    pairs = [(pack("i", kind), body) for kind, body in encoded]
+    in_order = zip(*pairs, strict=True) if generation == Generation.OLD else pairs
+    return b"".join([pack("i", len(values)), *itertools.chain(*in_order)])
 
 
 def init_server() -> bytes:
-    return _packet(Code.INIT_SERVER, span(_PROTOCOL_VERSION) + _arguments())
+    """The same bytes in every generation."""
+    return _packet(Code.INIT_SERVER, span(_PROTOCOL_VERSION) + pack("i", 0))
 
 
-def get_global(name: str) -> bytes:
-    return _packet(Code.GET_GLOBAL, _arguments(name))
+def get_global(generation: Generation, name: str) -> bytes:
+    return _packet(Code.GET_GLOBAL, _arguments(generation, name))
 
 
-def call(function: Handle, *arguments: Value) -> bytes:
-    return _packet(Code.CALL, pack("Q", function.address) + _arguments(*arguments))
+def call(generation: Generation, function: Handle, *arguments: Value) -> bytes:
+    return _packet(Code.CALL, pack("Q", function.address) + _arguments(generation, *arguments))
 
 
 def shutdown() -> bytes:
     return _packet(Code.SHUTDOWN)
 
 
-def check_initialised(packet: bytes) -> None:
+def returning(value: Value) -> bytes:
+    """A server's reply."""
+    if isinstance(value, Handle):
+        return _packet(Code.RETURN, pack("iiQ", 1, _Type.POINTER, value.address))
+    return _packet(Code.RETURN, _arguments(Generation.NEW, value))
+
+
+def decode_request(packet: bytes) -> tuple[int, list[Value]]:
+    """A client's code and, if it looks a function up or calls one, its arguments."""
+    cursor = Cursor(packet)
+    if (code := cursor.number("i")) == Code.CALL:
+        cursor.number("Q")
+    return code, _values(cursor, Generation.NEW) if code in (Code.CALL, Code.GET_GLOBAL) else []
+
+
+def read_first_size(size: int) -> int:
+    """v0.6 takes InitServer for a bad call. Its exception's code is where the size should be."""
+    if size >> 32:
+        raise OldServerError("0.6")
+    return size
+
+
+def read_generation(packet: bytes) -> Generation:
     """The first reply is a null, whose type code tells the generations apart."""
     cursor = Cursor(packet)
-    if cursor.number("i") == Code.EXCEPTION or (cursor.number("i"), cursor.number("i")) == (
-        1,
-        _OLD_NULL,
-    ):
-        raise OldServerError
-    decode_return(packet)
+    if (code := cursor.number("i")) == Code.EXCEPTION and b"0.7.0" in packet:
+        raise OldServerError("0.7")
+    is_old = (code, cursor.number("i"), cursor.number("i")) == (Code.RETURN, 1, _OLD_NULL)
+    generation = Generation.OLD if is_old else Generation.NEW
+    decode_return(packet, generation)
+    return generation
 
 
-def decode_return(packet: bytes) -> Value:
+def decode_return(packet: bytes, generation: Generation = Generation.NEW) -> Value:
     """The value in a reply, given without its size. A call's reply has its type code first."""
     cursor = Cursor(packet)
-    code, count = cursor.number("i"), cursor.number("i")
-    if code not in (Code.RETURN, Code.EXCEPTION) or count not in (1, 2):
+    code = cursor.number("i")
+    if code not in (Code.RETURN, Code.EXCEPTION) or not (values := _values(cursor, generation)):
         raise ProtocolError(f"the server sent the unexpected packet {code}")
-    values = [_value(cursor) for _ in range(count)]
     if code == Code.EXCEPTION:
         raise RemoteError(str(values[-1]))
     return values[-1]
 
 
-def _value(cursor: Cursor) -> Value:
-    match kind := cursor.number("i"):
+def _values(cursor: Cursor, generation: Generation) -> list[Value]:
+    count = cursor.number("i")
+    if generation == Generation.OLD:
+        kinds = [_NEW_CODES.get(cursor.number("i"), -1) for _ in range(count)]
+        return [_value(kind, cursor) for kind in kinds]
+    return [_value(cursor.number("i"), cursor) for _ in range(count)]
+
+
+def _value(kind: int, cursor: Cursor) -> Value:
+    match kind:
         case _Type.NONE:
             return None
         case _Type.INT | _Type.BOOL:
@@ -214,4 +266,4 @@ def _value(cursor: Cursor) -> Value:
             return cursor.text()
         case _Type.BYTES:
             return cursor.span()
-    raise ProtocolError(f"the server sent a value of the unexpected type {kind}")
+    raise ProtocolError(f"it sent a value of the unexpected type {kind}")

@@ -14,6 +14,7 @@ from functools import cached_property
 from tunefleet.wire.binary import Cursor, ProtocolError, pack, span
 
 PART_BYTES = 1 << 20
+MAX_REQUEST_BYTES = 16 << 20  # as in runtime/c/runner.h
 
 
 class _Command(IntEnum):
@@ -90,8 +91,17 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Cores:
+    """Those that programs run on."""
+
+    count: int
+    first: int = 0
+    capabilities: int = 0  # AT_HWCAP
+
+
+@dataclass(frozen=True)
 class Survey:
-    cores: int
+    cores: Cores
     files: list[str]  # the start of each; empty where it could not be read
 
 
@@ -169,7 +179,8 @@ def decode_reply(message: bytes) -> Reply:
         case 1:
             return Refused(cursor.text())
         case 2:
-            return Survey(cursor.number("I"), [cursor.text() for _ in range(cursor.number("I"))])
+            cores = Cores(*map(cursor.number, "IIQ"))
+            return Survey(cores, [cursor.text() for _ in range(cursor.number("I"))])
         case 4:
             verdict, signal, samples = cursor.number("I"), cursor.number("I"), cursor.span()
             if verdict > max(Verdict) or len(samples) % 8 or not (verdict or samples):

@@ -68,6 +68,11 @@ class Summary(msgspec.Struct):
     server_info: list[Info]
 
 
+def is_usable_key(key: str) -> bool:
+    """A client's greeting ends at a space."""
+    return len(key) <= MAX_KEY_LENGTH and key.isprintable() and not any(map(str.isspace, key))
+
+
 def frame(message: Any) -> bytes:
     """Not escaped beyond need: some servers search a reply for their matchkey's very bytes."""
     body = msgspec.json.encode(message)

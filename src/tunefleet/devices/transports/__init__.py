@@ -1,21 +1,27 @@
-"""One module for each URL scheme."""
+"""The ways to a device's runner, by URL scheme."""
 
 from collections.abc import Callable
 
+from tunefleet.devices.transports.bare import BareTransport
 from tunefleet.devices.transports.base import Link, Transport
 from tunefleet.devices.transports.local import LocalTransport
+from tunefleet.devices.transports.qemu import QemuTransport
 from tunefleet.devices.transports.rpc import RpcTransport
 from tunefleet.devices.transports.tracker import TrackerTransport
 from tunefleet.devices.urls import DeviceUrl
 
 __all__ = ["Link", "Transport", "transport_for"]
 
-_TRANSPORTS: dict[str, Callable[[DeviceUrl], Transport]] = {
+_TRANSPORTS: dict[str, type[Transport]] = {
+    "adb": BareTransport,
     "local": LocalTransport,
+    "qemu": QemuTransport,
     "rpc": RpcTransport,
+    "ssh": BareTransport,
     "tracker": TrackerTransport,
 }
 
 
-def transport_for(url: DeviceUrl) -> Transport:
-    return _TRANSPORTS[url.scheme](url)
+def transport_for(url: DeviceUrl, note: Callable[[str], None] = lambda _: None) -> Transport:
+    """`note` tells the user of anything slow."""
+    return _TRANSPORTS[url.scheme](url, note)

@@ -1,43 +1,41 @@
 """`rpc://`: the runner as a library inside a TVM RPC server."""
 
 import asyncio
-import platform
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from tunefleet.devices.transports.base import MAX_REPLY_BYTES
-from tunefleet.devices.urls import DeviceUrl
-from tunefleet.errors import DeviceError, InputError
-from tunefleet.hardware import ARCHITECTURES
+from tunefleet.devices.transports.base import MAX_REPLY_BYTES, Link, Transport
+from tunefleet.errors import DeviceError, InputError, last_line
 from tunefleet.net.stream import Stream
-from tunefleet.runtime.binaries import binaries_for
+from tunefleet.platforms import ARCHITECTURES, Platform
+from tunefleet.runtime.binaries import binaries_for, probe_for
 from tunefleet.trail import Hop, Trail
-from tunefleet.wire import rpc
+from tunefleet.wire import fleet, rpc, runner
 from tunefleet.wire.binary import ProtocolError
 
+_PLATFORMS = [Platform(name, is_android) for is_android in (False, True) for name in ARCHITECTURES]
+_REPLY_FILE = "tunefleet-reply"
 
-class RpcTransport:
-    def __init__(self, url: DeviceUrl) -> None:
-        self._url = url
 
-    async def count(self, trail: Trail) -> int:
-        return 1
-
+class RpcTransport(Transport):
     async def connect(self, trail: Trail, patience_s: float | None = None) -> "RpcLink":
         address = self._url.address
         with trail.hop("connection"):
             stream = await Stream.dial(f"the TVM server at {address}", *address)
-        return await _DirectLink(str(address), stream).open(self._url.key, trail)
+        return await _DirectLink(str(address), stream, address.host).open(self._url.key, trail)
 
 
-class RpcLink:
-    architecture: str
+class RpcLink(Link):
+    _generation: rpc.Generation
     _step: rpc.Handle
 
-    def __init__(self, name: str, stream: Stream) -> None:
+    def __init__(self, name: str, stream: Stream, host: str = "") -> None:
         self.name = name
-        self._stream = stream
-        self._pending: asyncio.Future[bytes] | None = None
+        self._stream, self._host = stream, host
+        self._pending: asyncio.Future[list[bytes]] | None = None
+        # Where a library cannot return bytes: the file for its replies, and the call that gets it.
+        self._reply_path = ""
+        self._fetching: list[bytes] = []
 
     async def open(self, key: str, trail: Trail) -> "RpcLink":
         try:
@@ -45,10 +43,17 @@ class RpcLink:
                 await self._greet(key)
                 hop.detail = f"{self._stream.name} answers"
             with self._hop(trail, "TVM generation") as hop:
-                await self._check_generation()
-                hop.detail = "0.22 or newer"
-            with self._hop(trail, "architecture"):
-                await self._load_runner(trail)
+                self._generation = await self._find_generation()
+                is_lent, is_old = (
+                    await self._borrow_runner(),
+                    self._generation == rpc.Generation.OLD,
+                )
+                hop.detail = (
+                    "none: it is lent" if is_lent else "0.8 to 0.20" if is_old else "0.21 or newer"
+                )
+            if not is_lent:
+                with self._hop(trail, "architecture"):
+                    await self._load_runner(trail)
         except BaseException:
             await self.close()
             raise
@@ -56,15 +61,13 @@ class RpcLink:
 
     async def exchange(self, request: bytes) -> bytes:
         try:
-            reply = await self._call(self._step, request)
+            step = rpc.call(self._generation, self._step, request, self._reply_path)
+            reply = await self._round_trip(step, *self._fetching)
         except (ProtocolError, rpc.RemoteError) as error:
             raise DeviceError(f"{self._stream.name} failed: {error}") from None
         if not isinstance(reply, bytes):
             raise DeviceError(f"{self._stream.name} did not pass on the runner's reply")
         return reply
-
-    async def lost_tracker(self) -> bool:
-        return False
 
     async def close(self) -> None:
         """A stock server never listens again if its client leaves in the middle of a packet."""
@@ -90,7 +93,7 @@ class RpcLink:
     async def _greet(self, key: str) -> None:
         stream = self._stream
         try:
-            await stream.send(rpc.greeting(f"client:{key}"))
+            await stream.send(rpc.greeting(f"client:{key} {rpc.NO_TIMEOUT}"))
             code = await stream.receive_number("i")
         except DeviceError as error:
             raise DeviceError(
@@ -104,54 +107,91 @@ class RpcLink:
             )
         await stream.receive_sized("i", rpc.MAX_GREETING_BYTES)
 
-    async def _check_generation(self) -> None:
-        with suppress(rpc.OldServerError):
-            rpc.check_initialised(await self._round_trip(rpc.init_server()))
-            if rpc.decode_return(await self._round_trip(rpc.get_global("ffi.SystemLib"))):
-                return
-        raise InputError(f"{self._stream.name} runs TVM 0.21 or older", "Upgrade it to TVM 0.27")
+    async def _find_generation(self) -> rpc.Generation:
+        stream = self._stream
+        fix = (
+            f"Use --device ssh://{self._host or 'HOST'} or adb://, which need no TVM on the device"
+        )
+        try:
+            await stream.send(rpc.init_server())
+            size = rpc.read_first_size(await stream.receive_number("Q"))
+            return rpc.read_generation(await stream.receive(size))
+        except rpc.OldServerError as version:
+            raise InputError(f"{stream.name} runs TVM {version}, which is too old", fix) from None
+        except DeviceError as error:
+            raise DeviceError(error.cause, f"TVM 0.6 does that too. {fix}") from None
+
+    async def _borrow_runner(self) -> bool:
+        """From `tunefleet lend`."""
+        if not isinstance(step := await self._look_up(fleet.LENT_RUNNER), rpc.Handle):
+            return False
+        loan = fleet.decode(str(await self._call(step)).encode(), fleet.Loan)
+        if loan.platform.architecture not in ARCHITECTURES:
+            raise ProtocolError("it lends a device of an unknown architecture")
+        self.platform, self.is_emulated, self._step = loan.platform, loan.is_emulated, step
+        return True
 
     async def _load_runner(self, trail: Trail) -> None:
-        """A server does not tell its architecture, but only the right library loads there."""
-        upload, load, find = [
+        upload, load, find, locate, download = [
             await self._function(f"tvm.rpc.server.{name}")
-            for name in ("upload", "load_module", "ModuleGetFunction")
+            for name in ("upload", "load_module", "ModuleGetFunction", "workpath", "download")
         ]
-        refusals = []
-        for architecture in sorted(ARCHITECTURES, key=lambda name: name != platform.machine()):
-            file = f"tunefleet-runner-{architecture}.so"
-            binaries = await asyncio.to_thread(binaries_for, architecture)
+
+        async def load_library(name: str, content: bytes) -> rpc.Value:
             with self._hop(trail, "upload"):
-                await self._call(upload, file, binaries.runner)
+                await self._call(upload, f"tunefleet-{name}.so", content)
+            return await self._call(load, f"tunefleet-{name}.so")
+
+        self.platform = await self._find_platform(load_library)
+        binaries = await asyncio.to_thread(binaries_for, self.platform)
+        module = await load_library("runner", binaries.runner)
+        # v0.21 has the new convention, but does not yet add the prefix to a name.
+        is_old = self._generation == rpc.Generation.OLD
+        for name in ["packed_step"] if is_old else ["step", "__tvm_ffi_step"]:
+            if isinstance(step := await self._call(find, module, name, False), rpc.Handle):
+                break
+        else:
+            raise ProtocolError("it loaded the runner, but cannot find its function")
+        self._step, self._reply_path = step, str(await self._call(locate, _REPLY_FILE))
+        if await self._call(step, runner.ping(), self._reply_path) is None:
+            self._fetching = [rpc.call(self._generation, download, _REPLY_FILE)]
+
+    async def _find_platform(
+        self, load_library: Callable[[str, bytes], Awaitable[rpc.Value]]
+    ) -> Platform:
+        """A server does not tell, but only the right library loads there."""
+        refusals = []
+        for number, platform in enumerate(_PLATFORMS):
             try:
-                module = await self._call(load, file)
+                await load_library(f"probe-{number}", await asyncio.to_thread(probe_for, platform))
             except rpc.RemoteError as error:
-                refusals.append(f"  {architecture}: {str(error).strip().splitlines()[-1:]}")
-                continue
-            step = await self._call(find, module, "step", False)
-            if not isinstance(step, rpc.Handle):
-                raise ProtocolError("it loaded the runner, but cannot find its function")
-            self.architecture, self._step = architecture, step
-            return
-        problem = f"{self._stream.name} is not Linux with glibc on a supported architecture:"
+                refusals.append(f"  {platform}: {last_line(error)}")
+            else:
+                return platform
+        problem = f"{self._stream.name} is not Linux or Android on a supported architecture:"
         raise InputError("\n".join([problem, *refusals]))
 
+    async def _look_up(self, name: str) -> rpc.Value:
+        return await self._round_trip(rpc.get_global(self._generation, name))
+
     async def _function(self, name: str) -> rpc.Handle:
-        handle = rpc.decode_return(await self._round_trip(rpc.get_global(name)))
-        if not isinstance(handle, rpc.Handle):
+        if not isinstance(handle := await self._look_up(name), rpc.Handle):
             raise ProtocolError(f"it lacks the function {name}")
         return handle
 
     async def _call(self, function: rpc.Handle, *arguments: rpc.Value) -> rpc.Value:
-        return rpc.decode_return(await self._round_trip(rpc.call(function, *arguments)))
+        return await self._round_trip(rpc.call(self._generation, function, *arguments))
 
-    async def _round_trip(self, packet: bytes) -> bytes:
-        async def whole() -> bytes:
-            await self._stream.send(packet)
-            return await self._stream.receive_sized("Q", MAX_REPLY_BYTES)
+    async def _round_trip(self, *packets: bytes) -> rpc.Value:
+        """The value of the last."""
+
+        async def whole() -> list[bytes]:
+            await self._stream.send(b"".join(packets))
+            return [await self._stream.receive_sized("Q", MAX_REPLY_BYTES) for _ in packets]
 
         self._pending = asyncio.ensure_future(whole())
-        return await asyncio.shield(self._pending)
+        replies = await asyncio.shield(self._pending)
+        return [rpc.decode_return(reply, self._generation) for reply in replies].pop()
 
 
 class _DirectLink(RpcLink):

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import ExitStack, closing, suppress
 
+from tunefleet.devices.transports.base import Transport
 from tunefleet.devices.transports.rpc import RpcLink
-from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import DeviceError, InputError, NoFreeDeviceError
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient, dial_tracker_port
@@ -18,10 +18,7 @@ _PRIORITY = 1  # as TVM's own clients
 _PING_DEADLINE_S = 2
 
 
-class TrackerTransport:
-    def __init__(self, url: DeviceUrl) -> None:
-        self._url = url
-
+class TrackerTransport(Transport):
     async def count(self, trail: Trail) -> int:
         url = self._url
         with trail.hop("tracker") as hop, closing(await self._client()) as client:
@@ -53,7 +50,7 @@ class TrackerTransport:
                 hop.detail = fleet.relayed_device(grant.matchkey) if relayed else str(address)
             with trail.hop("connection"):
                 if not relayed:
-                    return await RpcLink(hop.detail, await _dial(address)).open(
+                    return await RpcLink(hop.detail, await _dial(address), address.host).open(
                         grant.matchkey, trail
                     )
                 # The way that reached the tracker reaches its relay, whatever its own address is.

@@ -18,7 +18,7 @@ typedef struct {
     uint64_t byte_offset;
 } DLTensor;
 
-enum { FFI_DLTENSOR_PTR = 7, FFI_BYTE_ARRAY_PTR = 9, FFI_TENSOR = 70 };
+enum { FFI_DLTENSOR_PTR = 7, FFI_TEXT = 8, FFI_BYTE_ARRAY_PTR = 9, FFI_TENSOR = 70 };
 enum { FFI_OBJECT_HEADER_BYTES = 24 };
 
 typedef struct {

@@ -1,15 +1,16 @@
 #include "child.h"
 
-#include <errno.h>
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cores.h"
 #include "system.h"
 
 enum { KEPT_STDERR_BYTES = 4096, ALARM_GRACE_S = 5 };
@@ -33,7 +34,9 @@ static _Noreturn void be_child(const Job *job, pid_t runner, int output) {
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     for (int number = 1; number < 32; number++) signal(number, SIG_DFL);
-    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    syscall(SYS_prlimit64, 0, RLIMIT_CORE, (uint64_t[]){0, 0}, NULL); /* whose limits have one size everywhere */
+    cpu_set_t cores;
+    if (fast_cores(&cores)) sched_setaffinity(0, sizeof cores, &cores);
     /* The runner enforces the deadline only while the host keeps asking. */
     alarm((unsigned)(job->deadline_ns / 1000000000u) + ALARM_GRACE_S);
     dup2(output, STDOUT_FILENO);
@@ -45,9 +48,8 @@ static _Noreturn void be_child(const Job *job, pid_t runner, int output) {
 const char *child_start(const Job *job) {
     child_discard();
     int ends[2];
-    Report *report =
-        mmap(NULL, sizeof(Report) + job->returned_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (report == MAP_FAILED) return "the device is out of memory";
+    Report *report = pages_map(sizeof(Report) + job->returned_size, MAP_SHARED);
+    if (!report) return "the device is out of memory";
     if (pipe(ends)) {
         munmap(report, sizeof(Report) + job->returned_size);
         return "the device is out of file descriptors";
@@ -72,7 +74,7 @@ bool child_exists(void) { return child.report != NULL; }
 static void reap(void) {
     if (child.pid <= 0) return;
     kill(child.pid, SIGKILL);
-    while (waitpid(child.pid, &child.wait_status, 0) < 0 && errno == EINTR) continue;
+    while (waitpid(child.pid, &child.wait_status, 0) < 0 && was_interrupted()) continue;
     child.pid = 0;
 }
 
@@ -84,7 +86,7 @@ static bool collect_stderr(void) {
     }
     ssize_t size = read(child.stderr_pipe, child.stderr_tail + child.stderr_size, KEPT_STDERR_BYTES);
     if (size > 0) child.stderr_size += (size_t)size;
-    return size > 0 || (size < 0 && errno == EINTR);
+    return size > 0 || (size < 0 && was_interrupted());
 }
 
 bool child_wait(uint64_t patience_ns) {

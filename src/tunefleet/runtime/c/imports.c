@@ -1,5 +1,6 @@
 #include "imports.h"
 
+#include <fcntl.h>
 #include <math.h>
 #include <pthread.h>
 #include <sched.h>
@@ -30,9 +31,28 @@ static void print_error_parts(const char *kind, const char **parts, int32_t coun
         if (parts[index]) print_error(kind, parts[index]);
 }
 
+/* Android's C library lacks these. */
+static double ten_to(double power) { return exp(power * M_LN10); }
+static float ten_to_float(float power) { return (float)ten_to(power); }
+
+#if defined(__arm__)
+#define ARM_HELPERS(X)                                                                                              \
+    X(idiv) X(idivmod) X(uidiv) X(uidivmod) X(ldivmod) X(uldivmod) X(l2f) X(ul2f) X(l2d) X(ul2d) X(f2lz) X(f2ulz)   \
+    X(d2lz) X(d2ulz) X(d2h) X(memcpy) X(memcpy4) X(memcpy8) X(memmove) X(memmove4) X(memmove8)                      \
+    X(memset) X(memset4) X(memset8) X(memclr) X(memclr4) X(memclr8)
+#define DECLARE(name) void __aeabi_##name(void);
+#define LEND(name) C(__aeabi_##name),
+ARM_HELPERS(DECLARE)
+void __gnu_h2f_ieee(void), __gnu_f2h_ieee(void);
+#endif
+
 static const Import IMPORTS[] = {
+#if defined(__arm__)
+    ARM_HELPERS(LEND) C(__gnu_h2f_ieee), C(__gnu_f2h_ieee),
+#endif
+    AS("exp10", ten_to), AS("exp10f", ten_to_float),
     MATH(acos), MATH(acosh), MATH(asin), MATH(asinh), MATH(atan), MATH(atan2), MATH(atanh), MATH(ceil), MATH(cos),
-    MATH(cosh), MATH(erf), MATH(exp), MATH(exp10), MATH(exp2), MATH(floor), MATH(fma), MATH(fmax), MATH(fmin),
+    MATH(cosh), MATH(erf), MATH(exp), MATH(exp2), MATH(floor), MATH(fma), MATH(fmax), MATH(fmin),
     MATH(fmod), MATH(hypot), MATH(ldexp), MATH(log), MATH(log10), MATH(log1p), MATH(log2), MATH(nearbyint),
     MATH(pow), MATH(rint), MATH(round), MATH(sin), MATH(sincos), MATH(sinh), MATH(sqrt), MATH(tan), MATH(tanh),
     MATH(trunc), C(memcmp), C(memcpy), C(memmove), C(memset),
@@ -41,7 +61,7 @@ static const Import IMPORTS[] = {
     C(calloc), C(clock_gettime), C(free), C(getpid), C(madvise), C(mmap), C(munmap), C(pthread_attr_destroy),
     C(pthread_attr_init), C(pthread_attr_setstacksize), C(pthread_create), C(pthread_join), C(pthread_mutex_lock),
     C(pthread_mutex_trylock), C(pthread_mutex_unlock), C(pthread_sigmask), C(realloc), C(sched_getaffinity),
-    C(sched_setaffinity), C(sched_yield), C(sigfillset), C(syscall),
+    C(sched_setaffinity), C(sched_yield), C(sigfillset), C(syscall), C(strtol), C(close), C(open), C(read), C(snprintf),
 };
 
 static const Import BACKEND[] = {

@@ -109,8 +109,10 @@ static int evict_share(int task, ParallelEnv *env, void *region) {
         const char *address = (const char *)cold->data + line * CACHE_LINE_BYTES;
 #if defined(__x86_64__)
         __asm__ volatile("clflush (%0)" : : "r"(address) : "memory");
-#else
+#elif defined(__aarch64__)
         __asm__ volatile("dc civac, %0" : : "r"(address) : "memory");
+#else
+        (void)address; /* only the kernel can flush there, so the host does not ask */
 #endif
     }
     __sync_synchronize();

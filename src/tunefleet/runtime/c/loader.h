@@ -5,9 +5,17 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#if __SIZEOF_POINTER__ == 8
+#define Elf(type) Elf64_##type
+#define ELF(macro) ELF64_##macro
+#else
+#define Elf(type) Elf32_##type
+#define ELF(macro) ELF32_##macro
+#endif
+
 typedef struct {
     char *base;
-    const Elf64_Sym *symbols;
+    const Elf(Sym) *symbols;
     const char *names;
     uint32_t symbol_count;
 } Image;

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "cores.h"
 #include "plan.h"
 #include "pool.h"
 #include "system.h"
@@ -22,11 +23,19 @@ int (*__TVMBackendFreeWorkspace)(int, int, void *) = workspace_return;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Plan plan;
 static void *arena;
+static cpu_set_t cores;
+static bool avoids_slow_cores;
 
 static void release_memory(void) {
     plan_free(&plan);
     pages_free(arena, model_facts.arena_size);
     arena = NULL;
+}
+
+/* The caller's thread is only borrowed, and gets its own cores back. */
+static bool move_to_fast_cores(cpu_set_t *before) {
+    return avoids_slow_cores && !sched_getaffinity(0, sizeof *before, before) &&
+           !sched_setaffinity(0, sizeof cores, &cores);
 }
 
 static bool prepare(void) {
@@ -38,8 +47,12 @@ static bool prepare(void) {
         release_memory();
         return false;
     }
-    int cores = allowed_cores();
-    pool_start(cores < (int)model_facts.threads ? cores : (int)model_facts.threads);
+    avoids_slow_cores = fast_cores(&cores);
+    cpu_set_t before = {0};
+    bool moved = move_to_fast_cores(&before); /* the pool's threads inherit that */
+    int count = count_cores(&cores);
+    pool_start(count < (int)model_facts.threads ? count : (int)model_facts.threads);
+    if (moved) sched_setaffinity(0, sizeof before, &before);
     return true;
 }
 
@@ -48,7 +61,11 @@ static int run_prepared(const void *const *inputs, void *const *outputs) {
     const Tensor *tensor = plan.tensors;
     for (uint64_t index = 0; index < model_facts.input_count; index++, tensor++)
         if (tensor->size) memcpy(tensor->dl.data, inputs[index], tensor->size);
-    if (plan_run(&plan)) return -1;
+    cpu_set_t before = {0};
+    bool moved = move_to_fast_cores(&before);
+    int failed = plan_run(&plan);
+    if (moved) sched_setaffinity(0, sizeof before, &before);
+    if (failed) return -1;
     for (uint64_t index = 0; index < model_facts.output_count; index++, tensor++)
         if (tensor->size) memcpy(outputs[index], tensor->dl.data, tensor->size);
     return 0;

@@ -3,8 +3,8 @@
  * descheduled or, after a fork, gone. */
 #include "pool.h"
 
-#include <linux/futex.h>
 #include <limits.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -14,6 +14,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "cores.h"
 #include "system.h"
 
 enum {
@@ -48,7 +49,7 @@ static struct {
 static bool spin(unsigned *spins) {
 #if defined(__x86_64__)
     __asm__ volatile("pause");
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) || defined(__arm__)
     __asm__ volatile("yield");
 #endif
     if (++*spins % SPINS_PER_YIELD) return false;

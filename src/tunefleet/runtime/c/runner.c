@@ -3,11 +3,12 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #include "blobs.h"
 #include "child.h"
-#include "system.h"
+#include "cores.h"
 
 enum { SURVEY = 1, PUT, DROP, START, WAIT, RESET };
 enum { REPLY_DONE, REPLY_ERROR, REPLY_SURVEY, REPLY_RUNNING, REPLY_ENDED };
@@ -28,7 +29,13 @@ static const char *survey(Reader *request, Writer *reply) {
     uint32_t count = read_u32(request);
     if (count > MAX_SURVEYED_FILES) return "the survey names too many files";
     write_u32(reply, REPLY_SURVEY);
-    write_u32(reply, (uint32_t)allowed_cores());
+    cpu_set_t cores;
+    fast_cores(&cores);
+    uint32_t first = 0;
+    while (!CPU_ISSET(first, &cores)) first++;
+    write_u32(reply, (uint32_t)count_cores(&cores));
+    write_u32(reply, first);
+    write_u64(reply, getauxval(AT_HWCAP));
     write_u32(reply, count);
     while (count--) write_file_start(reply, read_text(request));
     return NULL;

@@ -1,47 +1,51 @@
 #include "system.h"
 
-#include <sched.h>
+#include <errno.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "abi.h"
+
+/* One library serves glibc, musl and Android's Bionic. They differ in the name behind errno and,
+ * on 32-bit machines, in the sizes of times and file offsets. */
+TF_WEAK_IMPORT int *glibc_errno(void) __asm__("__errno_location");
+TF_WEAK_IMPORT int *bionic_errno(void) __asm__("__errno");
+
+#if defined(SYS_clock_gettime32) && !defined(SYS_clock_gettime)
+#define SYS_clock_gettime SYS_clock_gettime32
+#endif
+
+bool was_interrupted(void) { return *(glibc_errno ? glibc_errno() : bionic_errno()) == EINTR; }
+
 uint64_t now_ns(void) {
+#if __SIZEOF_POINTER__ == 4
+    struct {
+        long tv_sec, tv_nsec;
+    } time;
+    syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &time);
+#else
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
+#endif
     return (uint64_t)time.tv_sec * 1000000000u + (uint64_t)time.tv_nsec;
 }
 
-int allowed_cores(void) {
-    cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores)) return 1;
-    int count = 0; /* CPU_COUNT would call a function that is private to one C library */
-    for (int core = 0; core < CPU_SETSIZE; core++) count += CPU_ISSET(core, &cores) != 0;
-    return count;
+void *pages_map(uint64_t size, int sharing) {
+    if (size > SIZE_MAX / 2) return NULL;
+    size_t length = size ? (size_t)size : 1;
+#if __SIZEOF_POINTER__ == 4
+    void *pages = (void *)syscall(SYS_mmap2, NULL, length, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+#else
+    void *pages = mmap(NULL, length, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+#endif
+    return pages == MAP_FAILED ? NULL : pages;
 }
 
-int current_core(void) {
-    unsigned core = 0;
-    syscall(SYS_getcpu, &core, NULL, NULL);
-    return (int)core;
-}
-
-void step_to_core(int start, int steps) {
-    cpu_set_t allowed, one = {0};
-    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
-    int core = start;
-    while (steps) {
-        core = (core + 1) % CPU_SETSIZE;
-        steps -= CPU_ISSET(core, &allowed) != 0;
-    }
-    CPU_SET(core, &one);
-    if (!sched_setaffinity(0, sizeof one, &one)) sched_setaffinity(0, sizeof allowed, &allowed);
-}
-
-void *pages_allocate(size_t size) {
-    void *pages = mmap(NULL, size ? size : 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) return NULL;
-    madvise(pages, size, MADV_HUGEPAGE);
+void *pages_allocate(uint64_t size) {
+    void *pages = pages_map(size, MAP_PRIVATE);
+    if (pages) madvise(pages, (size_t)size, MADV_HUGEPAGE);
     return pages;
 }
 

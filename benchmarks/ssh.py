@@ -1,0 +1,92 @@
+"""What a trial costs over ssh with 20 ms of round trip, beyond the time that its kernel runs.
+
+    python benchmarks/ssh.py
+
+Run it on an idle machine. It prints a Markdown table, and exits 1 if a target is missed. The
+candidates are convnet's. All uploads and all runs of the test kernel count towards the cost.
+"""
+
+import asyncio
+import os
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import patch
+
+import models
+
+from tunefleet.build.workers import LocalExecutor
+from tunefleet.constructors import constructors_for
+from tunefleet.devices.transports.pipe import PipeLink
+from tunefleet.devices.urls import parse_url
+from tunefleet.journal import Journal
+from tunefleet.kernels import Constructed
+from tunefleet.measure import canary
+from tunefleet.measure.fleet import Fleet
+from tunefleet.measure.programs import ProgramMaker
+from tunefleet.measure.requests import Request, Suspect
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.cable import Cable
+from support.processes import Processes
+from support.sshd import Sshd
+from support.workbench import ONCE, Workbench
+
+ROUND_TRIP_S, MOST_ROUND_TRIPS, MOST_BESIDES_S = 0.02, 2, 0.015
+CANDIDATES_PER_TASK = 24
+
+
+def build_programs(bench, model):
+    pairs = [(canary.make_task(), canary.RECIPE)]
+    for task in bench.model(model).tasks.values():
+        constructor = next(iter(constructors_for(task, bench.target).values()))
+        points = constructor.ranked()[:CANDIDATES_PER_TASK]
+        pairs += [(task, Constructed(constructor.name, knobs)) for knobs in points]
+    maker = ProgramMaker(bench.target)
+    return [
+        maker.make(task, built) for (task, _), built in zip(pairs, bench.build(pairs), strict=True)
+    ]
+
+
+async def measure(url, test_kernel, programs):
+    """The round trips and the seconds for each trial."""
+    fleet = Fleet([parse_url(url)], Journal(print, time.monotonic()))
+    try:
+        await fleet.connect(60)
+        await fleet.vet(test_kernel)
+        fleet.engage()
+        await fleet.run(Request([(test_kernel, ONCE)]))
+        with patch.object(
+            PipeLink, "exchange", autospec=True, side_effect=PipeLink.exchange
+        ) as spy:
+            started = time.perf_counter()
+            requests = [Request([(program, ONCE)], Suspect()) for program in programs]
+            results = await asyncio.gather(*map(fleet.run, requests))
+            seconds = time.perf_counter() - started - sum(r.runs[0].seconds[0] for r in results)
+        return spy.call_count / len(programs), seconds / len(programs)
+    finally:
+        await fleet.release()
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name, closing(Processes(Path(name))) as processes:
+        with closing(LocalExecutor()) as executor, closing(Workbench(executor)) as bench:
+            test_kernel, *programs = build_programs(bench, models.convnet(Path(name, "m.onnx")))
+        sshd = Sshd(processes, Path(name, "board"))
+        os.environ["PATH"] = sshd.client_path
+        print(
+            f"| Added round trip | Round trips for each of {len(programs)} trials | Time for each |"
+        )
+        print("| --- | --- | --- |")
+        for round_trip_s in (0, ROUND_TRIP_S):
+            with closing(Cable(sshd.port, round_trip_s)) as cable:
+                sshd.dial(cable.port)
+                trips, seconds = asyncio.run(measure(sshd.url, test_kernel, programs))
+            print(f"| {round_trip_s * 1e3:.0f} ms | {trips:.2f} | {seconds * 1e3:.1f} ms |")
+    sys.exit(int(trips > MOST_ROUND_TRIPS or seconds - trips * ROUND_TRIP_S >= MOST_BESIDES_S))
+
+
+if __name__ == "__main__":
+    main()

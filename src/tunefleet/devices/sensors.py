@@ -1,0 +1,51 @@
+"""A device's temperatures and battery, where its files can be read."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_ZONES = [f"/sys/class/thermal/thermal_zone{number}" for number in range(100)]
+_CHARGE, _BATTERY_HEAT = (
+    f"/sys/class/power_supply/battery/{name}" for name in ("capacity", "temp")
+)
+_PROCESSOR_ZONE = re.compile(r"cpu|soc|tsens|big|mid|core", re.IGNORECASE)
+_LIMIT_ZONE = re.compile(r"trip|limit|lmh", re.IGNORECASE)  # a threshold, dressed as a sensor
+_PLAUSIBLE_C = (1, 130)
+
+FILES = [*(f"{zone}/type" for zone in _ZONES), _CHARGE, _BATTERY_HEAT]
+
+
+class Vitals(NamedTuple):
+    processor_c: float | None = None
+    battery_c: float | None = None
+    battery_percent: float | None = None
+
+    def __str__(self) -> str:
+        forms = ("processor at {:.0f} C", "battery at {:.0f} C", "{:.0f}% charged")
+        return ", ".join(form.format(each) for form, each in zip(forms, self, strict=True) if each)
+
+
+def find_sensors(files: Mapping[str, str]) -> list[str]:
+    """The files that are worth reading again."""
+    kinds = {zone: files[f"{zone}/type"] for zone in _ZONES}
+    zones = [
+        f"{zone}/temp"
+        for zone, kind in kinds.items()
+        if _PROCESSOR_ZONE.search(kind) and not _LIMIT_ZONE.search(kind)
+    ]
+    return [*zones, *(path for path in (_CHARGE, _BATTERY_HEAT) if files[path])]
+
+
+def read_vitals(files: Mapping[str, str]) -> Vitals:
+    """Boards with no battery often show one that is empty."""
+    zones = (_number(text, 1000, *_PLAUSIBLE_C) for path, text in files.items() if "zone" in path)
+    return Vitals(
+        max(filter(None, zones), default=None),
+        _number(files.get(_BATTERY_HEAT, ""), 10, *_PLAUSIBLE_C),
+        _number(files.get(_CHARGE, ""), 1, 1, 100),
+    )
+
+
+def _number(text: str, per_unit: int, least: float, most: float) -> float | None:
+    value = int(text) / per_unit if re.fullmatch(r"[0-9]{1,9}\n?", text) else 0
+    return value if least <= value <= most else None

@@ -1,0 +1,34 @@
+"""`qemu://`: the runner under qemu-user on this machine."""
+
+import asyncio
+
+from tunefleet.devices.shells.base import find_program, read_until
+from tunefleet.devices.shells.install import RUNNER_GREETING
+from tunefleet.devices.transports.base import Transport
+from tunefleet.devices.transports.pipe import PipeLink, file_in_memory
+from tunefleet.errors import DeviceError
+from tunefleet.net.programs import Child
+from tunefleet.platforms import Platform
+from tunefleet.runtime.binaries import program_for
+from tunefleet.trail import Trail
+
+
+class QemuTransport(Transport):
+    async def connect(self, trail: Trail, patience_s: float | None = None) -> PipeLink:
+        url, platform = self._url, Platform(self._url.host)
+        with trail.hop("connection") as hop:
+            name = f"qemu-{platform.architecture.removesuffix('v7')}"
+            hop.detail = qemu = find_program([name, f"{name}-static"], url, "Install qemu-user")
+        with trail.hop("build"):
+            program = await asyncio.to_thread(program_for, platform, self._note)
+        with file_in_memory(program) as (path, file):
+            child = await Child.start(f"the runner on {url}", [qemu, path], [file])
+        with trail.hop("load"):
+            try:
+                await read_until(child.stream, RUNNER_GREETING)
+            except BaseException as error:
+                said = await child.close()
+                if isinstance(error, DeviceError):
+                    raise DeviceError(f"{name} did not start the runner: {said}") from None
+                raise
+        return PipeLink(str(url), platform, child, is_emulated=True)

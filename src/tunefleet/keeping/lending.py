@@ -1,0 +1,130 @@
+"""`tunefleet lend`: a bare device's runner, offered as if it were inside a TVM server."""
+
+import asyncio
+import logging
+import socket
+from contextlib import closing
+from typing import NoReturn
+
+import msgspec
+
+from tunefleet.build.workers import LocalExecutor
+from tunefleet.checkup import build_canary
+from tunefleet.devices.device import Device
+from tunefleet.devices.transports import transport_for
+from tunefleet.errors import DeviceError
+from tunefleet.hardware import Profile, derive_target
+from tunefleet.keeping.keeper import Keeper
+from tunefleet.keeping.listing import Kept
+from tunefleet.measure.canary import examine
+from tunefleet.net.stream import Stream
+from tunefleet.net.tasks import race
+from tunefleet.server.session import Ending
+from tunefleet.trail import Trail
+from tunefleet.wire import fleet, rpc
+from tunefleet.wire.binary import ProtocolError
+from tunefleet.wire.runner import MAX_REQUEST_BYTES, Program
+
+_NO_TVM = "this device is lent by tunefleet, and has no TVM. Use tunefleet.Runner or tunefleet tune"
+
+log = logging.getLogger("tunefleet")
+
+
+class Canaries:
+    """One for each kind of device. The compiler runs only while one is being built."""
+
+    def __init__(self) -> None:
+        self._built: dict[Profile, Program] = {}
+        self._one_build = asyncio.Lock()
+
+    async def get(self, profile: Profile) -> Program:
+        async with self._one_build:
+            if profile not in self._built:
+                with closing(LocalExecutor(1)) as executor:
+                    target = derive_target(profile)
+                    self._built[profile] = await build_canary(target, executor, Trail())
+        return self._built[profile]
+
+
+class Lender(Keeper):
+    _device: Device
+
+    def __init__(self, kept: Kept, canaries: Canaries) -> None:
+        self._transport = transport_for(kept.url, log.info)
+        super().__init__(kept, self._transport.shell)
+        self._canaries = canaries
+        self._was_used = asyncio.Event()
+        self._board.after_session = self._take_back
+
+    async def take(self) -> "_Loan":
+        near, far = [await Stream.over("the lent device", end) for end in socket.socketpair()]
+        near.silence_limit_s = far.silence_limit_s = None
+        return _Loan(self._device, near, far)
+
+    def _take_back(self, _: Ending) -> None:
+        self._board.set_aside()
+        self._was_used.set()
+
+    async def _attend(self) -> NoReturn:
+        self._device = device = await Device.open(await self._transport.connect(Trail()))
+        try:
+            canary = await self._canaries.get(device.profile)
+            await self._set_up()
+            while True:
+                await self._board.wait_until_empty()
+                self._was_used.clear()
+                await device.reset()
+                await examine(device, canary, timed=False)
+                self._ready()
+                await race(self._was_used.wait(), device.watch())
+        except DeviceError as error:
+            self._board.set_aside(str(error))  # at once, because closing can take a while
+            raise
+        finally:
+            await device.close()
+
+
+class _Loan:
+    generation = rpc.Generation.NEW
+
+    def __init__(self, device: Device, near: Stream, far: Stream) -> None:
+        self.stream = near
+        self._device, self._far = device, far
+        self._failure = ""
+        self.status: asyncio.Future[int | None] = asyncio.create_task(self._serve())
+
+    async def ending(self) -> str:
+        return self._failure
+
+    async def dispose(self) -> str:
+        self.status.cancel()
+        self.stream.abort()
+        self._far.abort()
+        return ""
+
+    async def _serve(self) -> int:
+        try:
+            while True:
+                packet = await self._far.receive_sized("Q", MAX_REQUEST_BYTES)
+                code, arguments = rpc.decode_request(packet)
+                if code == rpc.Code.SHUTDOWN:
+                    return 0
+                await self._far.send(await self._answer(code, arguments))
+        except DeviceError as error:
+            self._failure = error.cause
+        except ProtocolError:
+            self._failure = _NO_TVM
+        return 1
+
+    async def _answer(self, code: int, arguments: list[rpc.Value]) -> bytes:
+        match code, arguments:
+            case rpc.Code.INIT_SERVER, _:
+                return rpc.returning(None)
+            case rpc.Code.GET_GLOBAL, [fleet.LENT_RUNNER]:
+                return rpc.returning(rpc.Handle(1))
+            case rpc.Code.CALL, []:
+                loan = fleet.Loan(self._device.link.platform, self._device.link.is_emulated)
+                return rpc.returning(msgspec.json.encode(loan).decode())
+            case rpc.Code.CALL, [bytes(request), _]:
+                return rpc.returning(await self._device.exchange(request))
+        return rpc.exception(_NO_TVM, self.generation)

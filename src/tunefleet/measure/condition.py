@@ -1,0 +1,38 @@
+"""When a device's own sensors say that it must rest."""
+
+from tunefleet.devices.sensors import Vitals
+
+_HOT_C, _HOT_BATTERY_C = 80, 45
+_COOLING_C = 5
+_LONGEST_COOLING_S = 60
+_EMPTY_PERCENT, _CHARGED_PERCENT = 10, 20
+
+
+class Condition:
+    def __init__(self) -> None:
+        self.peak_c: float | None = None
+        self.least_percent: float | None = None
+        self._is_empty = False
+        self._hot_since: float | None = None
+        self._allowance_c = 0.0  # for a device that is hot even at rest
+
+    def reason_to_rest(self, vitals: Vitals, now: float) -> str | None:
+        if vitals.processor_c:
+            self.peak_c = max(vitals.processor_c, self.peak_c or 0)
+        if percent := vitals.battery_percent:
+            self.least_percent = min(percent, self.least_percent or percent)
+        limit = _CHARGED_PERCENT - 1 if self._is_empty else _EMPTY_PERCENT
+        self._is_empty = percent is not None and percent <= limit
+        if self._is_hot(vitals, now):
+            return "it is hot"
+        return f"its battery is low, until it has {_CHARGED_PERCENT}%" if self._is_empty else None
+
+    def _is_hot(self, vitals: Vitals, now: float) -> bool:
+        excess_c = max((vitals.processor_c or 0) - _HOT_C, (vitals.battery_c or 0) - _HOT_BATTERY_C)
+        if self._hot_since is None:
+            self._hot_since = now if excess_c >= self._allowance_c else None
+        elif excess_c <= self._allowance_c - _COOLING_C:
+            self._hot_since = None
+        elif now - self._hot_since >= _LONGEST_COOLING_S:
+            self._hot_since, self._allowance_c = None, excess_c + _COOLING_C
+        return self._hot_since is not None

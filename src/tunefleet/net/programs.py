@@ -1,0 +1,118 @@
+"""Other programs, such as ssh and adb: talked to over pipes, or run to their end."""
+
+import asyncio
+import os
+import signal
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO
+
+from tunefleet.net.stream import Stream, WatchedReader
+
+_EXIT_DEADLINE_S = 2
+_KEPT_BYTES = 4096
+_MOST_OUTPUT_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int | None  # None if it outlasted its deadline
+    output: str
+    errors: str
+
+    @property
+    def failure(self) -> str | None:
+        ending = (
+            "did not end in time" if self.status is None else f"ended with status {self.status}"
+        )
+        return None if self.status == 0 else f"{ending}: {self.errors}".removesuffix(": ")
+
+
+class _PipeProtocol(asyncio.subprocess.SubprocessStreamProtocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        assert isinstance(transport, asyncio.SubprocessTransport)
+        self.stdout, pipe = WatchedReader(), transport.get_pipe_transport(1)
+        assert pipe
+        self.stdout.set_transport(pipe)
+
+
+class Child:
+    """In a process group of its own: Ctrl-C is for the tuner, which still needs its devices."""
+
+    def __init__(self, name: str, process: asyncio.subprocess.Process, errors: IO[bytes]) -> None:
+        assert process.stdout and process.stdin
+        self.process = process
+        self.stream = Stream(name, process.stdout, process.stdin)
+        self._errors = errors
+
+    @classmethod
+    async def start(cls, name: str, command: Sequence[str], files: Sequence[int] = ()) -> "Child":
+        errors, loop = tempfile.TemporaryFile(), asyncio.get_running_loop()  # noqa: SIM115
+        transport, protocol = await loop.subprocess_exec(
+            lambda: _PipeProtocol(1 << 16, loop),
+            *command,
+            stderr=errors,
+            pass_fds=files,
+            start_new_session=True,
+        )
+        return cls(name, asyncio.subprocess.Process(transport, protocol, loop), errors)
+
+    def last_words(self) -> str:
+        """The end of its standard error."""
+        return "" if self._errors.closed else _tail(self._errors, _KEPT_BYTES)
+
+    async def close(self) -> str:
+        """Ends its input, and then the program itself. Returns its last words."""
+        self.stream.close()
+        try:
+            await _end(self.process, _EXIT_DEADLINE_S)
+            return self.last_words()
+        finally:
+            self._errors.close()
+            self.process._transport.close()  # type: ignore[attr-defined]
+
+
+async def run_program(
+    command: Sequence[str],
+    deadline_s: float,
+    given: str = "",
+    environment: Mapping[str, str] | None = None,
+) -> Finished:
+    """Its output goes to files, because a daemon that it starts would hold a pipe open."""
+    with (
+        tempfile.TemporaryFile() as source,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as errors,
+    ):
+        os.pwrite(source.fileno(), os.fsencode(given), 0)
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=source,
+            stdout=output,
+            stderr=errors,
+            env={**os.environ, **(environment or {})},
+            start_new_session=True,
+        )
+        status = await _end(process, deadline_s)
+        return Finished(status, _tail(output, _MOST_OUTPUT_BYTES), _tail(errors, _KEPT_BYTES))
+
+
+async def _end(process: asyncio.subprocess.Process, deadline_s: float) -> int | None:
+    try:
+        return await asyncio.wait_for(process.wait(), deadline_s)
+    except asyncio.TimeoutError:
+        return None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(process.wait(), _EXIT_DEADLINE_S)
+
+
+def _tail(file: IO[bytes], most: int) -> str:
+    start = max(0, os.fstat(file.fileno()).st_size - most)
+    return os.pread(file.fileno(), most, start).decode(errors="replace").strip()

@@ -1,0 +1,49 @@
+"""The kinds of machine that code is compiled for."""
+
+import msgspec
+
+# With the other names that triples and `uname` give them.
+ARCHITECTURES = {
+    "x86_64": ("x86_64", "amd64"),
+    "aarch64": ("aarch64", "arm64"),
+    "armv7": ("armv7", "armv7a", "armv7l", "armv8l", "arm", "thumbv7"),
+    "riscv64": ("riscv64",),
+}
+_ELF_MACHINES = {
+    (62, 64): "x86_64",
+    (183, 64): "aarch64",
+    (40, 32): "armv7",
+    (243, 64): "riscv64",
+    (3, 32): "32-bit x86",
+    (243, 32): "riscv32",
+    (8, 32): "MIPS",
+}
+ELF_START_BYTES = 20
+
+
+class Platform(msgspec.Struct, frozen=True):
+    """glibc and musl take the same binaries. Android names its libraries otherwise."""
+
+    architecture: str
+    is_android: bool = False
+
+    @property
+    def passes_floats_as_integers(self) -> bool:
+        return self.is_android and self.architecture == "armv7"
+
+    def triple(self, system: str = "gnu") -> str:
+        """`system` is gnu, musl or android."""
+        suffix = "eabi" if self.is_android else "eabihf"
+        return f"{self.architecture}-linux-{system}" + suffix * (self.architecture == "armv7")
+
+    def __str__(self) -> str:
+        return f"Android on {self.architecture}" if self.is_android else self.architecture
+
+
+def architecture_named(name: str) -> str | None:
+    return next((ours for ours, names in ARCHITECTURES.items() if name in names), None)
+
+
+def elf_architecture(start: bytes) -> str:
+    machine, bits = int.from_bytes(start[18:20], "little"), 32 * sum(start[4:5])
+    return _ELF_MACHINES.get((machine, bits), f"the {bits}-bit ELF machine {machine}")
