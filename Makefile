@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# Many tests wait for real timeouts, so even two cores keep three busy.
+IN_PARALLEL := --numprocesses 3 --dist worksteal
 
 .PHONY: demo test quick lint bench
 
@@ -11,10 +13,10 @@ demo: $(READY)
 	$(BIN)/tunefleet run build/demo/out
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 quick: lint
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -77,7 +77,7 @@ def test_urls(text, fields):
     "text", ["", "lab:9190", "ftp://lab", "rpc://", "rpc://a:b", "rpc://a:70000", "tracker://a/b c"]
 )
 def test_unreadable_urls(text):
-    with pytest.raises(InputError, match="use local, tracker://"):
+    with pytest.raises(InputError, match="use local, ssh://"):
         parse_url(text)
 
 

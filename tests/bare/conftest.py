@@ -4,16 +4,25 @@ import pytest
 from support.phone import AdbServer, Phone
 from support.sshd import Sshd
 
+from tunefleet.devices.transports.local import this_platform
+from tunefleet.runtime.binaries import program_for
+
+
+@pytest.fixture(scope="session")
+def compiled_runner():
+    """Or its first build would count against some test's patience."""
+    program_for(this_platform(), print)
+
 
 @pytest.fixture
-def sshd(processes, tmp_path, monkeypatch):
+def sshd(processes, tmp_path, monkeypatch, compiled_runner):
     started = Sshd(processes, tmp_path / "board")
     monkeypatch.setenv("PATH", started.client_path)
     return started
 
 
 @pytest.fixture
-def adb(processes, tmp_path, monkeypatch):
+def adb(processes, tmp_path, monkeypatch, compiled_runner):
     server = AdbServer(processes, tmp_path)
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)

@@ -40,7 +40,7 @@ key = "phone"
 """)
     address = f"127.0.0.1:{tracker.port}"
     lender = processes.start([*TUNEFLEET, "lend", "--file", file, "--tracker", address])
-    wait_for_log(lender, "is ready", count=2, timeout_s=200)
+    wait_for_log(lender, "is ready", count=2)
     assert "can run any code" in lender.log.read_text()
 
     planter = plant(executor, tmp_path, KILLER, 2)

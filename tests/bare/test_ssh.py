@@ -49,7 +49,7 @@ def test_kill_9_leaves_no_process_on_the_board(processes, sshd, one_product, tmp
     tune = processes.start(
         [*TUNEFLEET, "tune", one_product, "-o", tmp_path / "out", "--device", sshd.url]
     )
-    wait_until(lambda: stored_trials(tmp_path / "out"), "a trial", 200)
+    wait_until(lambda: stored_trials(tmp_path / "out"), "a trial")
     assert len(family(sshd.process.pid)) > 1
     tune.kill()
     wait_until(lambda: len(family(sshd.process.pid)) == 1, "the board to be left as it was", 10)
