@@ -1,12 +1,16 @@
 """Write the ONNX models that the demo and the benchmarks use into a folder.
 
-    python benchmarks/models.py FOLDER [convnet resnet18 minilm]
+    python benchmarks/models.py FOLDER [NAME ...]
 
-convnet   three convolutions and a classifier, seeded weights, input 1x3x64x64
-resnet18  timm/resnet18.a1_in1k from Hugging Face, input 1x3x224x224
-minilm    Xenova/all-MiniLM-L6-v2 from Hugging Face; batch and sequence are symbolic
+convnet    three convolutions and a classifier, seeded weights, input 1x3x64x64
+resnet18   timm/resnet18.a1_in1k from Hugging Face, input 1x3x224x224
+minilm     Xenova/all-MiniLM-L6-v2 from Hugging Face; batch and sequence are symbolic
+mobilenet  MobileNetV2's layers with their batch normalisation, seeded weights, input 1x3x224x224
+unet       five levels from 32 channels, transposed convolutions, seeded weights, input 1x3x160x160
+resnet50   timm/resnet50.a1_in1k from Hugging Face, input 1x3x224x224
 """
 
+import itertools
 import shutil
 import sys
 from pathlib import Path
@@ -81,11 +85,54 @@ def convnet(path):
     return model.save(path, logits)
 
 
-def resnet18(path):
+def mobilenet(path):
+    model = Builder()
+
+    def conv_bn(x, inputs, outputs, size, stride=1, group=1, linear=False):
+        y = model.conv(x, inputs, outputs, size, stride, group)
+        scale, bias, mean, variance = (model.normal(outputs, scale=0.1) for _ in range(4))
+        y = model.op("BatchNormalization", y, scale + 0.8, bias, mean, variance + 1)
+        return y if linear else model.op("Clip", y, 0.0, 6.0)
+
+    x, width = conv_bn(model.input(1, 3, 224, 224), 3, 32, 3, 2), 32
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    for outputs, blocks, stride in stages:
+        for block in range(blocks):
+            y, wide = x, width if outputs == 16 else 6 * width
+            if wide > width:
+                y = conv_bn(y, width, wide, 1)
+            y = conv_bn(y, wide, wide, 3, 1 if block else stride, group=wide)
+            y = conv_bn(y, wide, outputs, 1, linear=True)
+            x, width = model.op("Add", x, y) if block else y, outputs
+    x = conv_bn(x, width, 1280, 1)
+    logits = model.classify(x, model.normal(1000, 1280, scale=0.03), model.normal(1000))
+    return model.save(path, logits)
+
+
+def unet(path):
+    model = Builder()
+
+    def two_convs(x, inputs, outputs):
+        x = model.op("Relu", model.conv(x, inputs, outputs))
+        return model.op("Relu", model.conv(x, outputs, outputs))
+
+    x, skips = two_convs(model.input(1, 3, 160, 160), 3, 32), []
+    for width in (32, 64, 128, 256):
+        skips.append((x, width))
+        x = model.op("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+        x = two_convs(x, width, 2 * width)
+    for skip, width in reversed(skips):
+        weights = model.normal(2 * width, width, 2, 2, scale=width**-0.5)
+        x = model.op("ConvTranspose", x, weights, model.normal(width, scale=0.1), strides=[2, 2])
+        x = two_convs(model.op("Concat", skip, x, axis=1), 2 * width, width)
+    return model.save(path, model.conv(x, 32, 2, size=1))
+
+
+def resnet(path, repository):
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
-    state = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    state = load_file(hf_hub_download(repository, "model.safetensors"))
     model = Builder()
 
     def conv_bn(x, conv, norm, stride):
@@ -98,15 +145,28 @@ def resnet18(path):
 
     x = model.op("Relu", conv_bn(model.input(1, 3, 224, 224), "conv1", "bn1", 2))
     x = model.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for layer in range(1, 5):
-        for block in range(2):
-            name, stride = f"layer{layer}.{block}", 2 if layer > 1 and block == 0 else 1
-            y = model.op("Relu", conv_bn(x, f"{name}.conv1", f"{name}.bn1", stride))
-            y = conv_bn(y, f"{name}.conv2", f"{name}.bn2", 1)
-            if stride == 2:
-                x = conv_bn(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
-            x = model.op("Relu", model.op("Add", x, y))
+    convs = 3 if "layer1.0.conv3.weight" in state else 2
+    for layer, block in itertools.product(range(1, 5), range(6)):
+        name, stride = f"layer{layer}.{block}", 2 if layer > 1 and block == 0 else 1
+        if f"{name}.conv1.weight" not in state:
+            continue
+        y = x
+        for number in range(1, convs + 1):
+            step = stride if number == convs - 1 else 1
+            y = conv_bn(y, f"{name}.conv{number}", f"{name}.bn{number}", step)
+            y = model.op("Relu", y) if number < convs else y
+        if f"{name}.downsample.0.weight" in state:
+            x = conv_bn(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
+        x = model.op("Relu", model.op("Add", x, y))
     return model.save(path, model.classify(x, state["fc.weight"], state["fc.bias"]))
+
+
+def resnet18(path):
+    return resnet(path, "timm/resnet18.a1_in1k")
+
+
+def resnet50(path):
+    return resnet(path, "timm/resnet50.a1_in1k")
 
 
 def minilm(path):
@@ -115,7 +175,7 @@ def minilm(path):
     return shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
-MAKERS = {maker.__name__: maker for maker in (convnet, resnet18, minilm)}
+MAKERS = {maker.__name__: maker for maker in (convnet, resnet18, minilm, mobilenet, unet, resnet50)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(MAKERS):
