@@ -5,10 +5,14 @@ it needs, and the device's loader finds their symbols. A program carries musl wi
 """
 
 import os
+import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from threading import Event
 
 import ziglang
 
@@ -20,7 +24,7 @@ _ZIG = Path(ziglang.__file__).with_name("zig")
 _OLDEST_GLIBC = "2.17"
 _SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0")  # musl answers to these too
 _ANDROID_LIBRARIES = ("libc.so", "libm.so")
-_DEADLINE_S = 1800
+_DEADLINE_S, _CHECK_S = 1800, 0.2
 
 C_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wshadow", "-Werror")
 _RELEASE_FLAGS = ("-O2", "-g0", "-fvisibility=hidden", "-fno-stack-protector", *C_FLAGS)
@@ -40,9 +44,12 @@ def compile_c(source: Path, platform: Platform, output: Path) -> Path:
     return output
 
 
-def compile_program(sources: Sequence[Path], platform: Platform, output: Path) -> Path:
+def compile_program(
+    sources: Sequence[Path], platform: Platform, output: Path, unwanted: Event
+) -> Path:
     """Static, so that it runs whatever C library the device has."""
-    _zig(output, "cc", *_for_machine(platform, "musl"), *_RELEASE_FLAGS, "-static", "-s", *sources)
+    flags = (*_for_machine(platform, "musl"), *_RELEASE_FLAGS, "-static", "-s")
+    _zig(output, "cc", *flags, *sources, unwanted=unwanted)
     return output
 
 
@@ -88,22 +95,26 @@ def system_library_stubs(platform: Platform, folder: Path) -> list[Path]:
     return [link([empty], folder / name, "-soname", name) for name in names]
 
 
-def _zig(output: Path, *arguments: str | Path) -> None:
+def _zig(output: Path, *arguments: str | Path, unwanted: Event | None = None) -> None:
     cache = str(output.parent / "zig-cache")
     environment = {"PATH": os.defpath, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
     naming = [f"-femit-bin={output}"] if arguments[0] == "build-obj" else ["-o", str(output)]
-    try:
-        subprocess.run(
-            [_ZIG, *arguments, *naming],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            cwd=output.parent,
-            env=environment,
-            timeout=_DEADLINE_S,
-            start_new_session=True,  # Ctrl-C must not break the model that it asks for
-            check=True,
-        )
-    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+    give_up = time.monotonic() + _DEADLINE_S
+    with subprocess.Popen(
+        [_ZIG, *arguments, *naming],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        cwd=output.parent,
+        env=environment,
+        start_new_session=True,  # Ctrl-C must not break the model that it asks for
+    ) as zig:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                said = zig.communicate(timeout=_CHECK_S)[1].decode(errors="replace")
+                break
+            if time.monotonic() > give_up or (unwanted and unwanted.is_set()):
+                os.killpg(zig.pid, signal.SIGKILL)
+    if zig.returncode:
         check_room(output.parent)
-        detail = (error.stderr or b"").decode(errors="replace")
-        raise TunefleetError(f"zig {arguments[0]} failed on {output.name}:\n{detail}") from None
+        raise TunefleetError(f"zig {arguments[0]} failed on {output.name}:\n{said}")

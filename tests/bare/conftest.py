@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import ExitStack, closing
 
 import pytest
@@ -11,7 +12,7 @@ from tunefleet.runtime.binaries import program_for
 @pytest.fixture(scope="session")
 def compiled_runner():
     """Or its first build would count against some test's patience."""
-    program_for(this_platform(), print)
+    asyncio.run(program_for(this_platform(), print))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Other architectures under qemu-user, with Debian's C library for each."""
 
 import os
+import signal
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 from models import Builder, convnet
 from support.arrays import assert_same_outputs
+from support.fleet import wait_for_log
 from support.networks import depthwise_network
 from support.planting import CRASHING, c_kernel, outcomes, plant, tune_with
-from support.processes import tunefleet
+from support.processes import TUNEFLEET, family, is_alive, tunefleet
 from support.workbench import ONCE, Workbench
 
 from tunefleet import toolchain
@@ -113,3 +115,14 @@ def test_only_the_fast_cores_are_used(executor, tmp_path, monkeypatch):
         image = c_kernel(body, Kernel("where", b"", ()), bench.target, tmp_path).image
         ran = bench.device.run(kernel_program(image, "where", [], 1), ONCE)
         assert bench.wait(ran).verdict == Verdict.OK
+
+
+def test_ctrl_c_does_not_wait_for_the_runners_first_build(processes, one_product, tmp_path):
+    command = [*TUNEFLEET, "tune", one_product, "-o", tmp_path / "out", "--device", "qemu://armv7"]
+    tune = processes.start(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    wait_for_log(tune, "Compiling the runner for armv7")
+    members = family(tune.pid)
+    tune.send_signal(signal.SIGINT)
+    assert tune.wait(60) == 130
+    assert not any(map(is_alive, members))
+    assert not list(tmp_path.glob("cache/tunefleet/program-*"))

@@ -102,7 +102,7 @@ def test_only_believable_sensors_of_the_processor_count():
     ],
 )
 def test_when_a_device_rests(field, readings, rests):
-    condition = Condition()
+    condition = Condition("aarch64")
     reasons = [
         condition.reason_to_rest(Vitals(**{field: r}), 10 * n) for n, r in enumerate(readings)
     ]
@@ -110,7 +110,7 @@ def test_when_a_device_rests(field, readings, rests):
 
 
 def test_a_hot_device_rests_and_goes_on(executor, rack, one_product, tmp_path):
-    board, out = rack.add("pi", vitals=Vitals(91, None, 60)), tmp_path / "out"
+    board, out = rack.add("pi", vitals=Vitals(101, None, 60)), tmp_path / "out"
 
     async def cool(_):
         await until(
@@ -124,7 +124,7 @@ def test_a_hot_device_rests_and_goes_on(executor, rack, one_product, tmp_path):
     result = tune_with(executor, one_product, out, trials=3, devices=URL, beside=cool)
     assert outcomes(result) == {"ok": 3}
     assert (result.devices[0].peak_temperature_c, result.devices[0].least_battery_percent) == (
-        91,
+        101,
         55,
     )
 

@@ -89,7 +89,7 @@ def test_a_small_disk_and_a_noexec_tmp(executor, sshd, last_resort):
     [
         ("user_key.pub", "", "refused the login", "`ssh-copy-id Board-1`"),
         ("known_hosts", "", "is not known", "Run `ssh Board-1` once"),
-        ("known_hosts", "board {user_key}", "has changed", "`ssh-keygen -R Board-1`"),
+        ("known_hosts", "board {user_key}", "has changed", "delete line 1 of /"),
         ("tools/uname", "#!/bin/sh\necho Darwin", "is Darwin", "Use a device with Linux"),
     ],
 )

@@ -92,7 +92,8 @@ class _Passage:
         self.status: asyncio.Future[int | None] = asyncio.Future()
 
     async def ending(self) -> str:
-        self.status.set_result(0)
+        if not self.status.done():
+            self.status.set_result(0)
         return ""
 
     async def dispose(self) -> str:

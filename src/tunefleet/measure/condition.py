@@ -3,13 +3,15 @@
 from tunefleet.devices.sensors import Vitals
 
 _HOT_C, _HOT_BATTERY_C = 80, 45
+_HOT_X86_C = 100  # laptops are built to work just below that
 _COOLING_C = 5
 _LONGEST_COOLING_S = 60
 _EMPTY_PERCENT, _CHARGED_PERCENT = 10, 20
 
 
 class Condition:
-    def __init__(self) -> None:
+    def __init__(self, architecture: str) -> None:
+        self._hot_c = _HOT_X86_C if architecture == "x86_64" else _HOT_C
         self.peak_c: float | None = None
         self.least_percent: float | None = None
         self._is_empty = False
@@ -28,7 +30,8 @@ class Condition:
         return f"its battery is low, until it has {_CHARGED_PERCENT}%" if self._is_empty else None
 
     def _is_hot(self, vitals: Vitals, now: float) -> bool:
-        excess_c = max((vitals.processor_c or 0) - _HOT_C, (vitals.battery_c or 0) - _HOT_BATTERY_C)
+        processor_c, battery_c = vitals.processor_c or 0, vitals.battery_c or 0
+        excess_c = max(processor_c - self._hot_c, battery_c - _HOT_BATTERY_C)
         if self._hot_since is None:
             self._hot_since = now if excess_c >= self._allowance_c else None
         elif excess_c <= self._allowance_c - _COOLING_C:

@@ -28,6 +28,7 @@ _RECONNECT_S = 1.0
 _LONGEST_ASIDE_S = 10.0
 _RECOUNT_S = 5
 _QUIET_WAIT_S = 3
+_QUEUED = ("tracker", "rpc")  # where someone else may hold the device
 
 
 class OtherKindError(InputError):
@@ -53,7 +54,9 @@ class Fleet:
         self._turns: defaultdict[str, Turns] = defaultdict(Turns)
         self.host = self._turns[this_machine()]
         self._machines: set[str] = set()
-        self.conditions: defaultdict[str, Condition] = defaultdict(Condition)
+        self.conditions: defaultdict[str, Condition] = defaultdict(
+            lambda: Condition(self.profile.architecture)
+        )
         self._paces: dict[tuple[str, str], Pace] = {}
         self._posts: dict[tuple[str, str], Post] = {}
         self._programs_run: Counter[str] = Counter()
@@ -173,7 +176,7 @@ class Fleet:
     async def _open(self, url: DeviceUrl, patience_s: float | None) -> Device:
         waiting = f"Waiting for a device at {url}"
         notice = asyncio.get_running_loop().call_later(_QUIET_WAIT_S, self._journal.note, waiting)
-        if self._keepers or (patience_s or 0) <= _QUIET_WAIT_S:
+        if self._keepers or (patience_s or 0) <= _QUIET_WAIT_S or url.scheme not in _QUEUED:
             notice.cancel()
         try:
             trail = Trail()

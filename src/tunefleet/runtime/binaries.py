@@ -1,5 +1,6 @@
 """Builds the C sources for a platform, once for each user."""
 
+import asyncio
 import hashlib
 import os
 import tempfile
@@ -9,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from threading import Lock
+from threading import Event, Lock
 from typing import TypeVar
 
 import msgspec
@@ -36,16 +37,21 @@ def binaries_for(platform: Platform) -> Binaries:
     return _cached("runtime", platform, Binaries, _build_libraries)
 
 
-def program_for(platform: Platform, note: Callable[[str], None]) -> bytes:
+async def program_for(platform: Platform, note: Callable[[str], None]) -> bytes:
     """The runner as a program, for a device that has nothing to load it into."""
+    loop, unwanted = asyncio.get_running_loop(), Event()
 
     def build(plain: Platform, scratch: Path) -> bytes:
-        note(f"Compiling the runner for {platform}. That is done once, and may take a minute")
+        notice = f"Compiling the runner for {platform}. That is done once, and may take a minute"
+        loop.call_soon_threadsafe(note, notice)
         sources = _sources(without=(*_MODEL_ONLY, "serve_tvm"))
-        return toolchain.compile_program(sources, plain, scratch / "runner").read_bytes()
+        return toolchain.compile_program(sources, plain, scratch / "runner", unwanted).read_bytes()
 
     plain = Platform(platform.architecture, platform.passes_floats_as_integers)
-    return _cached("program", plain, bytes, build)
+    try:
+        return await asyncio.to_thread(_cached, "program", plain, bytes, build)
+    finally:
+        unwanted.set()  # or Ctrl-C would wait for the build
 
 
 @cache

@@ -17,6 +17,7 @@ _OPTIONS = (
     "BatchMode=yes",
     "RequestTTY=no",
     "RemoteCommand=none",
+    "LogLevel=ERROR",
     "ConnectTimeout=10",
     "ServerAliveInterval=5",
 )
@@ -42,9 +43,9 @@ class SshShell(Shell):
         url, last = self.url, said.rpartition("\n")[2]
         place = [*(["-p", str(url.port)] * bool(url.port)), f"{url.user}@{url.host}".lstrip("@")]
         login = shlex.join(place)
-        if "IDENTIFICATION HAS CHANGED" in said:
-            known_as = shlex.quote(f"[{url.host}]:{url.port}" if url.port else url.host)
-            fix = f"If it was set up anew, run `ssh-keygen -R {known_as}` and then `ssh {login}`"
+        if old_key := re.search(r"Offending \S+ key in (.+):(\d+)", said):
+            line = f"line {old_key[2]} of {old_key[1]}"
+            fix = f"If it was set up anew, delete {line}, and run `ssh {login}` once"
             return InputError(f"the host key of {url} has changed", fix)
         if "Host key verification failed" in said:
             fix = f"Run `ssh {login}` once, and accept the key if it is right"

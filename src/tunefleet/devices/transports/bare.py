@@ -1,6 +1,5 @@
 """`ssh://` and `adb://`: the runner as a program, on a device with nothing installed."""
 
-import asyncio
 from collections.abc import Callable
 
 from tunefleet.devices.shells import Shell, install, shell_for
@@ -26,7 +25,7 @@ class BareTransport(Transport):
             with trail.hop("architecture"):
                 platform = await install.find_platform(child)
             with trail.hop("build"):
-                program = await asyncio.to_thread(program_for, platform, self._note)
+                program = await program_for(platform, self._note)
             with trail.hop("upload"):
                 await install.start_runner(child, program)
         except BaseException:

@@ -1,7 +1,5 @@
 """`qemu://`: the runner under qemu-user on this machine."""
 
-import asyncio
-
 from tunefleet.devices.shells.base import find_program, read_until
 from tunefleet.devices.shells.install import RUNNER_GREETING
 from tunefleet.devices.transports.base import Transport
@@ -20,7 +18,7 @@ class QemuTransport(Transport):
             name = f"qemu-{platform.architecture.removesuffix('v7')}"
             hop.detail = qemu = find_program([name, f"{name}-static"], url, "Install qemu-user")
         with trail.hop("build"):
-            program = await asyncio.to_thread(program_for, platform, self._note)
+            program = await program_for(platform, self._note)
         with file_in_memory(program) as (path, file):
             child = await Child.start(f"the runner on {url}", [qemu, path], [file])
         with trail.hop("load"):
