@@ -33,6 +33,7 @@ _ARM_CORES = {
 }
 # Without vectors, a "vector" of four takes four of the 32 registers.
 _SCALAR_LANES, _SCALAR_REGISTERS = 4, 8
+_CACHE_PER_CORE = 4 << 20
 
 
 class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -72,9 +73,10 @@ class Target(msgspec.Struct, frozen=True):
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:24]
 
     def for_weights(self, size: int) -> "Target":
-        """Activations and other programs take their part of the last cache too."""
+        """Activations and other programs take their part of the last cache too. A virtual machine
+        sees all of one that it shares with many."""
         can_flush = self.profile.architecture in ("x86_64", "aarch64")
-        is_large = size > self.profile.last_cache_bytes // 2
+        is_large = size > min(self.profile.last_cache_bytes // 2, self.threads * _CACHE_PER_CORE)
         return msgspec.structs.replace(self, cold_weights=can_flush and is_large)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from tunefleet.tensors import Array, Shape, TensorType
 
 Knobs = dict[str, int]
+Matrix = tuple[tuple[float, ...], ...]
 
 
 class Untuned(msgspec.Struct, frozen=True, tag="untuned"):
@@ -40,17 +41,22 @@ def recipe_label(recipe: Recipe) -> str:
 
 
 class Packing(msgspec.Struct, frozen=True):
-    """Pads weights with zeros, splits their axes and reorders them."""
+    """Transforms weights, pads them with zeros, splits their axes and reorders them."""
 
     padded: Shape
     split: Shape
     order: tuple[int, ...]
+    transform: tuple[Matrix, Matrix] | None = None  # for the last two axes
 
     @property
     def shape(self) -> Shape:
         return tuple(self.split[axis] for axis in self.order)
 
     def apply(self, weights: Array) -> Array:
+        if self.transform:
+            both = np.kron(*map(np.array, self.transform))
+            flat = weights.reshape(-1, both.shape[1]) @ both.T
+            weights = flat.astype(weights.dtype).reshape(*weights.shape[:-2], *self.padded[-2:])
         margins = [(0, full - size) for full, size in zip(self.padded, weights.shape, strict=True)]
         return np.pad(weights, margins).reshape(self.split).transpose(self.order).copy()
 

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+ALIGNMENT = 64  # of a tensor in memory, which TVM's kernels assume
+
 Shape = tuple[int, ...]
 
 

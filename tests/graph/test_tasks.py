@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import Builder
 
-from tunefleet.assemble.memory import ALIGNMENT, plan_arena
+from tunefleet.assemble.memory import plan_arena
 from tunefleet.graph.importing import import_model
 from tunefleet.graph.ir import Graph
 from tunefleet.graph.samples import model_inputs, task_inputs
 from tunefleet.graph.tasks import extract_tasks
-from tunefleet.tensors import TensorType
+from tunefleet.tensors import ALIGNMENT, TensorType
 
 
 def summary(path):

@@ -2,23 +2,24 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tunefleet import toolchain
-from tunefleet.assemble.memory import ALIGNMENT, aligned, plan_arena
+from tunefleet.assemble.memory import aligned
+from tunefleet.assemble.planning import ARENA, plan_model, write_constant
 from tunefleet.graph.ir import Graph
 from tunefleet.graph.tasks import Model
 from tunefleet.hardware import Target
-from tunefleet.kernels import InputOperand, Kernel, Packing
+from tunefleet.kernels import Kernel
 from tunefleet.platforms import Platform
 from tunefleet.runtime.binaries import binaries_for
 from tunefleet.runtime.model import FORMAT, MARKER
-from tunefleet.tensors import Array, TensorType
+from tunefleet.tensors import ALIGNMENT, TensorType
 from tunefleet.wire.plan import Call, Placed, encode_plan
 
-_ARENA, _WEIGHTS = 0, 1  # the regions of runtime/c/model.c
 _EXPORTS = "{ global: tunefleet_run; __tvm_ffi_main; PyInit_model; local: *; };"
 # An app's libraries are named lib*.so, and newer phones have larger pages.
 _ANDROID_OPTIONS = ("-soname=libmodel.so", "-zmax-page-size=65536")
@@ -53,8 +54,7 @@ def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> b
     """`kernels` has one for each task's key."""
 
     def lay_out(weights: BinaryIO) -> tuple[bytes, int]:
-        planner = _Planner(model, weights)
-        return planner.plan(kernels), planner.arena_size
+        return plan_model(model, kernels, partial(write_constant, weights))
 
     return _link(describe_model(model.graph, target), kernels, lay_out)
 
@@ -63,7 +63,7 @@ def link_function(kernel: Kernel, arguments: Mapping[str, TensorType], descripti
     """An argument that is both an input and an output has one place."""
     places, arena_size = {}, 0
     for name, kind in arguments.items():
-        places[name] = Placed(_ARENA, arena_size, kind)
+        places[name] = Placed(ARENA, arena_size, kind)
         arena_size += aligned(kind.nbytes)
     edges = [places[entry["name"]] for entry in (*description["inputs"], *description["outputs"])]
     call = Call(0, range(len(edges), len(edges) + len(places)))
@@ -116,43 +116,3 @@ def _data_source(facts: list[int], kernels: Mapping[str, Kernel]) -> str:
         *symbol("model_weights", '.incbin "weights"'),
     ]
     return "\n".join(lines) + "\n"
-
-
-class _Planner:
-    """Writes weights in the order in which the model reads them."""
-
-    def __init__(self, model: Model, weights: BinaryIO) -> None:
-        self._model = model
-        self._weights = weights
-        self._offsets, self.arena_size = plan_arena(model)
-        self._stored: dict[Hashable, Placed] = {}
-
-    def plan(self, kernels: Mapping[str, Kernel]) -> bytes:
-        graph, number = self._model.graph, {key: index for index, key in enumerate(kernels)}
-        tensors = [self._place(name) for name in (*graph.inputs.values(), *graph.outputs.values())]
-        calls = []
-        for step in self._model.steps:
-            if step.task is None:
-                continue
-            first = len(tensors)
-            for operand in kernels[step.task.key].operands:
-                if isinstance(operand, InputOperand):
-                    tensors.append(self._place(step.inputs[operand.position], operand.packing))
-                else:
-                    tensors.append(self._store(operand, operand.array, None))
-            tensors.append(self._place(step.output))
-            calls.append(Call(number[step.task.key], range(first, len(tensors))))
-        return encode_plan(tensors, calls)
-
-    def _place(self, name: str, packing: Packing | None = None) -> Placed:
-        graph = self._model.graph
-        if name in graph.constants:
-            return self._store((name, packing), graph.constants[name], packing)
-        return Placed(_ARENA, self._offsets[name], graph.types[name])
-
-    def _store(self, key: Hashable, array: Array, packing: Packing | None) -> Placed:
-        if key not in self._stored:
-            array = packing.apply(array) if packing else array
-            self._stored[key] = Placed(_WEIGHTS, self._weights.tell(), TensorType.of(array))
-            self._weights.write(array.tobytes().ljust(aligned(array.nbytes), b"\0"))
-        return self._stored[key]

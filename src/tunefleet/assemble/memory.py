@@ -1,9 +1,7 @@
 """Places a model's tensors in one arena, reusing the space of those no longer needed."""
 
 from tunefleet.graph.tasks import Model
-from tunefleet.tensors import ceil_div
-
-ALIGNMENT = 64  # which TVM's kernels assume
+from tunefleet.tensors import ALIGNMENT, ceil_div
 
 
 def aligned(size: int) -> int:
@@ -12,16 +10,17 @@ def aligned(size: int) -> int:
 
 def plan_arena(model: Model) -> tuple[dict[str, int], int]:
     """The offset of each tensor that is not constant, and the arena's size."""
-    graph = model.graph
-    owner = {name: name for name in graph.inputs.values()}
-    born = dict.fromkeys(owner, -1)
+    graph, homes = model.graph, _homes(model)
+    born = dict.fromkeys(graph.inputs.values(), -1)
     dies = dict(born)
     for moment, step in enumerate(model.steps):
-        dies.update({owner[name]: moment for name in step.inputs if name in owner})
-        owner[step.output] = step.output if step.task else owner[step.inputs[0]]
-        if step.task:
-            born[step.output] = dies[step.output] = moment
-    dies.update({owner[name]: len(model.steps) for name in graph.outputs.values() if name in owner})
+        born.setdefault(homes[step.output][0], moment)
+        dies.update(
+            {homes[name][0]: moment for name in (*step.inputs, step.output) if name in homes}
+        )
+    dies.update(
+        {homes[name][0]: len(model.steps) for name in graph.outputs.values() if name in homes}
+    )
 
     spans: dict[str, tuple[int, int]] = {}
     live: list[str] = []
@@ -35,4 +34,27 @@ def plan_arena(model: Model) -> tuple[dict[str, int], int]:
         spans[name] = (offset, offset + size)
         live.append(name)
     size = max((stop for _, stop in spans.values()), default=0)
-    return {name: spans[root][0] for name, root in owner.items()}, size
+    return {name: spans[owner][0] + offset for name, (owner, offset) in homes.items()}, size
+
+
+def _homes(model: Model) -> dict[str, tuple[str, int]]:
+    """The tensor that owns each one's memory, and how far into it that lies."""
+    graph = model.graph
+    within: dict[str, tuple[str, int]] = {}
+
+    def home(name: str) -> tuple[str, int]:
+        offset = 0
+        while name in within:
+            name, offset = within[name][0], offset + within[name][1]
+        return name, offset
+
+    for step in model.steps:
+        if step.task is None and len(step.inputs) == 1:
+            within[step.output] = step.inputs[0], 0
+        elif step.task is None:
+            offset = 0
+            for part in step.inputs:
+                within[home(part)[0]] = step.output, offset
+                offset += graph.types[part].nbytes
+    names = (*graph.inputs.values(), *(step.output for step in model.steps))
+    return {name: home(name) for name in names}

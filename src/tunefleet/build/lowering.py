@@ -27,7 +27,7 @@ def define(task: Task) -> Definition:
 
 
 def input_operands(task: Task, packing: Packing | None) -> tuple[Operand, ...]:
-    weights = task.graph.nodes[0].inputs[1]
+    weights = task.anchor and task.anchor.inputs[1]
     return tuple(
         InputOperand(position, packing if name == weights else None)
         for position, name in enumerate(task.inputs)

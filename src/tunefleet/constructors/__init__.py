@@ -5,13 +5,22 @@ from tunefleet.constructors.conv import DirectConv
 from tunefleet.constructors.depthwise import DepthwiseConv
 from tunefleet.constructors.fallback import Fallback
 from tunefleet.constructors.matmul import TiledMatMul
+from tunefleet.constructors.rows import RowPasses
+from tunefleet.constructors.winograd import WinogradConv
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 
 # Stored trials hold only for the code that was timed. Raise this when any recipe's code changes.
-VERSION = 1
+VERSION = 2
 
-_FAMILIES: tuple[type[Constructor], ...] = (DirectConv, DepthwiseConv, TiledMatMul, Fallback)
+_FAMILIES: tuple[type[Constructor], ...] = (
+    DirectConv,
+    WinogradConv,
+    DepthwiseConv,
+    TiledMatMul,
+    RowPasses,
+    Fallback,
+)
 
 __all__ = ["VERSION", "Constructor", "LoopConstructor", "constructors_for"]
 

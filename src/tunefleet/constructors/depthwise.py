@@ -69,12 +69,11 @@ class DepthwiseConv(LoopConstructor):
     ) -> None:
         window, (image, block, row, column) = self._window, at
         rows, columns, lanes = window.rows, window.columns, window.lanes
-        data_shape = (window.batch, window.input_blocks, rows.size, columns.size, lanes)
         for row_tap in rows.taps_inside(code, row):
             for first, stop, pixels in columns.tap_runs(run.start, run.width):
                 for tap in range(first, stop) if knobs["unroll"] else code.loop(first, stop):
                     corner = (rows.source(row, row_tap), columns.source(column, tap))
-                    data = code.offset(data_shape, (image, block, *corner, 0))
+                    data = code.offset(window.input_shape, (image, block, *corner, 0))
                     at_tap = code.offset(self.packing(knobs).shape, (block, row_tap, tap, 0))
                     weights = code.load(code.weights, at_tap, lanes)
                     for pixel in pixels:

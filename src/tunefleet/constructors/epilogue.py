@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 
+from tunefleet.graph.ir import Node
 from tunefleet.graph.tasks import Task
 
 Expr = Any
@@ -18,42 +20,44 @@ def apply_epilogue(
     graph, lanes = task.graph, value.ty.dtype.lanes
     values = {graph.nodes[0].output: value}
 
-    def number(scalar: float) -> Expr:
-        constant = tirx.const(scalar, "float32")
-        return tirx.Broadcast(constant, lanes) if lanes > 1 else constant
-
     def operand(name: str) -> Expr:
         if name in graph.constants:
-            return number(graph.constants[name].item())
+            return number(graph.constants[name].item(), lanes)
         if name and name not in values:
             values[name] = load(name)
         return values.get(name)
 
     for node in graph.nodes[1:]:
         operands = [operand(name) for name in node.inputs]
-        value = values[node.output] = share(_express(node.op, operands, node.attributes, number))
+        value = values[node.output] = share(express(node, operands))
     return value
 
 
-def _express(
-    op: str, operands: list[Expr], attributes: dict[str, Any], number: Callable[[float], Expr]
-) -> Expr:
+def number(scalar: float, lanes: int) -> Expr:
+    constant = tirx.const(scalar, "float32")
+    return tirx.Broadcast(constant, lanes) if lanes > 1 else constant
+
+
+def express(node: Node, operands: list[Expr]) -> Expr:
     x, y, z = (operands + [None] * 2)[:3]
-    zero, one = number(0), number(1)
+    attributes, constant = node.attributes, partial(number, lanes=x.ty.dtype.lanes)
+    zero, one = constant(0), constant(1)
 
     def clip(value: Expr, low: Expr, high: Expr) -> Expr:
         value = value if low is None else tirx.max(low, value)
         return value if high is None else tirx.min(high, value)
 
     def ramp(slope: float, middle: float) -> Expr:
-        return clip(x * number(slope) + number(middle), zero, one)
+        return clip(x * constant(slope) + constant(middle), zero, one)
 
     def gelu() -> Expr:
         if attributes.get("approximate") == "tanh":
-            curve = tirx.tanh(number(math.sqrt(2 / math.pi)) * (x + number(0.044715) * x * x * x))
+            curve = tirx.tanh(
+                constant(math.sqrt(2 / math.pi)) * (x + constant(0.044715) * x * x * x)
+            )
         else:
-            curve = tirx.erf(x * number(math.sqrt(0.5)))
-        return number(0.5) * x * (one + curve)
+            curve = tirx.erf(x * constant(math.sqrt(0.5)))
+        return constant(0.5) * x * (one + curve)
 
     forms: dict[str, Callable[[], Expr]] = {
         "Abs": lambda: tirx.abs(x),
@@ -65,11 +69,11 @@ def _express(
         "Gelu": gelu,
         "HardSigmoid": lambda: ramp(attributes.get("alpha", 0.2), attributes.get("beta", 0.5)),
         "HardSwish": lambda: x * ramp(1 / 6, 0.5),
-        "LeakyRelu": lambda: tirx.Select(x < zero, x * number(attributes.get("alpha", 0.01)), x),
+        "LeakyRelu": lambda: tirx.Select(x < zero, x * constant(attributes.get("alpha", 0.01)), x),
         "Max": lambda: tirx.max(y, x),
         "Min": lambda: tirx.min(y, x),
         "Mul": lambda: x * y,
-        "Neg": lambda: x * number(-1),
+        "Neg": lambda: x * constant(-1),
         "PRelu": lambda: tirx.Select(x < zero, x * y, x),
         "Relu": lambda: clip(x, zero, None),
         "Sigmoid": lambda: one / (one + tirx.exp(zero - x)),
@@ -77,4 +81,4 @@ def _express(
         "Sub": lambda: x - y,
         "Tanh": lambda: tirx.tanh(x),
     }
-    return forms[op]()
+    return forms[node.op]()

@@ -10,6 +10,10 @@ from tunefleet.kernels import Knobs
 _SMALLEST_PARALLEL = 8192
 
 
+def is_worth_threads(task: Task) -> bool:
+    return max(task.flops, task.output_type.size) >= _SMALLEST_PARALLEL
+
+
 class Fallback(Constructor):
     """Knobs: whether to run in `parallel`; the `vectors` in each step; and whether to `nest` all
     stages under the outer loop of the last, so that a row passes through them while in cache.
@@ -29,6 +33,6 @@ class Fallback(Constructor):
         }
 
     def estimate(self, knobs: Knobs) -> float:
-        large = max(self.task.flops, self.task.output_type.size) >= _SMALLEST_PARALLEL
+        large = is_worth_threads(self.task)
         misfit = 4 * (knobs["parallel"] != large) + (knobs["vectors"] != 2) + (not knobs["nest"])
         return 1 + 0.02 * misfit

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from tunefleet.hardware import Target
-from tunefleet.kernels import Knobs
 from tunefleet.tensors import ceil_div
 
 # Two pipes of multiply-adds, each four cycles deep, need this many independent sums.
@@ -61,17 +60,6 @@ def product_cycles(rows: list[TileRun], vectors: list[TileRun], target: Target) 
         if sums + min(row.width, vector.width) + 1 > target.registers:
             return math.inf
         loads = row.width + vector.width
-        total += row.tiles * vector.tiles * (max(sums, loads, _SUMS_IN_FLIGHT) / 2 + loads / 16)
+        cycles = max(sums, loads, _SUMS_IN_FLIGHT) / 2 + row.width / 16 + vector.width / 6
+        total += row.tiles * vector.tiles * cycles
     return total
-
-
-def traffic_penalty(
-    knobs: Knobs, tiles: int, tile_bytes: int, terms: int, outputs: int, target: Target
-) -> float:
-    """A chunk of input tiles meets one panel of weights after another. The chunk and the panel
-    should stay in cache, and large weights be read seldom."""
-    chunk, cache = knobs["chunk"] or tiles, target.profile.l2_bytes
-    panel = 4 * terms * knobs["vectors"] * target.lanes
-    reread_inputs = 0.05 * (chunk * tile_bytes > cache / 2)
-    reread_weights = (0.3 if 4 * terms * outputs > cache / 2 and chunk < tiles else 0.01) / chunk
-    return 1 + reread_inputs + reread_weights + 0.5 * max(0, panel / cache - 0.3)

@@ -1,6 +1,7 @@
 """The geometry of a convolution, and how to skip its padding without copying the image."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tunefleet.constructors.tiling import TileRun, even_tiles
 from tunefleet.graph.ir import BLOCKED_CONV
 from tunefleet.graph.tasks import Task
+from tunefleet.tensors import Shape
 
 if TYPE_CHECKING:
     from tunefleet.constructors.writer import KernelWriter
@@ -79,6 +81,18 @@ class Window:
             batch, input_blocks, input_block, output_blocks, lanes,
             outputs, group_inputs, groups, rows, columns,
         )  # fmt: skip
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.batch, self.input_blocks, self.rows.size, self.columns.size, self.input_block
+
+    @property
+    def input_size(self) -> int:
+        return math.prod(self.input_shape)
+
+    @property
+    def terms(self) -> int:
+        return self.group_inputs * self.rows.taps * self.columns.taps
 
     @property
     def is_depthwise(self) -> bool:

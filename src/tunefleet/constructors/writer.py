@@ -6,24 +6,27 @@ Buffers are flat, and indices are 64-bit, so that LLVM folds them into addresses
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder
 
-from tunefleet.constructors.epilogue import apply_epilogue
+from tunefleet.constructors.epilogue import apply_epilogue, express, number
 from tunefleet.constructors.tiling import TileRun
+from tunefleet.graph.ir import Node
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 from tunefleet.kernels import Packing
-from tunefleet.tensors import Shape, ceil_div
+from tunefleet.tensors import Shape
 
 Expr = Any
 # A position in the output, as flat indices that each span some number of its axes.
 Place = Sequence[tuple[Expr, int]]
 
 _PIECES_PER_THREAD = 8  # as in runtime/c/pool.c
+_VALUES_PER_LINE = 16
 
 
 def write_function(
@@ -43,7 +46,7 @@ def _index(value: Expr) -> Expr:
 class KernelWriter:
     def __init__(self, task: Task, target: Target, packing: Packing | None) -> None:
         self._task, self._target = task, target
-        data, weights = task.graph.nodes[0].inputs
+        data, weights = (*task.graph.nodes[0].inputs, "")[:2]
         sizes = {name: task.graph.types[name].size for name in task.inputs}
         if packing:
             sizes[weights] = math.prod(packing.shape)
@@ -51,7 +54,8 @@ class KernelWriter:
             name: builder.arg(name, builder.Buffer((_index(size),), "float32"))
             for name, size in {**sizes, "result": task.output_type.size}.items()
         }
-        self.data, self.weights = self._buffers[data], self._buffers[weights]
+        self.data, self.weights = self._buffers.get(data), self._buffers.get(weights)
+        self.result = self._buffers["result"]
 
     def min(self, left: Expr, right: Expr) -> Expr:
         return tirx.min(_index(left), _index(right))
@@ -70,10 +74,12 @@ class KernelWriter:
         with builder.serial(_index(0), _index(stop - first)) as step:
             yield first + step
 
-    def unrolled_loop(self, extent: int, unroll: int) -> Iterator[Expr]:
+    def unrolled_loop(self, extent: int, unroll: int) -> Iterator[tuple[Expr, int]]:
+        """The first of the steps that each turn takes, and their number."""
         for turn in self.loop(0, extent // unroll):
-            yield from (turn * unroll + step for step in range(unroll))
-        yield from self.loop(extent - extent % unroll, extent)
+            yield turn * unroll, unroll
+        for step in self.loop(extent - extent % unroll, extent):
+            yield step, 1
 
     def parallel(self, extent: int) -> Iterator[Expr]:
         """TVM's own split rounds every share up, which starves the last threads."""
@@ -84,17 +90,27 @@ class KernelWriter:
         with builder.parallel(_index(0), _index(pieces)) as piece:
             yield from self.loop(piece * extent // pieces, (piece + 1) * extent // pieces)
 
-    def parallel_pairs(self, left: int, right: int, chunk: int) -> Iterator[tuple[Expr, Expr]]:
-        """Every pair of indices: a chunk of the left ones meets each right one in turn."""
-        whole_chunks, rest = divmod(left, chunk)
-        for item in self.parallel(left * right):
-            number, within = self.unravel(item, (ceil_div(left, chunk), chunk * right))
-            step, partner = within % chunk, within // chunk
-            if rest:
-                in_last = number == whole_chunks
-                step = tirx.Select(in_last, within % rest, step)
-                partner = tirx.Select(in_last, within // rest, partner)
-            yield self.share(number * chunk + step), self.share(partner)
+    def when(self, condition: Expr) -> Iterator[None]:
+        if isinstance(condition, bool):
+            yield from [None] * condition
+            return
+        with builder.If(condition), builder.Then():
+            yield None
+
+    def select(self, condition: Expr, chosen: Expr, other: Expr) -> Expr:
+        return tirx.Select(condition, chosen, other)
+
+    def either(self, condition: Expr) -> Iterator[bool]:
+        """Both branches."""
+        with builder.If(condition):
+            with builder.Then():
+                yield True
+            with builder.Else():
+                yield False
+
+    def one_if(self, condition: Expr) -> Expr:
+        """Or else zero."""
+        return self.share(tirx.Cast("float32", condition))
 
     def dispatch(self, tile: Expr, runs: Sequence[TileRun]) -> Iterator[tuple[TileRun, Expr]]:
         """Branches on the run that a tile belongs to, and gives the tile's start."""
@@ -103,11 +119,8 @@ class KernelWriter:
         if not others:
             yield run, start
             return
-        with builder.If(_index(tile) < run.first + run.tiles):
-            with builder.Then():
-                yield run, start
-            with builder.Else():
-                yield from self.dispatch(tile, others)
+        for is_here in self.either(_index(tile) < run.first + run.tiles):
+            yield from [(run, start)] if is_here else self.dispatch(tile, others)
 
     def unravel(self, index: Expr, shape: Shape) -> list[Expr]:
         return [self.share(position) for position in _unravel(index, shape)]
@@ -130,56 +143,100 @@ class KernelWriter:
     def load(self, buffer: Any, offset: Expr, lanes: int) -> Expr:
         return buffer[self._lanes_from(offset, lanes)]
 
+    def store(self, buffer: Any, offset: Expr, value: Expr) -> None:
+        builder.buffer_store(buffer, value, [self._lanes_from(offset, value.ty.dtype.lanes)])
+
+    def scratch(self, size: int) -> Any:
+        """It lasts to the end of the enclosing loop's body."""
+        return builder.alloc_buffer((_index(size),), "float32")
+
+    def prefetch(self, buffer: Any, offset: Expr, values: int = 1) -> None:
+        """Into the second cache. The place may lie past the buffer's end."""
+        for start in range(0, values, _VALUES_PER_LINE):
+            address = tirx.address_of(buffer[_index(offset + start)])
+            builder.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+
+    def number(self, value: float, lanes: int) -> Expr:
+        return number(value, lanes)
+
     def sum(self, lanes: int) -> Any:
         """A running sum, which LLVM keeps in a register."""
-        return self._variable(self._spread(tirx.const(0, "float32"), lanes))
+        return self.variable(self.number(0, lanes))
 
     def add(self, total: Any, value: Expr) -> None:
-        builder.buffer_store(total, total[0] + value, [0])
+        self.assign(total, total[0] + value)
+
+    def assign(self, variable: Any, value: Expr) -> None:
+        builder.buffer_store(variable, value, [0])
+
+    def fold(self, vector: Expr, join: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Joins all lanes into one scalar. Their number is a power of two."""
+        while (half := vector.ty.dtype.lanes // 2) > 0:
+            whole = self.named(vector)
+            halves = (tirx.Shuffle([whole], list(range(at, at + half))) for at in (0, half))
+            vector = join(*halves)
+        return vector
 
     def add_outer_product(
-        self, sums: list[list[Any]], data: Expr, distances: list[int], weights: Expr
+        self, sums: list[list[Any]], scalars: Sequence[Expr], weights: Expr
     ) -> None:
-        """Each row of sums gains one value of the data times the vectors at `weights`."""
+        """Each row of sums gains its scalar times the vectors at `weights`."""
         widths = [total[0].ty.dtype.lanes for total in sums[0]]
         vectors = [
             self.load(self.weights, weights + index * widths[0], lanes)
             for index, lanes in enumerate(widths)
         ]
-        scalars = [self.load(self.data, data + distance, 1) for distance in distances]
         cells = [(row, column) for row in range(len(sums)) for column in range(len(widths))]
         if len(widths) > len(sums):  # the shorter side is the one held in registers
             cells.sort(key=lambda cell: cell[1])
         for row, column in cells:
-            self.add(
-                sums[row][column], self._spread(scalars[row], widths[column]) * vectors[column]
-            )
+            self.add(sums[row][column], self.spread(scalars[row], widths[column]) * vectors[column])
 
     def finish(self, total: Any, place: Place) -> None:
         """Apply the epilogue to a sum, and store it."""
-        full_shape, lanes = self._task.output_type.shape, total[0].ty.dtype.lanes
+        shape, lanes = self._task.output_type.shape, total[0].ty.dtype.lanes
+        load = partial(self.load_input, full_shape=shape, place=place, lanes=lanes)
+        value = apply_epilogue(self._task, total[0], load, self.named)
+        self.store(self.result, self.result_offset(place), value)
 
-        def load(name: str) -> Expr:
-            shape, buffer = self._task.graph.shape(name), self._buffers[name]
-            offset = self.broadcast_offset(shape, full_shape, place)
-            if shape[-1:] == full_shape[-1:]:
-                return self.load(buffer, offset, lanes)
-            return self._spread(self.load(buffer, offset, 1), lanes)
+    def result_offset(self, place: Place) -> Expr:
+        shape = self._task.output_type.shape
+        return self.broadcast_offset(shape, shape, place)
 
-        value = apply_epilogue(self._task, total[0], load, lambda step: self._variable(step)[0])
-        offset = self.broadcast_offset(full_shape, full_shape, place)
-        builder.buffer_store(self._buffers["result"], value, [self._lanes_from(offset, lanes)])
+    def prefetch_finish(self, place: Place, values: int) -> None:
+        """What `finish` will touch from this place on."""
+        graph, shape = self._task.graph, self._task.output_type.shape
+        operands = {name for node in graph.nodes[1:] for name in node.inputs}
+        offset = self.share(self.result_offset(place))
+        for name, buffer in self._buffers.items():
+            if name == "result" or (name in operands and graph.shape(name) == shape):
+                self.prefetch(buffer, offset, values)
 
-    def _variable(self, value: Expr) -> Any:
+    def apply(self, node: Node, operands: list[Expr]) -> Expr:
+        return self.named(express(node, operands))
+
+    def load_input(self, name: str, full_shape: Shape, place: Place, lanes: int) -> Expr:
+        """Of one that broadcasts to `full_shape`."""
+        shape = self._task.graph.shape(name)
+        offset = self.broadcast_offset(shape, full_shape, place)
+        if shape[-1:] == full_shape[-1:]:
+            return self.load(self._buffers[name], offset, lanes)
+        return self.spread(self.load(self._buffers[name], offset, 1), lanes)
+
+    def named(self, value: Expr) -> Expr:
+        """For a value that is used twice."""
+        return self.variable(value)[0]
+
+    def variable(self, value: Expr) -> Any:
         """In the default scope: TVM would put a `local` buffer on the heap."""
         variable = builder.alloc_buffer((1,), str(value.ty.dtype))
-        builder.buffer_store(variable, value, [0])
+        self.assign(variable, value)
         return variable
 
     def _lanes_from(self, offset: Expr, lanes: int) -> Expr:
         return tirx.Ramp(_index(offset), _index(1), lanes) if lanes > 1 else _index(offset)
 
-    def _spread(self, scalar: Expr, lanes: int) -> Expr:
+    def spread(self, scalar: Expr, lanes: int) -> Expr:
         return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 

@@ -3,7 +3,15 @@
 import onnx
 from onnx import helper, numpy_helper
 
-from tunefleet.graph.ir import BLOCKED_CONV, VIEW, Graph, Node, type_proto
+from tunefleet.graph.ir import (
+    BLOCKED_CONV,
+    OPERAND_ORDERS,
+    RESULT_ORDER,
+    VIEW,
+    Graph,
+    Node,
+    type_proto,
+)
 from tunefleet.graph.tasks import Task
 
 _IR_VERSION = 8
@@ -14,6 +22,8 @@ def task_to_onnx(task: Task) -> onnx.ModelProto:
     for node in task.graph.nodes:
         if node.op == BLOCKED_CONV:
             _spell_out_conv(graph, node)
+        elif node.op == "MatMul" and node.attributes:
+            _spell_out_product(graph, node)
         else:
             graph.nodes.append(node)
     nodes = [
@@ -30,6 +40,17 @@ def task_to_onnx(task: Task) -> onnx.ModelProto:
     body = helper.make_graph([node.to_onnx() for node in nodes], "task", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", graph.opset)]
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def _spell_out_product(graph: Graph, node: Node) -> None:
+    operands = tuple(
+        graph.transpose(name, node.attributes[order]) if order in node.attributes else name
+        for name, order in zip(node.inputs, OPERAND_ORDERS, strict=True)
+    )
+    last = Node("MatMul", operands, node.output)
+    if order := node.attributes.get(RESULT_ORDER):
+        last = Node("Transpose", (graph.apply("MatMul", *operands),), node.output, {"perm": order})
+    graph.nodes.append(last)
 
 
 def _spell_out_conv(graph: Graph, node: Node) -> None:

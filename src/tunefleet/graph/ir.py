@@ -12,10 +12,14 @@ from onnx import helper, numpy_helper
 
 from tunefleet.tensors import Array, Shape, TensorType
 
-# Two operators are ours. A view gives its input another shape and costs nothing.
+# These operators are ours. A view gives its input another shape and costs nothing.
 VIEW = "View"
+# Nor does a concatenation of tensors that are computed side by side.
+JOIN = "Join"
 # Takes [N, C/b, H, W, b] and OIHW weights, and gives [N, O/lanes, H, W, lanes].
 BLOCKED_CONV = "BlockedConv"
+# A MatMul with these attributes transposes its operands, or its result, on the way.
+OPERAND_ORDERS, RESULT_ORDER = ("left_order", "right_order"), "result_order"
 
 _LARGEST_SHAPE_OPERAND = 1024
 

@@ -4,6 +4,7 @@ A blocked image is [N, C/lanes, H, W, lanes]. Lanes past the last channel hold v
 reads as channels. Most operators need no new form: they treat it as a tensor with one more axis.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -38,6 +39,7 @@ class _Layout:
             **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceSum"), self._reduce),
             "Concat": self._concat,
             "Conv": self._conv,
+            "ConvTranspose": self._conv_transpose,
             "Pad": self._pad,
             "Resize": self._resize,
         }
@@ -45,7 +47,7 @@ class _Layout:
     def visit(self, node: Node) -> None:
         kind = self.graph.types[node.output]
         is_image = len(kind.shape) == 4 and kind.dtype == "float32"
-        worthwhile = node.op == "Conv" or self._born_blocked.intersection(node.inputs)
+        worthwhile = node.op.startswith("Conv") or self._born_blocked.intersection(node.inputs)
         rule = self._rules.get(node.op) if is_image and worthwhile else None
         if blocked := rule and rule(node):
             self._blocked[node.output] = blocked
@@ -108,6 +110,41 @@ class _Layout:
             group=groups,
             **{name: node.attributes[name] for name in ("strides", "pads", "dilations")},
         )
+
+    def _conv_transpose(self, node: Node) -> str | None:
+        """Each pixel gives a patch of the strides' size: a convolution, and then a shuffle."""
+        graph, attributes, lanes = self.graph, node.attributes, self._lanes
+        data, weights, bias = (*node.inputs, "")[:3]
+        usual = {"group": 1, "dilations": [1, 1], "auto_pad": "NOTSET", "output_shape": None}
+        if any(attributes.get(name, value) != value for name, value in usual.items()):
+            return None
+        if any(name and name not in graph.constants for name in (weights, bias)):
+            return None
+        strides, pads = attributes.get("strides", [1, 1]), attributes.get("pads", [0] * 4)
+        batch, channels, *results = graph.shape(node.output)
+        sizes, blocks = graph.shape(data)[2:], ceil_div(channels, lanes)
+        kernel = _patch_kernel(graph.constants[weights], strides, blocks * lanes)
+        patches = [
+            max(size, ceil_div(pad + result, stride))
+            for size, pad, result, stride in zip(sizes, pads, results, strides, strict=False)
+        ]
+        margins = [taps - 1 for taps in kernel.shape[2:]]
+        margins += [count - size for count, size in zip(patches, sizes, strict=True)]
+        kind = TensorType((batch, len(kernel) // lanes, *patches, lanes), "float32")
+        settings = {"group": 1, "strides": [1, 1], "dilations": [1, 1], "pads": margins}
+        inputs = [self.blocked(data), graph.constant(kernel)]
+        result = graph.append(BLOCKED_CONV, inputs, kind, **settings)
+        if bias:
+            padded = np.pad(graph.constants[bias], (0, blocks * lanes - channels))
+            repeated = np.tile(padded, math.prod(strides)).reshape(1, -1, 1, 1, lanes)
+            result = graph.apply("Add", result, graph.constant(repeated))
+        split = graph.view(result, (batch, *strides, blocks, *patches, lanes))
+        shuffled = graph.transpose(split, (0, 3, 4, 1, 5, 2, 6))
+        height, width = (count * stride for count, stride in zip(patches, strides, strict=True))
+        result = graph.view(shuffled, (batch, blocks, height, width, lanes))
+        for axis, (start, size) in enumerate(zip(pads, results, strict=False), 2):
+            result = graph.slice(result, axis, start, start + size)
+        return result
 
     def _elementwise(self, node: Node) -> str | None:
         types, inputs = self.graph.types, []
@@ -182,6 +219,16 @@ class _Layout:
 def _with_unpadded_lanes(pads: list[int]) -> list[int]:
     half = len(pads) // 2
     return [*pads[:half], 0, *pads[half:], 0]
+
+
+def _patch_kernel(kernel: Array, strides: list[int], outputs: int) -> Array:
+    """From IOHW to OIHW, with the output channels once for each pixel of a patch."""
+    inputs, channels, height, width = kernel.shape
+    spare = (0, outputs - channels, -height % strides[0], -width % strides[1])
+    padded = np.pad(kernel, [(0, count) for count in spare])
+    taps = (ceil_div(height, strides[0]), ceil_div(width, strides[1]))
+    split = padded.reshape(inputs, outputs, taps[0], strides[0], taps[1], strides[1])
+    return split[:, :, ::-1, :, ::-1].transpose(3, 5, 1, 0, 2, 4).reshape(-1, inputs, *taps)
 
 
 def _merge_groups(kernel: Array, groups: int, lanes: int) -> tuple[Array, int]:

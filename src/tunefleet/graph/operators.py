@@ -28,6 +28,8 @@ REDUCING = _names(
     "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin "
     "ReduceProd ReduceSum ReduceSumSquare"
 )
+ROW_REDUCING = _names("ReduceMax ReduceMean ReduceSum")
+ROW_NORMALISING = _names("LayerNormalization Softmax")
 COMPOUND = _names(
     "AveragePool Conv ConvTranspose CumSum DepthToSpace Einsum GlobalLpPool GridSample "
     "GroupNormalization Hardmax InstanceNormalization LayerNormalization LogSoftmax LpPool LRN "

@@ -9,8 +9,10 @@ import msgspec
 import numpy as np
 
 from tunefleet.graph import operators
+from tunefleet.graph.folding import fold
 from tunefleet.graph.fusion import fuse, is_anchor
-from tunefleet.graph.ir import BLOCKED_CONV, VIEW, Graph, Node
+from tunefleet.graph.ir import BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.graph.joining import join_in_place
 from tunefleet.graph.layout import block_channels
 from tunefleet.tensors import TensorType, shape_text
 
@@ -103,7 +105,7 @@ def _terms(node: Node, graph: Graph) -> int:
 
 @dataclass(frozen=True)
 class Step:
-    """One call of a task, or a view if there is no task."""
+    """One call of a task, or without one, a view or a join."""
 
     task: Task | None
     inputs: tuple[str, ...]
@@ -131,10 +133,11 @@ class Model:
 
 
 def extract_tasks(source: Graph, lanes: int) -> Model:
-    graph = block_channels(source, lanes)
+    graph = block_channels(fold(source), lanes)
+    join_in_place(graph)
     model = Model(graph, [], {}, {})
     for group in fuse(graph):
-        if group[0].op == VIEW:
+        if group[0].op in (VIEW, JOIN):
             model.steps.append(Step(None, group[0].inputs, group[0].output))
             continue
         task, inputs = _isolate(group, graph)

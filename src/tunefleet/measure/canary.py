@@ -17,7 +17,9 @@ from tunefleet.tensors import TensorType
 from tunefleet.trail import Trail
 from tunefleet.wire.runner import Program, Timing, Verdict
 
-RECIPE = Constructed("matmul", {"rows": 4, "vectors": 2, "chunk": 0, "unroll": 1})
+RECIPE = Constructed(
+    "matmul", {"rows": 4, "vectors": 2, "chunks": 1, "slices": 1, "unroll": 1, "ahead": 0}
+)
 _TIMING = Timing(deadline_s=10, window_s=0.012, long_window_s=0.012)
 _LOADER_REFUSAL = "cannot load the program"  # as runtime/c/loader.c words it
 

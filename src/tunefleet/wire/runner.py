@@ -14,6 +14,7 @@ from functools import cached_property
 from tunefleet.wire.binary import Cursor, ProtocolError, pack, span
 
 PART_BYTES = 1 << 20
+MAX_KERNELS = 1024  # as in runtime/c/job.h
 MAX_REQUEST_BYTES = 16 << 20  # as in runtime/c/runner.h
 
 
@@ -83,6 +84,8 @@ class Program:
     plan: bytes = b""
     symbols: Sequence[str] = ()
     cold: Blob | None = None  # an input to put out of the caches before each timed run
+    # Outputs start as zeros, and a run gives one sample for each symbol, of all its calls.
+    by_kernel: bool = False
 
     @property
     def blobs(self) -> list[Blob]:
@@ -149,7 +152,8 @@ def ping() -> bytes:
 def start(program: Program, timing: Timing) -> bytes:
     times = (timing.deadline_s, timing.window_s, timing.long_window_s, timing.rival_s)
     parts = [
-        pack("4QIQ", *(round(time * 1e9) for time in times), program.threads, program.image.id),
+        pack("4Q", *(round(time * 1e9) for time in times)),
+        pack("IIQ", program.threads, program.by_kernel, program.image.id),
         span(program.plan),
         pack("I", len(program.symbols)),
         *map(_text, program.symbols),

@@ -3,7 +3,7 @@
 #include "check.h"
 #include "plan.h"
 
-enum { MAX_OPERANDS = 1024, MAX_KERNELS = 16, MAX_SAMPLES = 1024 };
+enum { MAX_OPERANDS = 1024, MAX_KERNELS = 1024, MAX_SAMPLES = 16384 };
 
 typedef struct {
     uint64_t size;
@@ -19,6 +19,7 @@ typedef struct {
     uint64_t long_window_ns; /* the same, for a program that may beat its rival */
     uint64_t rival_ns;       /* the time to beat, or zero */
     uint32_t threads;
+    bool by_kernel; /* outputs start as zeros, and a run gives a sample for each kernel, of all its calls */
     const Region *image;
     Reader plan; /* over the inputs and then the outputs; empty if the image is a model.so */
     uint32_t kernel_count, input_count, output_count;

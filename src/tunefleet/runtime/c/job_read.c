@@ -27,6 +27,7 @@ const char *job_read(Job *job, Reader encoded) {
     job->long_window_ns = read_u64(&encoded);
     job->rival_ns = read_u64(&encoded);
     job->threads = read_u32(&encoded);
+    job->by_kernel = read_u32(&encoded);
     if (!(job->image = blob_find(read_u64(&encoded)))) return "the job's program is missing";
     job->plan = read_span(&encoded);
 

@@ -12,6 +12,7 @@ enum {
     MARGIN_BYTES = 1024, /* around each output, to catch stray writes */
     MIN_SAMPLE_NS = 50000,
     MIN_SAMPLES = 3,
+    ENOUGH_SAMPLES = 1024,
     SLOW_NS = 1000000000, /* a run this long needs no warming up, and no second */
     CACHE_LINE_BYTES = 64,
     HOPELESS = 10, /* times the rival's, in a first run that cold caches slow down */
@@ -95,11 +96,17 @@ static Verdict run_and_check(const Program *program, const Job *job, uint8_t fil
 
 static bool timed_enough(const Job *job, uint32_t samples, double fastest_ns, uint64_t spent_ns) {
     double rival = (double)job->rival_ns;
-    if (samples == MAX_SAMPLES) return true;
+    if (samples == ENOUGH_SAMPLES) return true;
     if (rival && fastest_ns > CLEAR_LOSS * rival && spent_ns * 4 >= job->window_ns) return true;
     if (samples < MIN_SAMPLES && spent_ns < job->long_window_ns) return false;
     return spent_ns >= (!rival || fastest_ns < CLOSE_CALL * rival ? job->long_window_ns : job->window_ns);
 }
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+/* On Intel's processors the plain instruction waits for each line, and is many times slower. */
+static bool has_quick_flush;
+#endif
 
 /* All threads take part, which also keeps them awake, as the kernel before would in a model. */
 static int evict_share(int task, ParallelEnv *env, void *region) {
@@ -108,7 +115,10 @@ static int evict_share(int task, ParallelEnv *env, void *region) {
     for (size_t line = lines * (size_t)task / tasks; line < lines * (size_t)(task + 1) / tasks; line++) {
         const char *address = (const char *)cold->data + line * CACHE_LINE_BYTES;
 #if defined(__x86_64__)
-        __asm__ volatile("clflush (%0)" : : "r"(address) : "memory");
+        if (has_quick_flush)
+            __asm__ volatile("clflushopt (%0)" : : "r"(address) : "memory");
+        else
+            __asm__ volatile("clflush (%0)" : : "r"(address) : "memory");
 #elif defined(__aarch64__)
         __asm__ volatile("dc civac, %0" : : "r"(address) : "memory");
 #else
@@ -123,6 +133,10 @@ static bool take_samples(const Program *program, const Job *job, Report *report)
     uint64_t started = now_ns(), repeats = 1, elapsed_ns;
     double fastest_ns = 1e30;
     report->sample_count = 0;
+#if defined(__x86_64__)
+    unsigned unused, features;
+    has_quick_flush = __get_cpuid_count(7, 0, &unused, &features, &unused, &unused) && features & bit_CLFLUSHOPT;
+#endif
     for (;;) {
         if (job->cold) pool_launch(evict_share, (void *)job->cold, 0);
         if (!run(program, repeats, &elapsed_ns)) return false;
@@ -137,12 +151,28 @@ static bool take_samples(const Program *program, const Job *job, Report *report)
     }
 }
 
+static bool take_samples_by_kernel(const Plan *plan, const Job *job, Report *report) {
+    uint64_t started = now_ns(), before = started;
+    do {
+        double *seconds = report->seconds + report->sample_count;
+        for (const Call *call = plan->calls; call < plan->calls + plan->call_count; call++) {
+            if (call_run(call)) return fail("the program returned an error");
+            uint64_t after = now_ns();
+            seconds[call->kernel_number] += (double)(after - before) * 1e-9;
+            before = after;
+        }
+        report->sample_count += job->kernel_count;
+    } while (before - started < job->window_ns && report->sample_count + job->kernel_count <= MAX_SAMPLES);
+    return true;
+}
+
 Verdict job_run(const Job *job, Report *report) {
     static Program program;
     if (!load(&program, job)) return JOB_CRASHED;
     uint64_t elapsed_ns;
-    Verdict verdict = run_and_check(&program, job, FIRST_FILL, &elapsed_ns);
+    Verdict verdict = run_and_check(&program, job, job->by_kernel ? 0 : FIRST_FILL, &elapsed_ns);
     if (verdict != JOB_OK) return verdict;
+    if (job->by_kernel) return take_samples_by_kernel(&program.plan, job, report) ? JOB_OK : JOB_CRASHED;
     report->seconds[report->sample_count++] = (double)elapsed_ns * 1e-9;
 
     bool hopeless = job->rival_ns && elapsed_ns > job->window_ns && elapsed_ns > HOPELESS * job->rival_ns;

@@ -41,7 +41,7 @@ static bool move_to_fast_cores(cpu_set_t *before) {
 static bool prepare(void) {
     if (arena) return true;
     arena = pages_allocate(model_facts.arena_size);
-    Region regions[] = {{arena, model_facts.arena_size}, {(void *)model_weights, model_facts.weights_size}};
+    Region regions[] = {{(void *)model_weights, model_facts.weights_size}, {arena, model_facts.arena_size}};
     Reader encoded = reader_over(model_plan, model_facts.plan_size);
     if (!arena || !plan_read(&plan, encoded, regions, 2, model_kernels, (uint32_t)model_facts.kernel_count)) {
         release_memory();

@@ -34,6 +34,7 @@ static bool read_call(Call *call, Reader *encoded, const Plan *plan, const Kerne
     call->arguments = calloc(call->argument_count + 1, sizeof(FfiAny));
     if (kernel >= kernel_count || !call->arguments) return false;
     call->kernel = kernels[kernel];
+    call->kernel_number = kernel;
     for (uint32_t position = 0; position < call->argument_count; position++) {
         uint32_t tensor = read_u32(encoded);
         if (tensor >= plan->tensor_count) return false;
@@ -57,11 +58,14 @@ bool plan_read(Plan *plan, Reader encoded, const Region *regions, uint32_t regio
     return !encoded.failed && encoded.left == 0;
 }
 
+int call_run(const Call *call) {
+    FfiAny result = {0};
+    return call->kernel(NULL, call->arguments, (int32_t)call->argument_count, &result);
+}
+
 int plan_run(const Plan *plan) {
     for (uint32_t index = 0; index < plan->call_count; index++) {
-        const Call *call = &plan->calls[index];
-        FfiAny result = {0};
-        int status = call->kernel(NULL, call->arguments, (int32_t)call->argument_count, &result);
+        int status = call_run(&plan->calls[index]);
         if (status) return status;
     }
     return 0;

@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     Kernel kernel;
-    uint32_t argument_count;
+    uint32_t kernel_number, argument_count;
     FfiAny *arguments;
 } Call;
 
@@ -33,4 +33,5 @@ typedef struct {
 bool plan_read(Plan *plan, Reader encoded, const Region *regions, uint32_t region_count, const Kernel *kernels,
                uint32_t kernel_count);
 int plan_run(const Plan *plan);
+int call_run(const Call *call);
 void plan_free(Plan *plan);

@@ -18,7 +18,6 @@
 #include "system.h"
 
 enum {
-    MAX_THREADS = 256,
     PIECES_PER_THREAD = 8, /* constructors/writer.py cuts its loops to match */
     SPINS_PER_YIELD = 256,
     SPIN_BEFORE_SLEEP_NS = 1000000,
@@ -130,6 +129,13 @@ void pool_stop(void) {
         for (int worker = 0; worker < pool.workers_started; worker++) pthread_join(pool.workers[worker], NULL);
     pool.workers_started = pool.threads = 0;
     atomic_store(&pool.stopping, false);
+}
+
+int pool_lane(void) {
+    pthread_t self = pthread_self();
+    for (int worker = 0; worker < pool.workers_started; worker++)
+        if (pool.workers[worker] == self) return worker + 1;
+    return 0;
 }
 
 int pool_launch(ParallelBody body, void *closure, int requested_tasks) {

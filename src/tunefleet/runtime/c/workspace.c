@@ -1,8 +1,8 @@
 #include "workspace.h"
 
-#include <pthread.h>
 #include <stdalign.h>
 
+#include "pool.h"
 #include "system.h"
 
 typedef struct Block {
@@ -11,21 +11,28 @@ typedef struct Block {
     alignas(64) uint8_t data[];
 } Block;
 
-/* The most recently returned block comes first, as it is the likeliest to be in cache. */
-static Block *free_blocks;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* Each thread has its own, the most recently returned first, as that one is likely in its cache. */
+static struct {
+    alignas(64) Block *first;
+} free_blocks[MAX_THREADS];
+
+static void release(Block **list) {
+    while (*list) {
+        Block *block = *list;
+        *list = block->next;
+        pages_free(block, sizeof(Block) + block->size);
+    }
+}
 
 void *workspace_take(int device_type, int device_id, uint64_t size, int type_code, int type_bits) {
     (void)device_type, (void)device_id, (void)type_code, (void)type_bits;
-    pthread_mutex_lock(&lock);
-    Block **link = &free_blocks;
+    Block **link = &free_blocks[pool_lane()].first;
     while (*link && (*link)->size < size) link = &(*link)->next;
     Block *block = *link;
-    if (block) *link = block->next;
-    pthread_mutex_unlock(&lock);
-    if (!block) {
-        block = pages_allocate(sizeof(Block) + size);
-        if (!block) return NULL;
+    if (block) {
+        *link = block->next;
+    } else {
+        if (!(block = pages_allocate(sizeof(Block) + size))) return NULL;
         block->size = size;
     }
     return block->data;
@@ -33,18 +40,12 @@ void *workspace_take(int device_type, int device_id, uint64_t size, int type_cod
 
 int workspace_return(int device_type, int device_id, void *data) {
     (void)device_type, (void)device_id;
-    Block *block = (Block *)data - 1;
-    pthread_mutex_lock(&lock);
-    block->next = free_blocks;
-    free_blocks = block;
-    pthread_mutex_unlock(&lock);
+    Block *block = (Block *)data - 1, **list = &free_blocks[pool_lane()].first;
+    block->next = *list;
+    *list = block;
     return 0;
 }
 
 void workspace_release(void) {
-    while (free_blocks) {
-        Block *block = free_blocks;
-        free_blocks = block->next;
-        pages_free(block, sizeof(Block) + block->size);
-    }
+    for (int lane = 0; lane < MAX_THREADS; lane++) release(&free_blocks[lane].first);
 }
