@@ -61,7 +61,7 @@ class WinogradConv(LoopConstructor):
             "vectors": [count for count in (1, 2, 3, 4, 6) if count <= window.output_blocks],
             "chunk": [1, 2, 4, 8, 16],
             "share": [0, 1],
-            "ahead": [0, 1],
+            "ahead": [0, 1, 2],
         }
 
     def estimate(self, knobs: Knobs) -> float:
@@ -149,7 +149,7 @@ class _Stages:
 
     def __init__(self, window: Window, shape: _Shape, knobs: Knobs, code: "KernelWriter") -> None:
         self._window, self._shape, self._code = window, shape, code
-        self._ahead = knobs["ahead"]
+        self._ahead, self._shares = knobs["ahead"], bool(knobs["share"])
         self._number = partial(code.number, lanes=window.lanes)
         self._channels = window.input_blocks * window.lanes
         self.square_size = shape.points * window.lanes
@@ -157,9 +157,11 @@ class _Stages:
         self._product_stride = _odd_lines(shape.points * shape.panel_width)
 
     def patch_range(self, chunk: Any) -> list[Any]:
+        return [self._first_patch(tile) for tile in self._tile_range(chunk)]
+
+    def _first_patch(self, tile: Any) -> Any:
         narrow, wider = divmod(self._shape.patches, self._shape.tile_count)
-        code = self._code
-        return [code.share(t * narrow + code.min(t, wider)) for t in self._tile_range(chunk)]
+        return self._code.share(tile * narrow + self._code.min(tile, wider))
 
     def _tile_range(self, chunk: Any) -> list[Any]:
         return [(chunk + end) * self._shape.tile_count // self._shape.chunks for end in (0, 1)]
@@ -218,6 +220,9 @@ class _Stages:
         for blocks, _ in code.dispatch(panel, shape.panels):
             for point in code.loop(0, shape.points):
                 for tile in code.loop(first_tile, stop_tile):
+                    if self._ahead > 1:
+                        for patch in code.loop(self._first_patch(tile), self._first_patch(tile + 1)):
+                            self._prefetch(patch, stop - first, panel, blocks.width, point)
                     for run, patch in code.dispatch(tile, shape.tiles):
                         source = (patch - first_held) * self.patch_stride + point * self._channels
                         turn, sharers = tile - first_tile, shape.tile_count // shape.chunks
@@ -230,6 +235,24 @@ class _Stages:
             for patch in code.loop(first, stop):
                 start = (patch - first) * self._product_stride + block * self._window.lanes
                 self._restore(products, code.share(start), patch, panel * vectors + block, square)
+
+    def _prefetch(self, patch: Any, chunk_size: Any, panel: Any, blocks: int, point: Any) -> None:
+        """One pixel at each point: first of the next chunk's input, last of this one's output."""
+        window, shape, code = self._window, self._shape, self._code
+        results = (shape.rows.results, shape.columns.results)
+        for _ in code.when(not self._shares and point < math.prod(results)):
+            (image, top, left), (row, column) = self._corner(patch + chunk_size), code.unravel(point, results)
+            row = window.rows.source(top + row, window.rows.taps - 1)
+            column = window.columns.source(left + column, window.columns.taps - 1)
+            each = ceil_div(window.input_blocks, shape.panel_count)
+            for block in code.loop(panel * each, (panel + 1) * each):
+                code.prefetch(code.data, code.offset(window.input_shape, (image, block, row, column, 0)))
+        pixel = point - (shape.points - math.prod(results))
+        for _ in code.when(pixel >= 0):
+            (image, top, left), (row, column) = self._corner(patch), code.unravel(pixel, results)
+            for block in range(blocks):
+                first_block = panel * (shape.panel_width // window.lanes)
+                code.prefetch_finish(_place(image, first_block + block, top + row, left + column), 1)
 
     def _multiply(
         self, visit: Visit, patches: Any, source: Any, size: tuple[int, int]
@@ -274,8 +297,11 @@ class _Stages:
                 for _ in code.when(
                     column < always_inside or left + column < window.columns.results
                 ):
-                    place = [(image, 1), (block, 1), (top + row, 1), (left + column, 1), (0, 1)]
-                    code.finish(code.variable(value), place)
+                    code.finish(code.variable(value), _place(image, block, top + row, left + column))
+
+
+def _place(*indices: Any) -> list[tuple[Any, int]]:
+    return [(index, 1) for index in (*indices, 0)]
 
 
 def _odd_lines(size: int) -> int:
