@@ -1,5 +1,6 @@
 from contextlib import closing
 
+import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
 from models import Builder
@@ -11,6 +12,8 @@ from support.workbench import Workbench
 
 from tunefleet.build.workers import LocalExecutor
 
+USER_CACHE = platformdirs.user_cache_path("tunefleet")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,6 +22,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """No test meets another's results, or the user's. All share the compiled runners."""
+    runners, cache = USER_CACHE / "runners", tmp_path_factory.mktemp("cache")
+    runners.mkdir(parents=True, exist_ok=True)
+    (cache / "tunefleet").mkdir()
+    (cache / "tunefleet" / "runners").symlink_to(runners)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    return cache / "tunefleet"
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,6 @@ def tune(
 
     Ctrl-C, SIGTERM and SIGHUP take their usual effect once the best model so far is written.
     """
-    del no_cache  # no results are shared between folders, so every tune honours it
     options = read_options(
         output,
         devices,
@@ -49,6 +48,7 @@ def tune(
         import_database,
         export_database,
         read_remedies(allow_reboot, power_cycle, boot_time),
+        use_cache=not no_cache,
     )
     return supervise_for_caller(model_goal(model, shapes or {}), options, progress)
 

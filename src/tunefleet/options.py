@@ -29,6 +29,7 @@ class Options:
     seed: int
     import_database: Path | None
     export_database: Path | None
+    use_cache: bool
 
     @property
     def is_local(self) -> bool:
@@ -47,6 +48,7 @@ def read_options(
     import_database: PathLike | None = None,
     export_database: PathLike | None = None,
     remedies: Remedies | None = None,
+    use_cache: bool = False,
 ) -> Options:
     check_counts({"--trials": trials, "--threads": threads})
     if not os.fspath(output):
@@ -67,6 +69,7 @@ def read_options(
         seed,
         imported,
         exported,
+        use_cache,
     )
 
 

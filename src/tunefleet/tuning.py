@@ -30,7 +30,6 @@ from tunefleet.report.result import DeviceResult, Result, milliseconds
 from tunefleet.runtime import model as wrapper
 from tunefleet.search import exchange
 from tunefleet.search.allocation import model_seconds
-from tunefleet.search.finals import finals_seconds, hold_finals
 from tunefleet.search.history import History
 from tunefleet.search.loop import SearchLoop
 from tunefleet.search.trials import TrialRunner
@@ -41,7 +40,7 @@ from tunefleet.trail import Trail
 _PROGRESS_PERIOD_S = 0.5
 _LATENCY_ROUNDS, _LATENCY_TURN_S = 4, 0.1
 _LEAST_PATIENCE_S = 10
-_FINALS_SHARE = 0.05
+_CHOOSING_SHARE = 0.17
 
 
 class Tuning:
@@ -91,10 +90,12 @@ class Tuning:
             if imported:
                 await exchange.import_records(imported, searches, trials)
             trials_left = (options.trials or math.inf) - goal.trials_done(store)
-            await self._search(SearchLoop(searches, trials, trials_left, self._search_s))
+            stops_stalled = options.use_cache and not options.trials
+            loop = SearchLoop(searches, trials, trials_left, self._search_s, stops_stalled)
+            await self._search(loop)
             executor.abandon_jobs()
             if not fleet.profile.is_emulated:
-                await hold_finals(searches, trials, self._choosing_s)
+                await goal.choose(searches, trials, self._choosing_s)
 
             with journal.phase("assemble"):
                 assembly = await Assembler(goal, self._searches, trials).assemble()
@@ -126,7 +127,7 @@ class Tuning:
     def _resume(self) -> None:
         store, fleet = self._store, self._fleet
         store.settle_suspects(fleet.machines, LOSSES_TO_BAN)
-        self._searches = self._goal.searches(store, self._options.seed)
+        self._searches = self._goal.searches(store, self._options)
         fleet.standard.go_on_from(store.standard_s())
         known = sum(search.trial_count for search in self._searches.values())
         self._journal.note(
@@ -150,8 +151,8 @@ class Tuning:
         return self._seconds_left() - self._finishing_s()
 
     def _search_s(self) -> float:
-        finals_s = min(finals_seconds(self._searches.values()), _FINALS_SHARE * self._budget_s)
-        return self._choosing_s() - finals_s
+        wanted_s = self._goal.choosing_seconds(self._searches.values())
+        return self._choosing_s() - min(wanted_s, _CHOOSING_SHARE * self._budget_s)
 
     async def _search(self, loop: SearchLoop) -> None:
         async def show_progress() -> None:

@@ -125,4 +125,4 @@ def test_ctrl_c_does_not_wait_for_the_runners_first_build(processes, one_product
     tune.send_signal(signal.SIGINT)
     assert tune.wait(60) == 130
     assert not any(map(is_alive, members))
-    assert not list(tmp_path.glob("cache/tunefleet/program-*"))
+    assert not list(tmp_path.glob("cache/tunefleet/runners/program-*"))

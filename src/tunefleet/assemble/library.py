@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from tunefleet import toolchain
 from tunefleet.assemble.memory import aligned
-from tunefleet.assemble.planning import ARENA, plan_model, write_constant
+from tunefleet.assemble.planning import ARENA, Planner, write_constant
 from tunefleet.graph.ir import Graph
 from tunefleet.graph.tasks import Model
 from tunefleet.hardware import Target
@@ -54,7 +54,9 @@ def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> b
     """`kernels` has one for each task's key."""
 
     def lay_out(weights: BinaryIO) -> tuple[bytes, int]:
-        return plan_model(model, kernels, partial(write_constant, weights))
+        planner = Planner(model)
+        planner.add_pass(kernels, partial(write_constant, weights))
+        return planner.encode(), planner.arena_size
 
     return _link(describe_model(model.graph, target), kernels, lay_out)
 

@@ -19,35 +19,45 @@ def write_constant(file: BinaryIO, array: Array, packing: Packing | None) -> Pla
     return placed
 
 
-def plan_model(
-    model: Model, kernels: Mapping[str, Kernel], store: Callable[[Array, Packing | None], Placed]
-) -> tuple[bytes, int]:
-    """The plan and its arena's size. Constants are stored in the order in which they are read."""
-    graph, number = model.graph, {key: index for index, key in enumerate(kernels)}
-    offsets, arena_size = plan_arena(model)
-    stored: dict[Hashable, Placed] = {}
+class Planner:
+    def __init__(self, model: Model) -> None:
+        self.kernels: dict[str, Kernel] = {}  # by symbol, in the order in which calls number them
+        self._model = model
+        self._offsets, self.arena_size = plan_arena(model)
+        self._calls: list[Call] = []
+        self._tensors: list[Placed] = []
 
-    def store_once(key: Hashable, array: Array, packing: Packing | None = None) -> Placed:
-        if key not in stored:
-            stored[key] = store(array, packing)
-        return stored[key]
+    def add_pass(
+        self, kernels: Mapping[str, Kernel], store: Callable[[Array, Packing | None], Placed]
+    ) -> None:
+        """Through the model, with a kernel for each task. Constants are stored as they are read."""
+        graph, tensors = self._model.graph, self._tensors
+        self.kernels.update((kernel.symbol, kernel) for kernel in kernels.values())
+        numbers = {symbol: number for number, symbol in enumerate(self.kernels)}
+        stored: dict[Hashable, Placed] = {}
 
-    def place(name: str, packing: Packing | None = None) -> Placed:
-        if name in graph.constants:
-            return store_once((name, packing), graph.constants[name], packing)
-        return Placed(ARENA, offsets[name], graph.types[name])
+        def store_once(key: Hashable, array: Array, packing: Packing | None = None) -> Placed:
+            if key not in stored:
+                stored[key] = store(array, packing)
+            return stored[key]
 
-    tensors = [place(name) for name in (*graph.inputs.values(), *graph.outputs.values())]
-    calls = []
-    for step in model.steps:
-        if step.task is None:
-            continue
-        first = len(tensors)
-        for operand in kernels[step.task.key].operands:
-            if isinstance(operand, InputOperand):
-                tensors.append(place(step.inputs[operand.position], operand.packing))
-            else:
-                tensors.append(store_once(operand, operand.array))
-        tensors.append(place(step.output))
-        calls.append(Call(number[step.task.key], range(first, len(tensors))))
-    return encode_plan(tensors, calls), arena_size
+        def place(name: str, packing: Packing | None = None) -> Placed:
+            if name in graph.constants:
+                return store_once((name, packing), graph.constants[name], packing)
+            return Placed(ARENA, self._offsets[name], graph.types[name])
+
+        tensors += map(place, (*graph.inputs.values(), *graph.outputs.values()))
+        for step in self._model.steps:
+            if step.task is None:
+                continue
+            kernel, first = kernels[step.task.key], len(tensors)
+            for operand in kernel.operands:
+                if isinstance(operand, InputOperand):
+                    tensors.append(place(step.inputs[operand.position], operand.packing))
+                else:
+                    tensors.append(store_once(operand, operand.array))
+            tensors.append(place(step.output))
+            self._calls.append(Call(numbers[kernel.symbol], range(first, len(tensors))))
+
+    def encode(self) -> bytes:
+        return encode_plan(self._tensors, self._calls)

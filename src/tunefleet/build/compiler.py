@@ -1,5 +1,6 @@
 """Does the workers' jobs. This is where a recipe meets TVM."""
 
+import hashlib
 import json
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,7 @@ def prepare_process() -> None:
 
 class Compiler:
     def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+        self._scratch, self._object = scratch, scratch / "kernel.o"
         self._subjects: dict[tuple[object, str], Prepared] = {}
 
     def do(self, job: jobs.Job[Any]) -> Any:
@@ -98,19 +99,25 @@ class Compiler:
                 compiled = _compile_written(module, job.target)
             else:
                 compiled = tirx.build(module, subject.llvm)
-        object_code, image = self._link(compiled)
-        return jobs.Built(Kernel(f"__tvm_ffi_{name}", object_code, operands), image)
+        # Named after its code, a kernel can be linked beside the task's others.
+        code, key = self._object_code(compiled), task.key
+        digest = hashlib.shake_128(code).hexdigest(len(key))[: len(key)]
+        code = code.replace(key.encode(), digest.encode())
+        return jobs.Built(Kernel(f"__tvm_ffi_task_{digest}", code, operands), self._link(code))
 
     def _build_module(self, job: jobs.BuildModule) -> bytes:
         strip = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
         module, target = strip(tvm.ir.load_json(job.code)), json.loads(job.target)
         with tvm.transform.PassContext(config=_QUICK_PASSES):
-            return self._link(tirx.build(module, tvm.target.Target(target)))[1]
+            return self._link(self._object_code(tirx.build(module, tvm.target.Target(target))))
 
-    def _link(self, compiled: Any) -> tuple[bytes, bytes]:
-        path = self._scratch / "kernel.o"
-        compiled.write_to_file(str(path))
-        return path.read_bytes(), toolchain.link([path], self._scratch / "kernel.so").read_bytes()
+    def _object_code(self, compiled: Any) -> bytes:
+        compiled.write_to_file(str(self._object))
+        return self._object.read_bytes()
+
+    def _link(self, code: bytes) -> bytes:
+        self._object.write_bytes(code)
+        return toolchain.link([self._object], self._scratch / "kernel.so").read_bytes()
 
 
 def _compile_written(module: Any, target: Target) -> Any:

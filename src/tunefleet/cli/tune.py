@@ -40,7 +40,8 @@ def tune(
     ] = None,
     seed: Annotated[int, Option(metavar="N", help="Seed of the search.")] = 0,
     no_cache: Annotated[
-        bool, Option("--no-cache", help="Use no results from other folders.")
+        bool,
+        Option("--no-cache", help="Use no results from other folders, and search until a limit."),
     ] = False,
     import_database: Annotated[
         str | None,
@@ -65,7 +66,6 @@ def tune(
     from tunefleet.report.summary import summary_lines
     from tunefleet.supervision import model_goal, supervise
 
-    del no_cache  # no results are shared between folders, so every tune honours it
     goal = model_goal(model, parse_assignments("--shape", shape or ()))
     options = read_options(
         output,
@@ -79,6 +79,7 @@ def tune(
         import_database,
         export_database,
         read_remedies(allow_reboot, power_cycle, boot_time),
+        use_cache=not no_cache,
     )
     ending = supervise(goal, options, Progress(), verbose, started)
     if ending.result:

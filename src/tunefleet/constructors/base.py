@@ -1,9 +1,9 @@
 """What the search and the builder need from a family of schedules."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import product
 from typing import TYPE_CHECKING, ClassVar
 
 from tunefleet.graph.tasks import Task
@@ -20,6 +20,7 @@ class Constructor(ABC):
     def __init__(self, task: Task, target: Target) -> None:
         self.task = task
         self.target = target
+        self._estimated: list[tuple[float, Knobs]] | None = None
 
     @classmethod
     @abstractmethod
@@ -31,12 +32,19 @@ class Constructor(ABC):
 
     @abstractmethod
     def estimate(self, knobs: Knobs) -> float:
-        """A guess at the relative time, to order the first trials; infinite if not worth one."""
+        """A guess at the time, in one unit for a task's loop constructors; infinite if hopeless."""
+
+    def estimated(self) -> list[tuple[float, Knobs]]:
+        """The points that are worth a trial, the most promising first."""
+        if self._estimated is None:
+            choices = self.choices()
+            points = (dict(zip(choices, p, strict=True)) for p in product(*choices.values()))
+            pairs = ((self.estimate(knobs), knobs) for knobs in points)
+            self._estimated = sorted((p for p in pairs if p[0] < math.inf), key=lambda p: p[0])
+        return self._estimated
 
     def ranked(self) -> list[Knobs]:
-        choices = self.choices()
-        points = [dict(zip(choices, p, strict=True)) for p in itertools.product(*choices.values())]
-        return sorted((p for p in points if self.estimate(p) < math.inf), key=self.estimate)
+        return [knobs for _, knobs in self.estimated()]
 
 
 class LoopConstructor(Constructor):

@@ -221,7 +221,9 @@ class _Stages:
             for point in code.loop(0, shape.points):
                 for tile in code.loop(first_tile, stop_tile):
                     if self._ahead > 1:
-                        for patch in code.loop(self._first_patch(tile), self._first_patch(tile + 1)):
+                        for patch in code.loop(
+                            self._first_patch(tile), self._first_patch(tile + 1)
+                        ):
                             self._prefetch(patch, stop - first, panel, blocks.width, point)
                     for run, patch in code.dispatch(tile, shape.tiles):
                         source = (patch - first_held) * self.patch_stride + point * self._channels
@@ -241,18 +243,25 @@ class _Stages:
         window, shape, code = self._window, self._shape, self._code
         results = (shape.rows.results, shape.columns.results)
         for _ in code.when(not self._shares and point < math.prod(results)):
-            (image, top, left), (row, column) = self._corner(patch + chunk_size), code.unravel(point, results)
+            (image, top, left), (row, column) = (
+                self._corner(patch + chunk_size),
+                code.unravel(point, results),
+            )
             row = window.rows.source(top + row, window.rows.taps - 1)
             column = window.columns.source(left + column, window.columns.taps - 1)
             each = ceil_div(window.input_blocks, shape.panel_count)
             for block in code.loop(panel * each, (panel + 1) * each):
-                code.prefetch(code.data, code.offset(window.input_shape, (image, block, row, column, 0)))
+                code.prefetch(
+                    code.data, code.offset(window.input_shape, (image, block, row, column, 0))
+                )
         pixel = point - (shape.points - math.prod(results))
         for _ in code.when(pixel >= 0):
             (image, top, left), (row, column) = self._corner(patch), code.unravel(pixel, results)
             for block in range(blocks):
                 first_block = panel * (shape.panel_width // window.lanes)
-                code.prefetch_finish(_place(image, first_block + block, top + row, left + column), 1)
+                code.prefetch_finish(
+                    _place(image, first_block + block, top + row, left + column), 1
+                )
 
     def _multiply(
         self, visit: Visit, patches: Any, source: Any, size: tuple[int, int]
@@ -297,7 +306,9 @@ class _Stages:
                 for _ in code.when(
                     column < always_inside or left + column < window.columns.results
                 ):
-                    code.finish(code.variable(value), _place(image, block, top + row, left + column))
+                    code.finish(
+                        code.variable(value), _place(image, block, top + row, left + column)
+                    )
 
 
 def _place(*indices: Any) -> list[tuple[Any, int]]:

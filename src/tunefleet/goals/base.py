@@ -1,7 +1,7 @@
 """What `tuning.py` needs from the thing that it tunes, in the order in which it asks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tunefleet.build.jobs import Built, Executor, Subject
@@ -9,6 +9,8 @@ from tunefleet.hardware import Target
 from tunefleet.journal import Journal
 from tunefleet.kernels import Kernel, Recipe
 from tunefleet.measure.fleet import Fleet
+from tunefleet.options import Options
+from tunefleet.search.finals import finals_seconds, hold_finals
 from tunefleet.search.history import History
 from tunefleet.search.trials import TrialRunner
 from tunefleet.store.database import Store, Trial
@@ -34,7 +36,7 @@ class Goal(ABC):
         """For right answers that only a device can give."""
 
     @abstractmethod
-    def searches(self, store: Store, seed: int) -> Mapping[str, History]:
+    def searches(self, store: Store, options: Options) -> Mapping[str, History]:
         """By task key, each going on from its stored trials."""
 
     @abstractmethod
@@ -47,6 +49,16 @@ class Goal(ABC):
 
     async def observe(self, trial: Trial) -> None:  # noqa: B027
         """Hears of each trial once it is stored."""
+
+    def choosing_seconds(self, searches: Collection[History]) -> float:
+        """What `choose` could use."""
+        return finals_seconds(searches)
+
+    async def choose(
+        self, searches: Collection[History], trials: TrialRunner, seconds_left: Callable[[], float]
+    ) -> None:
+        """Settles which of each task's best trials comes first."""
+        await hold_finals(searches, trials, seconds_left)
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

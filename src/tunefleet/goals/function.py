@@ -31,6 +31,7 @@ from tunefleet.measure.models import split_returned
 from tunefleet.measure.programs import kernel_program
 from tunefleet.measure.requests import Request
 from tunefleet.measure.tolerance import expected_output, output_disagreement
+from tunefleet.options import Options
 from tunefleet.search.knob_search import KnobSearch
 from tunefleet.search.trials import TrialRunner, trial_of
 from tunefleet.store.database import Store, Trial
@@ -116,7 +117,7 @@ class FunctionGoal(Goal):
             expected = expected_output(answer, terms, summed_in=answer.dtype)
             self._outputs[name] = replace(expected, initial=self._samples[name])
 
-    def searches(self, store: Store, seed: int) -> dict[str, KnobSearch]:
+    def searches(self, store: Store, options: Options) -> dict[str, KnobSearch]:
         key, settings = self._function.key, self._settings
         store.add(key, self._baseline, self._untuned.kernel)
         self.search = KnobSearch(
@@ -125,7 +126,7 @@ class FunctionGoal(Goal):
             self._space,
             settings.strategy,
             settings.early_stopping,
-            seed,
+            options.seed,
             store.trials(key),
         )
         return {key: self.search}

@@ -1,13 +1,15 @@
 """An ONNX model, whose right answers are ONNX Runtime's."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunefleet.assemble.library import describe_model, link_model
+from tunefleet.assemble.rehearsal import rehearsal
 from tunefleet.build.deadlines import BUILD_DEADLINE_S
-from tunefleet.build.jobs import Built, Define, Executor, Subject
+from tunefleet.build.jobs import Built, Define, Executor, JobError, Subject
 from tunefleet.errors import InputError, TunefleetError, last_line
 from tunefleet.goals.base import Goal
 from tunefleet.graph.importing import import_model
@@ -15,17 +17,27 @@ from tunefleet.graph.samples import model_inputs
 from tunefleet.graph.tasks import Task, extract_tasks
 from tunefleet.hardware import Target
 from tunefleet.journal import Journal
-from tunefleet.kernels import Kernel
+from tunefleet.kernels import Constructed, Kernel, Recipe, Untuned
+from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import Reference, model_answers, task_reference
+from tunefleet.measure.requests import FleetError
 from tunefleet.measure.tolerance import model_disagreement
+from tunefleet.options import Options
+from tunefleet.search.heats import heats_seconds, hold_heats
+from tunefleet.search.history import History
+from tunefleet.search.lessons import Lessons, sizes_of
 from tunefleet.search.task_search import TaskSearch
-from tunefleet.store.database import Store
+from tunefleet.search.trials import TrialRunner
+from tunefleet.store.database import Outcome, Store, Trial
+from tunefleet.store.winners import Winner, WinnerCache
 from tunefleet.tensors import Array, Shape
 from tunefleet.wire.runner import Program
 
 
 class ModelGoal(Goal):
+    _searches: dict[str, TaskSearch]
+
     def __init__(self, path: Path, shapes: Mapping[str, Shape]) -> None:
         self.name = path.name
         self._path, self._shapes = path, dict(shapes)
@@ -34,6 +46,7 @@ class ModelGoal(Goal):
         self._graph = import_model(self._path, self._shapes)
 
     async def prepare(self, target: Target, executor: Executor, journal: Journal) -> None:
+        self._journal = journal
         self.inputs = model_inputs(self._graph)
         answers = await asyncio.to_thread(model_answers, self._path, self.inputs)
         self._answers = dict(zip(self._graph.outputs, answers, strict=True))
@@ -44,11 +57,54 @@ class ModelGoal(Goal):
         self._programs = ProgramMaker(self.target)
         await self._refuse_inexpressible(executor, journal)
 
-    def searches(self, store: Store, seed: int) -> dict[str, TaskSearch]:
-        return {
-            key: TaskSearch(task, self._model.calls[key], self.target, seed, store.trials(key))
-            for key, task in self._model.tasks.items()
-        }
+    def searches(self, store: Store, options: Options) -> dict[str, TaskSearch]:
+        self._cache, self._searches, lessons = WinnerCache(store.context), {}, Lessons()
+        for key, other in self._cache.latest().items() if options.use_cache else ():
+            if isinstance(other.recipe, Constructed):
+                lessons.learn(key, other.sizes, other.recipe)
+        known = 0
+        for key, task in self._model.tasks.items():
+            history = store.trials(key)
+            cached = self._cache.get(key) if options.use_cache and not history else None
+            if cached and cached.untuned_s:
+                history = [Trial(Untuned(), Outcome.OK, cached.untuned_s)]
+                store.add(key, history[0], None)
+            calls = self._model.calls[key]
+            self._searches[key] = TaskSearch(
+                task, calls, self.target, options.seed, history, lessons
+            )
+            if cached:
+                self._searches[key].adopt(cached.recipe)
+                known += 1
+            elif winner := store.winner(key):
+                self._searches[key].crown(*winner)
+        if known:
+            self._journal.note(
+                f"{known} of {len(self._searches)} tasks are known from earlier tunes, and are "
+                "only checked. To search those further, run this command again"
+            )
+        return self._searches
+
+    def choosing_seconds(self, searches: Collection[History]) -> float:
+        return heats_seconds(searches)
+
+    async def choose(
+        self, searches: Collection[History], trials: TrialRunner, seconds_left: Callable[[], float]
+    ) -> None:
+        rehearse = partial(rehearsal, self._model, threads=self.target.threads)
+        try:
+            await hold_heats(searches, trials, rehearse, seconds_left)
+        except (ModelFailure, FleetError, JobError) as error:
+            trials.journal.log(f"Kernels are compared alone, and not in the model: {error}")
+            await super().choose(searches, trials, seconds_left)
+
+    async def conclude(self, trials: TrialRunner, shipped: Mapping[str, Recipe]) -> None:
+        for key, recipe in shipped.items():
+            search = self._searches[key]
+            if search.seconds(recipe) and search.is_scheduled:
+                untuned_s = search.untuned.seconds if search.untuned else None
+                winner = Winner(recipe, sizes_of(search.task), search.trial_count, untuned_s)
+                self._cache.offer(key, winner)
 
     def trials_done(self, store: Store) -> int:
         return sum(store.outcome_counts().values())

@@ -1,6 +1,7 @@
 """How fast each device runs the reference kernel, which makes times from all of them comparable."""
 
 import statistics
+from collections import deque
 from collections.abc import Callable, Sequence
 
 CALIBRATION_READINGS = 7
@@ -8,8 +9,10 @@ CALIBRATION_READINGS = 7
 _DRIFT = 1.2
 # Smaller differences are as likely to be noise, and correcting for them would add it.
 _SAME_SPEED = 1.1
-_MOST_REST_S = 8.0
+_FIRST_REST_S, _MOST_REST_S = 4.0, 8.0
 _RESTING_SHARE = 0.2
+# So many drifts in so many seconds are the device's nature, as in a cloud, and no rest cures that.
+_RESTLESS_DRIFTS, _RESTLESS_S = 3, 60.0
 
 
 class Standard:
@@ -40,7 +43,9 @@ class Pace:
     def __init__(self, standard: Standard) -> None:
         self.usual_s: float | None = None
         self._standard = standard
-        self._rest_s, self._rest_counted_at = _MOST_REST_S, 0.0
+        self._rest_s = _FIRST_REST_S
+        self._rest_counted_at: float | None = None
+        self._drifted_at: deque[float] = deque(maxlen=_RESTLESS_DRIFTS)
 
     @property
     def scale(self) -> float:
@@ -60,9 +65,15 @@ class Pace:
     def is_usual(self, reading: float) -> bool:
         return 1 / _DRIFT <= self.slowdown(reading) <= _DRIFT
 
+    def note_drift(self, now: float) -> None:
+        self._drifted_at.append(now)
+
+    def is_restless(self, now: float) -> bool:
+        return len(self._drifted_at) == _RESTLESS_DRIFTS and now - self._drifted_at[0] < _RESTLESS_S
+
     def take_rest(self, seconds: float, now: float) -> bool:
         """Rest is rationed, or a device that is always hot when it works would never work."""
-        earned = _RESTING_SHARE * (now - self._rest_counted_at)
+        earned = _RESTING_SHARE * (now - (self._rest_counted_at or now))
         self._rest_s, self._rest_counted_at = min(_MOST_REST_S, self._rest_s + earned), now
         if seconds > self._rest_s:
             return False

@@ -41,6 +41,11 @@ def final_timing(best_s: float) -> Timing:
     return Timing(_deadline_s(best_s), _WINDOW_S, _WINDOW_S)
 
 
+def heat_timing(round_s: float, rounds: int) -> Timing:
+    window = max(_WINDOW_S, rounds * round_s)
+    return Timing(20 + 4 * (window + 2 * round_s), window, window)
+
+
 def trial_seconds(kernel_s: float) -> float:
     """About how long a final timing keeps the device."""
     return kernel_s if kernel_s > _RUN_ONCE_S else 0.01 + _WINDOW_S + 3 * kernel_s

@@ -39,6 +39,7 @@ class Post:
     _started: bool = False  # the device answered, and was then told to run the current request
     _held: list[tuple[Request, list[Ended]]] = field(default_factory=list)
     _drift: float | None = None  # the reading that showed it
+    _last_reading: float = 0
     _stall_s: float = _STALL_S
     _resting: str | None = None  # why it takes no new candidates
     _vitals_due: float = 0
@@ -117,6 +118,8 @@ class Post:
             await self.settle(None)
 
     async def _run_batch(self) -> None:
+        if self.pace.is_restless(time.monotonic()):
+            await self._read()
         ends_at = time.monotonic() + _BATCH_S
         while len(self._held) < _BATCH_SIZE and time.monotonic() < ends_at:
             if (request := self.queue.take(suspects_too=not self._resting)) is None:
@@ -157,10 +160,19 @@ class Post:
 
     async def _vouch(self) -> None:
         """One odd reading is often a passing disturbance of the reference kernel alone."""
-        if not self.pace.is_usual(reading := await self._read()):
+        before, is_restless = self._last_reading, self.pace.is_restless(time.monotonic())
+        if not self.pace.is_usual(reading := await self._read()) and not is_restless:
             reading = await self._read()
-        self._drift = None if self.pace.is_usual(reading) else reading
         held, self._held = self._held, []
+        if not self.pace.is_usual(reading):
+            self.pace.note_drift(time.monotonic())
+        if is_restless:
+            self.journal.log(f"{self.device.name} is restless, at {self.pace.slowdown(reading):.2f}x")
+            scale = self.pace.scale / self.pace.slowdown(min(before, reading))
+            for request, runs in held:
+                request.finish(Measured(runs, self.device.name, scale))
+            return
+        self._drift = None if self.pace.is_usual(reading) else reading
         for request, runs in reversed(held):
             if self._drift and request.drifts < _MOST_DRIFTS:
                 request.drifts += 1
@@ -199,7 +211,8 @@ class Post:
 
     async def _read(self) -> float:
         assert self.canary
-        return await examine(self.device, self.canary)
+        self._last_reading = await examine(self.device, self.canary)
+        return self._last_reading
 
 
 def _slowed(timing: Timing, factor: float) -> Timing:

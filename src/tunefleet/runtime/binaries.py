@@ -69,7 +69,10 @@ def _cached(
 ) -> _T:
     recipe = [*sorted(SOURCES.glob("*.[ch]")), Path(__file__), Path(toolchain.__file__)]
     digest = hashlib.sha256(b"".join([version("ziglang").encode(), *map(Path.read_bytes, recipe)]))
-    folder, system = platformdirs.user_cache_path("tunefleet"), "-android" * platform.is_android
+    folder, system = (
+        platformdirs.user_cache_path("tunefleet") / "runners",
+        "-android" * platform.is_android,
+    )
     cached = folder / f"{name}-{platform.architecture}{system}-{digest.hexdigest()[:16]}"
     with _ONE_BUILD:
         with suppress(OSError, msgspec.DecodeError):

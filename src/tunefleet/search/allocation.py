@@ -6,6 +6,8 @@ from tunefleet.search.history import History
 
 # After this many trials without a gain, a task is half as attractive.
 _PATIENCE = 4
+# A task has stalled after so many such trials: more, the larger its share of the model's time.
+_FEWEST_TO_STALL, _TO_STALL_IF_ALL, _MOST_TO_STALL = 4, 800, 150
 
 
 def next_task(searches: Iterable[History]) -> History | None:
@@ -16,6 +18,12 @@ def next_task(searches: Iterable[History]) -> History | None:
         idle = [search for search in unscheduled if not search.pending]
         return max(idle, key=lambda search: search.calls * search.task.flops, default=None)
     return max((s for s in searches if not s.is_exhausted), key=_promise, default=None)
+
+
+def has_stalled(search: History, trials_this_run: int, model_s: float | None) -> bool:
+    share = search.calls * (search.best_seconds or 0) / model_s if model_s else 1
+    enough = min(_MOST_TO_STALL, max(_FEWEST_TO_STALL, _TO_STALL_IF_ALL * share))
+    return search.is_scheduled and min(search.trials_since_gain, trials_this_run) >= enough
 
 
 def _promise(search: History) -> float:

@@ -18,6 +18,7 @@ from tunefleet.store.database import Outcome, Trial
 Proposal = Recipe | Job[Any]
 
 CONTENDING = 1.15  # times the best time: near enough that noise may have decided the order
+TWIN = "the same code as an earlier trial, so not run again"
 _REAL_GAIN = 0.98
 _MOST_BANS = 3
 _MOST_FINALISTS = 3
@@ -121,8 +122,21 @@ class History(ABC):
                 entrants.append(trial)
         return [trial.recipe for trial in entrants]
 
-    def crown(self, recipe: Recipe, seconds: float) -> None:
+    def count_within(self, factor: float) -> int:
+        """Of the trials that took at most so many times the best time."""
+        limit = factor * (self.best_seconds or 0)
+        return bisect.bisect(self._ranking, limit, key=lambda trial: trial.seconds or 0)
+
+    def entrants(self, factor: float, most: int) -> list[Recipe]:
+        """The reigning winner, and then those trials."""
+        near = (t.recipe for t in self._ranking[: self.count_within(factor)] if t.detail != TWIN)
+        winner = self.ranking()[0]
+        return [winner, *(recipe for recipe in near if recipe != winner)][:most]
+
+    def crown(self, recipe: Recipe, seconds: float, alone: bool = False) -> None:
         """Among many trials the fastest was also lucky, so a second time outranks any first."""
+        if alone:
+            self._final.clear()
         self._final[recipe_text(recipe)] = seconds
 
     def is_shunned(self, recipe: Recipe) -> bool:
@@ -147,6 +161,8 @@ class History(ABC):
             self.trials_since_gain = 0 if gained else self.trials_since_gain + 1
         earlier, self._trials[text] = self._trials.get(text), trial
         self._final.pop(text, None)
+        if gained:
+            self._final.clear()
         if earlier and earlier.outcome == Outcome.OK:
             self._ranking.remove(earlier)
         if trial.outcome == Outcome.OK:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from tunefleet.build.jobs import Job
 from tunefleet.kernels import Untuned
-from tunefleet.search.allocation import next_task
+from tunefleet.search.allocation import has_stalled, model_seconds, next_task
 from tunefleet.search.history import History, Proposal
 from tunefleet.search.trials import TrialRunner
 
@@ -23,7 +23,10 @@ class SearchLoop:
         trials: TrialRunner,
         trials_left: float,
         seconds_left: Callable[[], float],
+        stops_stalled: bool,
     ) -> None:
+        self._stops_stalled = stops_stalled
+        self._earlier_trials = {search: search.trial_count for search in searches}
         self._searches = searches
         self._trials = trials
         self._seconds_left = seconds_left
@@ -63,13 +66,23 @@ class SearchLoop:
             self._running.add(asyncio.create_task(self._attempt(search, proposal)))
 
     def _choose(self) -> tuple[History, Proposal] | None:
-        search = next_task(self._searches) if self._trials_left > 0 else None
+        search = next_task(self._lively()) if self._trials_left > 0 else None
         first_round = search is not None and not search.is_scheduled
         if not first_round and self._untuned_seconds_left > 0:
             for other in self._searches:
                 if not other.pending and other.claim(Untuned()):
                     return other, Untuned()
         return (search, search.propose()) if search else None
+
+    def _lively(self) -> list[History]:
+        model_s = model_seconds(self._searches)
+        return [
+            search
+            for search, earlier in self._earlier_trials.items()
+            if not (
+                self._stops_stalled and has_stalled(search, search.trial_count - earlier, model_s)
+            )
+        ]
 
     async def _attempt(self, search: History, proposal: Proposal) -> None:
         try:

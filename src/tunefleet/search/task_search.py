@@ -2,19 +2,26 @@
 
 import math
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
 
 from tunefleet.build.jobs import Propose
-from tunefleet.constructors import constructors_for
+from tunefleet.constructors import LoopConstructor, constructors_for
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
-from tunefleet.kernels import Constructed, Knobs, Recipe, Traced, Untuned, recipe_text
+from tunefleet.kernels import Constructed, Recipe, Traced, Untuned, recipe_text
 from tunefleet.search.history import History, Proposal
+from tunefleet.search.lessons import Lessons, sizes_of
+from tunefleet.search.surrogate import Surrogate
 from tunefleet.store.database import Outcome, Trial
 
 _LEADERS = 3
-# What turning one more knob is taken to cost, so that the descent tries near points first.
-_STEP_PENALTY = 0.02
+_DESCENDING_SHARE = 0.4
+_LEARNED_TRIALS = 48  # the best and the latest, so that a proposal's cost has a bound
 _FIRST_SAMPLES = 3
 _WITHIN_REACH = 1.5
 _EMPTY_SAMPLES_TO_GIVE_UP = 8
@@ -24,46 +31,65 @@ class TaskSearch(History):
     task: Task
 
     def __init__(
-        self, task: Task, calls: int, target: Target, seed: int, history: Iterable[Trial] = ()
+        self,
+        task: Task,
+        calls: int,
+        target: Target,
+        seed: int,
+        history: Iterable[Trial] = (),
+        lessons: Lessons | None = None,
     ) -> None:
         super().__init__(calls)
         self.task = task
-        self._target = target
+        self._target, self._lessons = target, lessons or Lessons()
         self._samples = self._empty_samples = 0
-
+        self._known: Recipe | None = None
+        self._latest: deque[str] = deque(maxlen=_LEARNED_TRIALS)
+        self._traced_leaders: list[Trial] = []
         self._constructors = constructors_for(task, target)
-        self._constructor = next(iter(self._constructors.values()))
-        points = {name: constructor.ranked() for name, constructor in self._constructors.items()}
-        # Until one of these runs right: each constructor's first choice, then its second.
-        self._openings = [
-            Constructed(name, knobs)
-            for rank in range(2)
-            for name, ranked in points.items()
-            for knobs in ranked[rank : rank + 1]
-        ]
-        self._untried = {
-            recipe_text(recipe := Constructed(self._constructor.name, knobs)): (
-                recipe,
-                self._constructor.estimate(knobs),
-            )
-            for knobs in points[self._constructor.name]
-        }
+        written = {n: c for n, c in self._constructors.items() if isinstance(c, LoopConstructor)}
+        self._searched, self._is_written = written or self._constructors, bool(written)
         for trial in history:
             self.record(trial)
             self._samples += isinstance(trial.recipe, Traced)
         # A resumed search must not draw the samples that it has already tried.
         self._random = random.Random(f"{seed} {task.key} {len(self._trials)}")
 
+    @cached_property
+    def _surrogate(self) -> Surrogate:
+        surrogate = Surrogate(self._searched.values())
+        for text in self._claimed:
+            surrogate.close(text)
+        return surrogate
+
+    @cached_property
+    def _openings(self) -> list[Constructed]:
+        """Until one of these runs right: each constructor's first choice, then its second."""
+        ranked = [each for each in self._constructors.values() if each.estimated()]
+        ranked.sort(key=lambda c: c.estimated()[0][0] if c.name in self._searched else math.inf)
+        return [
+            Constructed(constructor.name, knobs)
+            for rank in range(2)
+            for constructor in ranked
+            for _, knobs in constructor.estimated()[rank : rank + 1]
+        ]
+
+    def adopt(self, winner: Recipe) -> None:
+        """If it runs right here too, the search is over."""
+        self._known = winner
+        self.starting_points.append(winner)
+
     def shippable(self) -> Iterator[Recipe]:
         if self.is_scheduled:
             yield from self.ranking()
-        for recipe in self._openings:
+        for recipe in filter(None, (self._known, *self._openings)):
             if recipe_text(recipe) not in self._trials and not self.is_shunned(recipe):
                 yield recipe
         yield Untuned()
 
     def claim(self, recipe: Recipe) -> bool:
-        self._untried.pop(recipe_text(recipe), None)
+        if "_surrogate" in vars(self):
+            self._surrogate.close(recipe_text(recipe))
         return super().claim(recipe)
 
     def draw(self, answer: Traced | None) -> Recipe | None:
@@ -73,13 +99,25 @@ class TaskSearch(History):
 
     def record(self, trial: Trial) -> None:
         super().record(trial)
+        recipe = trial.recipe
+        if isinstance(recipe, Traced) and trial.seconds:
+            leaders = sorted([*self._traced_leaders, trial], key=lambda each: each.seconds or 0)
+            self._traced_leaders = leaders[:_LEADERS]
+        elif isinstance(recipe, Constructed) and trial.seconds:
+            self._latest.append(recipe_text(recipe))
+            if trial is self.best:
+                self._lessons.learn(self.task.key, sizes_of(self.task), recipe)
         if trial.outcome == Outcome.KILLED_DEVICE:
-            self._untried = {k: v for k, v in self._untried.items() if self.is_open(v[0])}
+            self._surrogate.is_open &= [*map(self.is_open, self._surrogate.recipes)]
 
     def _has_ideas(self) -> bool:
+        if self._known and self.seconds(self._known):
+            return False
         if not self.is_scheduled:
             return self._opening() is not None
-        return bool(self._untried) or self._empty_samples < _EMPTY_SAMPLES_TO_GIVE_UP
+        return self._empty_samples < _EMPTY_SAMPLES_TO_GIVE_UP or bool(
+            self._surrogate.is_open.any()
+        )
 
     def _choices(self, recipe: Constructed) -> Mapping[str, Sequence[int]]:
         return self._constructors[recipe.constructor].choices()
@@ -87,11 +125,14 @@ class TaskSearch(History):
     def _propose(self) -> Proposal:
         if opening := not self.is_scheduled and self._opening():
             return opening
-        leaders = [t for t in self._ranking if isinstance(t.recipe, Constructed)][:_LEADERS]
-        if self._untried and not self._is_turn_to_sample():
-            return min(self._untried.values(), key=lambda point: self._forecast(point, leaders))[0]
+        firsts = self._openings[: len(self._searched)]
+        hints = (*self._lessons.suggest(self.task, self._searched), *firsts)
+        if hint := next(filter(self.is_open, hints), None):
+            return hint
+        if self._surrogate.is_open.any() and not self._is_turn_to_sample():
+            return self._most_promising()
         self._samples += 1
-        traced = [t.recipe for t in self._ranking if isinstance(t.recipe, Traced)][:_LEADERS]
+        traced = [t.recipe for t in self._traced_leaders if isinstance(t.recipe, Traced)]
         mutate = traced and self._samples > _FIRST_SAMPLES and self._random.random() < 0.7
         parent = self._random.choice(traced) if mutate else None
         return Propose(self.task, self._target, self._random.getrandbits(31), parent)
@@ -100,27 +141,22 @@ class TaskSearch(History):
         return next(filter(self.is_open, self._openings), None)
 
     def _is_turn_to_sample(self) -> bool:
-        """MetaSchedule gets every third trial while it is close behind, and few otherwise."""
+        """MetaSchedule gets every third trial while it is close behind, or else ever fewer."""
         if self._empty_samples >= _EMPTY_SAMPLES_TO_GIVE_UP:
             return False
-        traced = next((t.seconds for t in self._ranking if isinstance(t.recipe, Traced)), None)
+        traced = self._traced_leaders and self.seconds(self._traced_leaders[0].recipe)
         close = (traced or math.inf) < _WITHIN_REACH * (self.best_seconds or 0)
-        period = 3 if close or not self.task.anchor else 12
+        period = 3 if close or not self._is_written else 24 * (self._samples + 1)
         return self.trial_count + self.pending >= (self._samples + 1) * period
 
-    def _forecast(self, point: tuple[Constructed, float], leaders: list[Trial]) -> float:
-        """A leader's time, scaled by the constructor's estimate and by the distance from it."""
-        recipe, estimate = point
-        forecasts = [
-            (leader.seconds or 0)
-            * (estimate / self._constructor.estimate(leader.recipe.knobs))
-            * (1 + _STEP_PENALTY * _distance(recipe.knobs, leader.recipe.knobs))
-            for leader in leaders
-            if isinstance(leader.recipe, Constructed)
-            and leader.recipe.constructor == recipe.constructor
-        ]
-        return min(forecasts, default=estimate) * self._random.uniform(1, 1 + _STEP_PENALTY)
-
-
-def _distance(left: Knobs, right: Knobs) -> int:
-    return sum(left[name] != right[name] for name in left)
+    def _most_promising(self) -> Constructed:
+        """By the learned model: anywhere, or one knob away from one of the leaders."""
+        surrogate = self._surrogate
+        best = [recipe_text(trial.recipe) for trial in islice(self._ranking, _LEARNED_TRIALS)]
+        times = {text: self._trials[text].seconds for text in (*best, *self._latest)}
+        forecasts = surrogate.forecast([(t, s) for t, s in times.items() if s], self._random)
+        allowed = surrogate.is_open
+        if self._random.random() < _DESCENDING_SHARE:
+            near = allowed & surrogate.neighbours(self._random.choice(best[:_LEADERS]))
+            allowed = near if near.any() else allowed
+        return surrogate.recipes[int(np.argmin(np.where(allowed, forecasts, np.inf)))]

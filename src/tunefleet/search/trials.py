@@ -1,23 +1,26 @@
 """Takes one proposal through its build and its measurement, into the store."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from tunefleet import toolchain
 from tunefleet.build.deadlines import BUILD_DEADLINE_S, SAMPLE_DEADLINE_S, ScaledDeadlines
 from tunefleet.build.jobs import Build, Built, Executor, Job, JobError, Subject
 from tunefleet.hardware import Target
 from tunefleet.journal import Journal
-from tunefleet.kernels import Kernel, Recipe, Traced, Untuned
+from tunefleet.kernels import Kernel, Recipe, Traced, Untuned, recipe_text
 from tunefleet.measure import policy
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.requests import FleetError, KilledDevicesError, Measured, Request, Suspect
 from tunefleet.search.common_failure import CommonFailure
-from tunefleet.search.history import CONTENDING, History, Proposal
+from tunefleet.search.history import CONTENDING, TWIN, History, Proposal
 from tunefleet.store.database import Outcome, Store, Trial
 from tunefleet.wire.runner import Ended, Program, Timing, Verdict
 
+_MOST_RECENT_KERNELS = 3000  # kept for the heats, at some 30 kB each
 _OUTCOMES = {
     Verdict.WRONG: Outcome.WRONG,
     Verdict.CRASHED: Outcome.CRASHED,
@@ -48,6 +51,8 @@ class TrialRunner:
     def __post_init__(self) -> None:
         self.common_failure = CommonFailure(self.store)
         self._jobs = ScaledDeadlines(self.executor)
+        self._first_trials: dict[Hashable, asyncio.Future[Trial | None]] = {}
+        self._recent: dict[tuple[str, str], Kernel] = {}
 
     async def attempt(self, search: History, proposal: Proposal) -> bool:
         """The caller has claimed a recipe already. False if no trial came of it."""
@@ -64,7 +69,7 @@ class TrialRunner:
                 return True
             program = await asyncio.to_thread(self.make_program, search.task, built)
         try:
-            trial = await self._measure(search, recipe, program)
+            trial = await self._measure_once(search, recipe, program)
         except FleetError as error:
             self.journal.log(f"{search.task.name} [{search.label(recipe)}] is left out: {error}")
             return False
@@ -80,7 +85,10 @@ class TrialRunner:
         return True
 
     async def kernel(self, task: Subject, recipe: Recipe) -> Kernel:
-        return self.store.kernel(task.key, recipe) or (await self._build(task, recipe)).kernel
+        kept = self._recent.get((task.key, recipe_text(recipe)))
+        return (
+            kept or self.store.kernel(task.key, recipe) or (await self._build(task, recipe)).kernel
+        )
 
     async def program(self, task: Subject, recipe: Recipe) -> Program:
         kernel = await self.kernel(task, recipe)
@@ -97,6 +105,13 @@ class TrialRunner:
         self.journal.log(f"{headline}{time}{place}\n{trial.detail}".strip())
         self.common_failure.observe(search, trial)
 
+    def crown(self, search: History, recipe: Recipe, seconds: float) -> None:
+        """With its time in the whole model."""
+        search.crown(recipe, seconds, alone=True)
+        self.store.set_winner(search.task.key, recipe, seconds)
+        label = search.label(recipe)
+        self.journal.log(f"{search.task.name} [{label}] leads in the model: {seconds * 1e6:.2f} us")
+
     async def _draw(self, search: History, job: Job[object]) -> Recipe | None:
         try:
             with self.journal.phase("search"):
@@ -109,7 +124,28 @@ class TrialRunner:
     async def _build(self, task: Subject, recipe: Recipe) -> Built:
         least_s = SAMPLE_DEADLINE_S if isinstance(recipe, Traced) else BUILD_DEADLINE_S
         with self.journal.phase("build"):
-            return await self._jobs.run(Build(task, self.target, recipe), least_s)
+            built = await self._jobs.run(Build(task, self.target, recipe), least_s)
+        self._recent[task.key, recipe_text(recipe)] = built.kernel
+        if len(self._recent) > _MOST_RECENT_KERNELS:
+            del self._recent[next(iter(self._recent))]
+        return built
+
+    async def _measure_once(self, search: History, recipe: Recipe, program: Program) -> Trial:
+        """Different recipes often come to the same code."""
+        identity = search.task.key, *(blob.id for blob in program.blobs)
+        if first := self._first_trials.get(identity):
+            if trial := await asyncio.shield(first):
+                seconds = search.seconds(trial.recipe) or trial.seconds  # it may have been restated
+                detail = TWIN if seconds else trial.detail
+                return replace(trial, recipe=recipe, seconds=seconds, detail=detail)
+            return await self._measure(search, recipe, program)
+        first = self._first_trials[identity] = asyncio.get_running_loop().create_future()
+        trial = None
+        try:
+            trial = await self._measure(search, recipe, program)
+        finally:
+            first.set_result(trial)
+        return trial
 
     async def _measure(self, search: History, recipe: Recipe, program: Program) -> Trial:
         choose = policy.untuned_timing if recipe == Untuned() else policy.candidate_timing

@@ -56,6 +56,13 @@ CREATE TABLE suspects (
     running_on TEXT,
     PRIMARY KEY (context, task, recipe)
 ) WITHOUT ROWID;
+CREATE TABLE winners (
+    context INTEGER NOT NULL REFERENCES contexts,
+    task TEXT NOT NULL,
+    recipe TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    PRIMARY KEY (context, task)
+) WITHOUT ROWID;
 COMMIT;
 """
 _RECIPES: msgspec.json.Decoder[Recipe] = msgspec.json.Decoder(Recipe)
@@ -99,6 +106,7 @@ def last_profile(path: Path) -> Profile | None:
 
 class Store:
     def __init__(self, path: Path, context: Context) -> None:
+        self.context = context
         self._database = database = sqlite3.connect(path, isolation_level=None)
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -169,6 +177,19 @@ class Store:
             (self.standard_s(), self._context, task),
         )
         return [Trial(_RECIPES.decode(text), Outcome(kind), *rest) for text, kind, *rest in rows]
+
+    def set_winner(self, task: str, recipe: Recipe, seconds: float) -> None:
+        statement = "INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)"
+        self._database.execute(statement, (*self._identify(task, recipe), seconds))
+
+    def winner(self, task: str) -> tuple[Recipe, float] | None:
+        """The last to lead in the whole model, unless it has since been found wrong."""
+        row = self._database.execute(
+            "SELECT recipe, winners.seconds FROM winners JOIN trials USING (context, task, recipe) "
+            "WHERE context = ? AND task = ? AND outcome = 'ok'",
+            (self._context, task),
+        ).fetchone()
+        return (_RECIPES.decode(row[0]), row[1]) if row else None
 
     def losses(self, task: str, recipe: Recipe) -> int:
         """How many devices were lost while it was running."""

@@ -1,0 +1,54 @@
+"""The best recipe of every task that this user has tuned. docs/output.md describes the format."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from tunefleet.files import replace_file
+from tunefleet.kernels import Recipe
+from tunefleet.store.database import Context
+from tunefleet.tensors import Shape
+
+FORMAT = 1
+_MOST_BROWSED = 300
+
+
+class Winner(msgspec.Struct, frozen=True):
+    recipe: Recipe
+    sizes: Shape
+    trials: int  # of the search that it won
+    untuned_s: float | None
+
+
+class WinnerCache:
+    """One file for each task, so that tunes need no lock. What cannot be read is not known."""
+
+    def __init__(self, context: Context) -> None:
+        name = hashlib.sha256(msgspec.json.encode(context)).hexdigest()[:24]
+        self._folder = platformdirs.user_cache_path("tunefleet") / f"winners-{FORMAT}" / name
+
+    def get(self, key: str) -> Winner | None:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(self._path(key).read_bytes(), type=Winner)
+        return None
+
+    def latest(self) -> dict[str, Winner]:
+        paths = []
+        with suppress(OSError):
+            paths = sorted(self._folder.glob("*.json"), key=lambda path: -path.stat().st_mtime)
+        found = {path.stem: self.get(path.stem) for path in paths[:_MOST_BROWSED]}
+        return {key: winner for key, winner in found.items() if winner}
+
+    def offer(self, key: str, winner: Winner) -> None:
+        """Times from different days do not compare, so the longer search is believed."""
+        earlier = self.get(key)
+        if earlier is None or earlier.trials <= winner.trials:
+            with suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                replace_file(self._path(key), msgspec.json.encode(winner))
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.json"
