@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import NamedTuple
 
 from tunefleet.hardware import Target
@@ -21,6 +22,7 @@ class TileRun(NamedTuple):
     width: int
 
 
+@lru_cache(maxsize=1024)
 def even_tiles(
     extent: int, widest: int, shape_of: Callable[[int, int], Hashable] = lambda start, width: None
 ) -> list[TileRun]:

@@ -17,7 +17,7 @@ from tunefleet.graph.samples import model_inputs
 from tunefleet.graph.tasks import Task, extract_tasks
 from tunefleet.hardware import Target
 from tunefleet.journal import Journal
-from tunefleet.kernels import Constructed, Kernel, Recipe, Untuned
+from tunefleet.kernels import Kernel, Recipe
 from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import Reference, model_answers, task_reference
@@ -26,11 +26,11 @@ from tunefleet.measure.tolerance import model_disagreement
 from tunefleet.options import Options
 from tunefleet.search.heats import heats_seconds, hold_heats
 from tunefleet.search.history import History
-from tunefleet.search.lessons import Lessons, sizes_of
+from tunefleet.search.lessons import Lessons
+from tunefleet.search.memory import Memory
 from tunefleet.search.task_search import TaskSearch
 from tunefleet.search.trials import TrialRunner
-from tunefleet.store.database import Outcome, Store, Trial
-from tunefleet.store.winners import Winner, WinnerCache
+from tunefleet.store.database import Store
 from tunefleet.tensors import Array, Shape
 from tunefleet.wire.runner import Program
 
@@ -58,30 +58,20 @@ class ModelGoal(Goal):
         await self._refuse_inexpressible(executor, journal)
 
     def searches(self, store: Store, options: Options) -> dict[str, TaskSearch]:
-        self._cache, self._searches, lessons = WinnerCache(store.context), {}, Lessons()
-        for key, other in self._cache.latest().items() if options.use_cache else ():
-            if isinstance(other.recipe, Constructed):
-                lessons.learn(key, other.sizes, other.recipe)
-        known = 0
-        for key, task in self._model.tasks.items():
+        model, self._memory = self._model, Memory(store)
+        lessons = self._memory.lessons() if options.use_cache else Lessons()
+        known = self._memory.recall(model.tasks) if options.use_cache else ()
+        self._searches = {}
+        for key, task in model.tasks.items():
             history = store.trials(key)
-            cached = self._cache.get(key) if options.use_cache and not history else None
-            if cached and cached.untuned_s:
-                history = [Trial(Untuned(), Outcome.OK, cached.untuned_s)]
-                store.add(key, history[0], None)
-            calls = self._model.calls[key]
-            self._searches[key] = TaskSearch(
-                task, calls, self.target, options.seed, history, lessons
-            )
-            if cached:
-                self._searches[key].adopt(cached.recipe)
-                known += 1
-            elif winner := store.winner(key):
-                self._searches[key].crown(*winner)
+            search = TaskSearch(task, model.calls[key], self.target, options.seed, history, lessons)
+            self._searches[key], search.is_known = search, key in known
+            if winner := store.winner(key):
+                search.crown(*winner)
         if known:
             self._journal.note(
-                f"{known} of {len(self._searches)} tasks are known from earlier tunes, and are "
-                "only checked. To search those further, run this command again"
+                f"{len(known)} of {len(model.tasks)} tasks are known from earlier tunes. "
+                "To search those further, run this command again"
             )
         return self._searches
 
@@ -101,10 +91,7 @@ class ModelGoal(Goal):
     async def conclude(self, trials: TrialRunner, shipped: Mapping[str, Recipe]) -> None:
         for key, recipe in shipped.items():
             search = self._searches[key]
-            if search.seconds(recipe) and search.is_scheduled:
-                untuned_s = search.untuned.seconds if search.untuned else None
-                winner = Winner(recipe, sizes_of(search.task), search.trial_count, untuned_s)
-                self._cache.offer(key, winner)
+            self._memory.keep(search, recipe, await trials.kernel(search.task, recipe))
 
     def trials_done(self, store: Store) -> int:
         return sum(store.outcome_counts().values())

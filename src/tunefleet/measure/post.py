@@ -167,7 +167,9 @@ class Post:
         if not self.pace.is_usual(reading):
             self.pace.note_drift(time.monotonic())
         if is_restless:
-            self.journal.log(f"{self.device.name} is restless, at {self.pace.slowdown(reading):.2f}x")
+            self.journal.log(
+                f"{self.device.name} is restless, at {self.pace.slowdown(reading):.2f}x"
+            )
             scale = self.pace.scale / self.pace.slowdown(min(before, reading))
             for request, runs in held:
                 request.finish(Measured(runs, self.device.name, scale))

@@ -92,6 +92,10 @@ class History(ABC):
         trial = self._trials.get(text := recipe_text(recipe))
         return self._final.get(text) or (trial.seconds if trial else None)
 
+    def has_failed(self, recipe: Recipe) -> bool:
+        trial = self._trials.get(recipe_text(recipe))
+        return trial is not None and trial.outcome != Outcome.OK
+
     def expected_seconds(self, recipe: Recipe) -> float:
         return self.seconds(recipe) or slowest_seconds(self.task.flops)
 

@@ -43,7 +43,7 @@ class TaskSearch(History):
         self.task = task
         self._target, self._lessons = target, lessons or Lessons()
         self._samples = self._empty_samples = 0
-        self._known: Recipe | None = None
+        self.is_known = False  # from another folder, and so not searched in this run
         self._latest: deque[str] = deque(maxlen=_LEARNED_TRIALS)
         self._traced_leaders: list[Trial] = []
         self._constructors = constructors_for(task, target)
@@ -74,15 +74,10 @@ class TaskSearch(History):
             for _, knobs in constructor.estimated()[rank : rank + 1]
         ]
 
-    def adopt(self, winner: Recipe) -> None:
-        """If it runs right here too, the search is over."""
-        self._known = winner
-        self.starting_points.append(winner)
-
     def shippable(self) -> Iterator[Recipe]:
         if self.is_scheduled:
             yield from self.ranking()
-        for recipe in filter(None, (self._known, *self._openings)):
+        for recipe in self._openings:
             if recipe_text(recipe) not in self._trials and not self.is_shunned(recipe):
                 yield recipe
         yield Untuned()
@@ -111,7 +106,7 @@ class TaskSearch(History):
             self._surrogate.is_open &= [*map(self.is_open, self._surrogate.recipes)]
 
     def _has_ideas(self) -> bool:
-        if self._known and self.seconds(self._known):
+        if self.is_known:
             return False
         if not self.is_scheduled:
             return self._opening() is not None

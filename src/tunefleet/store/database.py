@@ -15,6 +15,7 @@ from tunefleet.kernels import Kernel, Recipe, Untuned, recipe_text
 
 APPLICATION_ID = b"TFLT"
 FORMAT = 1
+KNOWN = "known from an earlier tune"  # as a trial's detail
 
 _SCHEMA = f"""
 BEGIN;
@@ -229,10 +230,11 @@ class Store:
         return msgspec.msgpack.decode(row[0], type=Kernel) if row and row[0] else None
 
     def outcome_counts(self) -> dict[str, int]:
-        """Over the whole folder. Timing an untuned kernel is a baseline, not a trial."""
+        """Over the whole folder. Baselines and other folders' results are not trials."""
         rows = self._database.execute(
-            "SELECT outcome, count(*) FROM trials WHERE recipe != ? GROUP BY outcome",
-            (recipe_text(Untuned()),),
+            "SELECT outcome, count(*) FROM trials WHERE recipe != ? AND detail != ? "
+            "GROUP BY outcome",
+            (recipe_text(Untuned()), KNOWN),
         )
         return {outcome.value: 0 for outcome in Outcome} | dict(rows.fetchall())
 

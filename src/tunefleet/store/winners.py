@@ -1,4 +1,4 @@
-"""The best recipe of every task that this user has tuned. docs/output.md describes the format."""
+"""The best kernel of every task that this user has tuned. docs/output.md describes the format."""
 
 import hashlib
 from contextlib import suppress
@@ -8,7 +8,7 @@ import msgspec
 import platformdirs
 
 from tunefleet.files import replace_file
-from tunefleet.kernels import Recipe
+from tunefleet.kernels import Kernel, Recipe
 from tunefleet.store.database import Context
 from tunefleet.tensors import Shape
 
@@ -18,6 +18,8 @@ _MOST_BROWSED = 300
 
 class Winner(msgspec.Struct, frozen=True):
     recipe: Recipe
+    kernel: Kernel
+    seconds: float
     sizes: Shape
     trials: int  # of the search that it won
     untuned_s: float | None
@@ -32,23 +34,24 @@ class WinnerCache:
 
     def get(self, key: str) -> Winner | None:
         with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(self._path(key).read_bytes(), type=Winner)
+            return msgspec.msgpack.decode(self._path(key).read_bytes(), type=Winner)
         return None
 
     def latest(self) -> dict[str, Winner]:
         paths = []
         with suppress(OSError):
-            paths = sorted(self._folder.glob("*.json"), key=lambda path: -path.stat().st_mtime)
+            paths = sorted(self._folder.glob("*.msgpack"), key=lambda path: -path.stat().st_mtime)
         found = {path.stem: self.get(path.stem) for path in paths[:_MOST_BROWSED]}
         return {key: winner for key, winner in found.items() if winner}
 
-    def offer(self, key: str, winner: Winner) -> None:
-        """Times from different days do not compare, so the longer search is believed."""
-        earlier = self.get(key)
-        if earlier is None or earlier.trials <= winner.trials:
-            with suppress(OSError):
-                self._folder.mkdir(parents=True, exist_ok=True)
-                replace_file(self._path(key), msgspec.json.encode(winner))
+    def put(self, key: str, winner: Winner) -> None:
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            replace_file(self._path(key), msgspec.msgpack.encode(winner))
+
+    def forget(self, key: str) -> None:
+        with suppress(OSError):
+            self._path(key).unlink()
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{key}.json"
+        return self._folder / f"{key}.msgpack"
