@@ -1,93 +1,270 @@
-"""Tune each model from an empty folder, and time the result in turns with ONNX Runtime.
+"""Tune models from nothing, and set the results beside ONNX Runtime's and stock MetaSchedule's.
 
-    python benchmarks/end_to_end.py [--budget 5m] [convnet resnet18 minilm]
+    python benchmarks/end_to_end.py [--seeds 3] [--keep FOLDER] [resnet18 minilm ...]
 
-Run it on an idle machine. It prints a Markdown table, and exits 1 if a target is missed.
+Run it on an idle machine. It takes some hours, prints Markdown, and exits 1 if a target is missed.
+With --keep it goes on from the runs that the folder has.
 """
 
 import argparse
 import json
+import math
+import os
+import shutil
+import sqlite3
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 import models
 import psutil
+from peak import peak_gflops
 
 import tunefleet
 from tunefleet.graph.importing import import_model
 from tunefleet.graph.samples import model_inputs
+from tunefleet.graph.tasks import extract_tasks
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.reference import Reference
-from tunefleet.quantities import parse_duration, parse_shape
+from tunefleet.quantities import parse_shape
 
-MOST_RATIO = 1.5
-MOST_BYTES = 3e9
-COLUMNS = (
-    "Model",
-    "Wall time",
-    "Peak memory",
-    "Trials",
-    "Untuned",
-    "Tuned",
-    "ONNX Runtime",
-    "Ratio",
-)
+# Model, budget in seconds, the most ratio to ONNX Runtime, and whether it is a headline figure.
+TARGETS = [
+    ("resnet18", 60, 1.25, True),
+    ("resnet18", 600, 0.8, True),
+    ("minilm", 600, 0.9, True),
+    ("mobilenet", 600, 1.0, False),
+    ("unet", 600, 1.0, False),
+    ("resnet50", 600, 1.0, False),
+]
+STOCK_MODEL, STOCK_TRIALS = "resnet18", 1000
+MOST_BYTES, MOST_KNOWN_S, MOST_SUM_ERROR = 4e9, 20, 0.1
+LEAST_SPEEDUP, LEAST_TRIAL_RATE = 50, 4
+CURVE_S = (15, 30, 60, 120, 300, 600, 1200, 1800, 3600)
 
 
-def watch(command):
+def watch(command, **environment):
     """The wall time, and the peak of the resident memory of all its processes together."""
     started, peak = time.monotonic(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
             time.sleep(0.25)
     if process.returncode:
-        sys.exit(f"the tune ended with status {process.returncode}")
+        sys.exit(f"{command} ended with status {process.returncode}")
     return time.monotonic() - started, peak
 
 
-def measure(name, budget, folder):
-    path, out = models.MAKERS[name](folder / f"{name}.onnx"), folder / name
-    shapes = models.SHAPES.get(name, {})
-    flags = ["--budget", budget, "--no-cache", *(f"--shape={k}={v}" for k, v in shapes.items())]
-    wall_s, peak = watch([sys.executable, "-m", "tunefleet", "tune", path, "-o", out, *flags])
-    result = json.loads((out / "result.json").read_text())
+class Runs:
+    def __init__(self, folder):
+        self.folder = folder
 
-    inputs = model_inputs(import_model(path, {k: parse_shape(v) for k, v in shapes.items()}))
-    peers = tunefleet.load(out), Reference.of_model(path, result["threads"])
-    ours, theirs = time_in_turns([partial(peer.run, inputs) for peer in peers], 20, 0.4)
-    untuned = result["untuned_latency_ms"]
-    row = (
-        name,
-        f"{wall_s:.0f} s",
-        f"{peak / 1e9:.1f} GB",
-        str(sum(result["trials"].values())),
-        f"{untuned:,.0f} ms" if untuned else "-",
-        f"{ours * 1e3:.3g} ms",
-        f"{theirs * 1e3:.3g} ms",
-        f"{ours / theirs:.2f}",
+    def ours(self, name, budget_s, seed, known=False):
+        return self._once(
+            f"{name}-{budget_s}-{seed}" + "-known" * known,
+            partial(self._tune, name, budget_s, seed, known),
+        )
+
+    def stock(self):
+        def tune(result):
+            script = Path(__file__).with_name("stock.py")
+            watch([sys.executable, script, self._model(STOCK_MODEL), str(STOCK_TRIALS), result])
+
+        return self._once("stock", tune)
+
+    def _once(self, label, run):
+        if not (result := self.folder / f"{label}.json").exists():
+            run(result)
+        return json.loads(result.read_text())
+
+    def _model(self, name):
+        path = self.folder / f"{name}.onnx"
+        return path if path.exists() else models.MAKERS[name](path)
+
+    def _tune(self, name, budget_s, seed, known, result):
+        path, shapes, out = self._model(name), models.SHAPES.get(name, {}), result.with_suffix("")
+        flags = [f"--budget={budget_s}", f"--seed={seed}", *["--no-cache"] * (not known)]
+        flags += [f"--shape={input_name}={shape}" for input_name, shape in shapes.items()]
+        shutil.rmtree(out, ignore_errors=True)
+        started_at = time.time()
+        command = [sys.executable, "-m", "tunefleet", "tune", path, "-o", out, *flags]
+        wall_s, peak = watch(command, XDG_CACHE_HOME=str(self.folder / "cache"))
+        report = json.loads((out / "result.json").read_text())
+        graph = import_model(path, {k: parse_shape(v) for k, v in shapes.items()})
+        peers = tunefleet.load(out), Reference.of_model(path, report["threads"])
+        runs = [partial(peer.run, model_inputs(graph)) for peer in peers]
+        seconds, reference_s = time_in_turns(runs, 24, 0.15)
+        facts = {"wall_s": wall_s, "peak": peak, "trials": sum(report["trials"].values())}
+        facts |= {"seconds": seconds, "reference_s": reference_s, "report": report}
+        result.write_text(json.dumps(facts | {"curve": best_so_far(out, graph, started_at)}))
+
+
+def best_so_far(out, graph, started_at):
+    """Pairs of a wall time and the sum of the best kernels' times by then."""
+    with closing(sqlite3.connect(out / "tuning.db")) as database:
+        (target,) = database.execute("SELECT target FROM contexts").fetchone()
+        rows = database.execute(
+            "SELECT finished_at, task, seconds * coalesce((SELECT min(standard_s) FROM trials) "
+            "/ standard_s, 1) FROM trials WHERE outcome = 'ok' ORDER BY finished_at"
+        ).fetchall()
+    calls, curve = extract_tasks(graph, json.loads(target)["lanes"]).calls, []
+    best = dict.fromkeys(calls, math.inf)
+    for finished_at, task, seconds in rows:
+        if seconds < best[task]:
+            best[task] = seconds
+            curve.append((finished_at - started_at, sum(calls[key] * best[key] for key in best)))
+    return curve
+
+
+def ratio(run):
+    return run["seconds"] / run["reference_s"]
+
+
+def kernel_sum(run):
+    """Of the model's latency."""
+    total_ms = sum(k["calls"] * k["time_ms"] for k in run["report"]["kernels"])
+    return total_ms / 1e3 / run["seconds"]
+
+
+def median(runs, key):
+    return statistics.median(key(run) if callable(key) else run[key] for run in runs)
+
+
+def table(title, columns, rows):
+    print(f"\n### {title}\n")
+    for row in (columns, ["---"] * len(columns), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+
+
+def report_latency(tuned, stock):
+    def cells(runs):
+        ratios = ", ".join(f"{ratio(run):.2f}" for run in runs)
+        times = (f"{median(runs, key) * 1e3:.3g} ms" for key in ("seconds", "reference_s"))
+        return f"{median(runs, 'wall_s'):.0f} s", f"{median(runs, 'trials'):.0f}", *times, ratios
+
+    rows = [(name, *cells(runs), most) for (name, _, most, _), runs in tuned.items()]
+    rows += [(f"{STOCK_MODEL}, stock", *cells([stock]), "")] if stock else []
+    columns = "Model", "Wall time", "Trials", "Tuned", "ONNX Runtime", "Ratio, by seed", "Target"
+    table("Latency", columns, rows)
+    return all(median(runs, ratio) <= most for (_, _, most, _), runs in tuned.items())
+
+
+def report_costs(tuned, known):
+    rows, met = [], True
+    for (name, budget_s, *_), runs in tuned.items():
+        peak, total, known_s = (
+            max(run["peak"] for run in runs),
+            median(runs, kernel_sum),
+            known[name]["wall_s"],
+        )
+        rows.append(
+            (name, f"{budget_s} s", f"{peak / 1e9:.1f} GB", f"{total:.2f}", f"{known_s:.0f} s")
+        )
+        met &= peak < MOST_BYTES and abs(total - 1) <= MOST_SUM_ERROR and known_s < MOST_KNOWN_S
+        met &= all(run["wall_s"] <= 1.1 * budget_s for run in runs)
+    table(
+        "Costs",
+        ("Model", "Budget", "Peak memory", "Sum of kernels / model", "Again, when known"),
+        rows,
     )
-    in_time = wall_s <= parse_duration(budget) * 1.1 + 15
-    return row, ours / theirs <= MOST_RATIO and in_time and peak < MOST_BYTES
+    return met
+
+
+def report_race(quick, longest, stock):
+    """`quick` are tunes that had a small part of stock's time."""
+    speedup = stock["wall_s"] / max(run["wall_s"] for run in quick)
+    rates = [median(runs, lambda run: run["trials"] / run["wall_s"]) for runs in (longest, [stock])]
+    rows = [
+        (
+            "Wall time",
+            f"{median(quick, 'wall_s'):.0f} s",
+            f"{stock['wall_s']:.0f} s",
+            f"1/{speedup:.0f}",
+        ),
+        (
+            "Ratio by then",
+            ", ".join(f"{ratio(run):.2f}" for run in quick),
+            f"{ratio(stock):.2f}",
+            "",
+        ),
+        ("Trials a second", *(f"{rate:.2f}" for rate in rates), f"{rates[0] / rates[1]:.1f}x"),
+    ]
+    table(f"Against stock, on {STOCK_MODEL}", ("", "tunefleet", "Stock", "Ratio"), rows)
+    is_as_fast = median(quick, ratio) <= ratio(stock)
+    return is_as_fast and speedup >= LEAST_SPEEDUP and rates[0] >= LEAST_TRIAL_RATE * rates[1]
+
+
+def report_curves(labelled):
+    def cell(run, wall_s):
+        best_s = min((s for at, s in run["curve"] if at <= wall_s), default=math.inf)
+        is_over = any(run["wall_s"] <= earlier < wall_s for earlier in CURVE_S)
+        return "" if is_over else f"{best_s * 1e3:.3g}" if best_s < math.inf else "-"
+
+    rows = [(label, *(cell(run, s) for s in CURVE_S)) for label, run in labelled.items()]
+    table(
+        "Best so far: the sum of the kernels' best times alone, in ms",
+        ("Model", *(f"{s} s" for s in CURVE_S)),
+        rows,
+    )
+
+
+def report_kernels(name, run, peak):
+    """Winograd's method does less arithmetic than is counted, so it can pass 100%."""
+    rows = [
+        (
+            k["name"],
+            k["calls"],
+            f"{k['time_ms']:.3g} ms",
+            f"{k['gflops'] / peak:.0%}",
+            k["schedule"],
+        )
+        for k in sorted(run["report"]["kernels"], key=lambda k: -k["calls"] * k["time_ms"])
+    ]
+    table(
+        f"Kernels of {name}",
+        ("Kernel", "Calls", "Time", f"Of {peak:.0f} GFLOP/s", "Schedule"),
+        rows,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--budget", default="5m")
-    parser.add_argument("models", nargs="*", default=list(models.MAKERS))
+    parser.add_argument("--seeds", type=int, default=3, help="for the headline figures")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs")
+    parser.add_argument("models", nargs="*", default=[name for name, *_ in TARGETS])
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        measured = [measure(name, arguments.budget, Path(folder)) for name in arguments.models]
-    for row in (COLUMNS, ["---"] * len(COLUMNS), *(row for row, _ in measured)):
-        print("| " + " | ".join(row) + " |")
-    sys.exit(0 if all(met for _, met in measured) else 1)
+    if unknown := set(arguments.models) - {name for name, *_ in TARGETS}:
+        parser.error(f"there is no target for {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = Runs((arguments.keep or Path(scratch)).absolute())
+        runs.folder.mkdir(parents=True, exist_ok=True)
+        peak = peak_gflops(len(os.sched_getaffinity(0)), Path(scratch))
+        tuned = {target: [] for target in TARGETS if target[0] in arguments.models}
+        stock = runs.stock() if STOCK_MODEL in arguments.models else None
+        for seed in range(arguments.seeds):
+            for (name, budget_s, _, is_headline), done in tuned.items():
+                if is_headline or not seed:
+                    done.append(runs.ours(name, budget_s, seed))
+        longest = {name: done for (name, *_), done in tuned.items()}
+        known = {name: runs.ours(name, 600, 0, known=True) for name in longest}
+        met = [report_latency(tuned, stock), report_costs(tuned, known)]
+        curves = {name: done[0] for name, done in longest.items()}
+        if stock:
+            budget_s = int(0.9 * stock["wall_s"] / LEAST_SPEEDUP)
+            quick = [runs.ours(STOCK_MODEL, budget_s, seed) for seed in range(arguments.seeds)]
+            met.append(report_race(quick, longest[STOCK_MODEL], stock))
+            curves[f"{STOCK_MODEL}, stock"] = stock
+    report_curves(curves)
+    for name, done in longest.items():
+        report_kernels(name, done[0], peak)
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Other architectures under qemu-user, with Debian's C library for each."""
 
 import os
+import random
 import signal
 import subprocess
 from contextlib import closing
@@ -14,6 +15,7 @@ from support.fleet import wait_for_log
 from support.networks import depthwise_network
 from support.planting import CRASHING, c_kernel, outcomes, plant, tune_with
 from support.processes import TUNEFLEET, family, is_alive, tunefleet
+from support.random_models import random_operators, random_recipes
 from support.workbench import ONCE, Workbench
 
 from tunefleet import toolchain
@@ -84,6 +86,13 @@ def test_odd_sizes_and_what_the_processor_calls_functions_for(executor, tmp_path
     with emulated(executor, architecture) as bench:
         assert_same_outputs(*bench.compare(m.save(tmp_path / "calls.onnx", *outputs)))
         assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
+
+
+def test_every_constructor_gives_right_neon_code(executor, tmp_path):
+    chance, m = random.Random(1), Builder(18)
+    path = m.save(tmp_path / "m.onnx", *random_operators(m, chance))
+    with emulated(executor, "aarch64") as bench:
+        bench.check(random_recipes(bench, path, chance))
 
 
 def test_a_crash_is_the_candidates_and_run_works_there(

@@ -57,10 +57,18 @@ def graphs(draw):
     graph.inputs = {"x": graph.tensor(TensorType((4, 4), "float32"))}
     tensors = [graph.inputs["x"]]
     for _ in range(draw(st.integers(1, 14))):
-        op = draw(st.sampled_from(["Add", "Relu", "MatMul", "Softmax", "view", "reduce"]))
+        op = draw(st.sampled_from(["Add", "Relu", "MatMul", "Softmax", "view", "reduce", "join"]))
         left, right = (graph.view(draw(st.sampled_from(tensors)), (4, 4)) for _ in range(2))
         if op == "view":
             tensors.append(graph.view(left, (16,)))
+        elif op == "join":
+            tensors.append(
+                graph.apply(
+                    "MatMul",
+                    graph.constant(np.ones((4, 8), "f")),
+                    graph.apply("Concat", left, right, axis=0),
+                )
+            )
         elif op == "reduce":
             tensors.append(graph.apply("Sub", right, graph.apply("ReduceSum", left)))
         else:
@@ -80,17 +88,16 @@ def test_every_step_finds_its_inputs_intact_in_the_arena(graph):
         return slice(offsets[name], offsets[name] + model.graph.types[name].nbytes)
 
     def write(name):
-        value[name] = name
-        memory[span(name)] = [name] * model.graph.types[name].nbytes
+        memory[span(name)] = value[name] = [name] * model.graph.types[name].nbytes
 
     write(model.graph.inputs["x"])
     for step in model.steps:
         if step.task:
             write(step.output)
         else:
-            value[step.output] = value[step.inputs[0]]
-        assert all(set(memory[span(name)]) == {value[name]} for name in step.inputs)
-    assert all(set(memory[span(name)]) == {value[name]} for name in model.graph.outputs.values())
+            value[step.output] = [byte for name in step.inputs for byte in value[name]]
+        assert all(memory[span(name)] == value[name] for name in step.inputs if name in offsets)
+    assert all(memory[span(name)] == value[name] for name in model.graph.outputs.values())
     assert len(memory) == size
     nodes = itertools.chain(*(step.task.graph.nodes for step in model.steps if step.task))
-    assert len(list(nodes)) == sum(node.op != "View" for node in model.graph.nodes)
+    assert len(list(nodes)) == sum(node.op not in ("View", "Join") for node in model.graph.nodes)

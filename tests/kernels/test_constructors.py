@@ -11,58 +11,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from models import Builder
+from support.random_models import random_operators, random_recipes
 from support.workbench import ONCE, Workbench
 
 from tunefleet.build.jobs import Propose
 from tunefleet.constructors import constructors_for
 from tunefleet.constructors.tiling import even_tiles, full_tiles
+from tunefleet.constructors.transforms import Transform, point_counts
 from tunefleet.kernels import Constructed, Untuned
 from tunefleet.wire.runner import Blob, Output
 
 
-def random_anchors(m, chance):
-    outputs, pick = [], chance.randint
-    for kind in ("dense", "dense", "depthwise", "grouped"):
-        groups = {"dense": 1, "depthwise": pick(2, 40), "grouped": pick(2, 3)}[kind]
-        each = {"dense": (pick(1, 40), pick(1, 70)), "depthwise": (1, 1), "grouped": (16, 32)}[kind]
-        x = m.input(pick(1, 2), groups * each[0], pick(9, 14), pick(9, 33))
-        y = m.op(
-            "Conv",
-            x,
-            m.normal(groups * each[1], each[0], pick(1, 4), pick(1, 5)),
-            m.normal(groups * each[1]),
-            group=groups,
-            strides=[pick(1, 3), pick(1, 3)],
-            dilations=[pick(1, 2), pick(1, 2)],
-            pads=[pick(0, 4) for _ in range(4)],
-        )
-        outputs.append(m.op("Relu", y))
-    terms, columns = pick(1, 70), pick(1, 90)
-    left = m.input(pick(1, 3), 2, pick(1, 40), terms)
-    outputs.append(m.op("Add", m.op("MatMul", left, m.normal(terms, columns)), m.normal(columns)))
-    return [*outputs, m.op("MatMul", left, m.input(2, terms, columns))]
-
-
 @pytest.mark.parametrize(("lanes", "registers", "threads"), [(4, 32, 1), (8, 16, 2), (16, 32, 3)])
 def test_random_shapes_and_knobs(executor, tmp_path, lanes, registers, threads):
-    chance, m = random.Random(lanes), Builder()
-    path = m.save(tmp_path / "m.onnx", *random_anchors(m, chance), *random_anchors(m, chance))
+    chance, m = random.Random(lanes), Builder(18)
+    path = m.save(tmp_path / "m.onnx", *random_operators(m, chance), *random_operators(m, chance))
     with closing(Workbench(executor)) as bench:
         changes = {"lanes": lanes, "registers": registers, "threads": threads}
         bench.target = msgspec.structs.replace(bench.target, **changes)
-        pairs = [
-            (task, Constructed(name, chance.choice(constructor.ranked())))
-            for task in bench.model(path).tasks.values()
-            if task.anchor
-            for name, constructor in constructors_for(task, bench.target).items()
-        ]
-        assert {recipe.constructor for _, recipe in pairs} == {
-            "conv",
-            "depthwise",
-            "matmul",
-            "fallback",
-        }
-        bench.check(pairs)
+        bench.check(random_recipes(bench, path, chance))
 
 
 def test_every_fallback_and_untuned_kernel(bench, tmp_path):
@@ -129,3 +96,17 @@ def test_tiles_cover_their_extent_once(extent, widest, cut):
     numbers = [run.first + index for run in runs for index in range(run.tiles)]
     assert numbers == list(range(len(numbers)))
     assert max(run.width for run in runs) <= widest
+
+
+@pytest.mark.parametrize("taps", range(1, 6))
+def test_winograds_transforms_come_to_a_sliding_sum(taps):
+    chance = np.random.default_rng(taps)
+    for points in point_counts(taps):
+        transform, weights, data = (
+            Transform(taps, points),
+            chance.random(taps),
+            chance.random(points),
+        )
+        products = np.array(transform.of_weights) @ weights * transform.of_data(data, float)
+        results = transform.of_products(products, float)
+        np.testing.assert_allclose(results, np.correlate(data, weights), rtol=1e-12)

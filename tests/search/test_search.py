@@ -16,6 +16,7 @@ from tunefleet.hardware import Profile, derive_target
 from tunefleet.kernels import Constructed, Traced, Untuned, recipe_text
 from tunefleet.measure.turns import Turns
 from tunefleet.search.allocation import next_task
+from tunefleet.search.lessons import Lessons
 from tunefleet.search.task_search import TaskSearch
 from tunefleet.store.database import Outcome, Trial
 
@@ -71,17 +72,27 @@ def test_trials_follow_the_latency(tasks):
     assert heavy > 4 * light > 4 * trivial == 4
 
 
-def test_the_descent_leaves_a_wrong_estimate(tasks):
+@pytest.mark.parametrize("seed", range(3))
+def test_the_search_leaves_a_wrong_estimate(tasks, seed):
     def judge(_, recipe):
         if not isinstance(recipe, Constructed):
             return 9.0
-        return 1 + 0.3 * (recipe.knobs["chunk"] != 4) + 0.3 * (recipe.knobs["vectors"] != 2)
+        misses = (recipe.knobs["ahead"] != 2) + (recipe.knobs["vectors"] != 2)
+        return (1 + 0.3 * misses) * (1 if recipe.constructor == "conv" else 1.5)
 
-    search = TaskSearch(tasks[2], 1, TARGET, 0)
-    assert step([search], judge)[1].seconds > 1.5
+    search = TaskSearch(tasks[2], 1, TARGET, seed)
+    assert step([search], judge)[1].seconds > 2
     for _ in range(40):
         step([search], judge)
     assert search.best_seconds == 1
+
+
+def test_a_similar_tasks_winner_comes_right_after_the_opening(tasks):
+    lessons = Lessons()
+    teacher, pupil = (TaskSearch(task, 1, TARGET, 0, lessons=lessons) for task in tasks[1:3])
+    winner = Constructed("conv", {"pixels": 2, "vectors": 1, "chunks": 8, "slices": 1, "ahead": 2})
+    teacher.record(Trial(winner, Outcome.OK, 1.0))
+    assert [step([pupil], lambda *_: 1.0)[1].recipe == winner for _ in range(2)] == [False, True]
 
 
 @given(st.integers(1, 20), st.data())

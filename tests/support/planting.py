@@ -96,10 +96,20 @@ def plant(executor, folder, body, *numbers):
 
 
 def tune_with(
-    executor, model, output, trials=None, devices=None, budget=None, beside=None, **remedies
+    executor,
+    model,
+    output,
+    trials=None,
+    devices=None,
+    budget=None,
+    beside=None,
+    use_cache=False,
+    **remedies,
 ):
     """`beside` is a coroutine function that is given the tune, and runs while that does."""
-    options = read_options(output, devices, budget, trials, remedies=Remedies(**remedies))
+    options = read_options(
+        output, devices, budget, trials, remedies=Remedies(**remedies), use_cache=use_cache
+    )
 
     async def tune():
         with OutputFolder(output) as folder:

@@ -53,6 +53,32 @@ def test_what_ran_on_a_hot_device_is_measured_again(
     assert "pi takes 2.00x its usual time" in (out / "tune.log").read_text()
 
 
+def test_a_restless_device_is_corrected_for_and_not_waited_for(
+    executor, rack, one_product, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tunefleet.measure.pace._MOST_REST_S", 0)
+    monkeypatch.setattr("tunefleet.measure.post._BATCH_SIZE", 1)
+    board, out = rack.add("pi"), tmp_path / "out"
+
+    def wander(*_):
+        board.slowness = 1 + len(board.candidates) if len(board.candidates) <= 3 else 9
+
+    rack.before_run = wander
+    tune_with(executor, one_product, out, trials=10, devices=URL)
+    assert "pi is restless" in (out / "tune.log").read_text()
+    assert min(times(out)) == pytest.approx(KERNEL_S)
+    assert times(out).count(pytest.approx(KERNEL_S)) >= 9
+
+
+def test_the_model_decides_between_kernels(executor, one_product, tmp_path):
+    out = tmp_path / "out"
+    result = tune_with(executor, one_product, out, trials=4)
+    (kernel,) = result.kernels
+    *_, last = (line for line in (out / "tune.log").open() if "leads in the model" in line)
+    assert f"[{kernel.schedule}] leads in the model: " in last
+    assert kernel.time_ms * 1e3 == pytest.approx(float(last.split()[-2]), abs=0.01)
+
+
 def test_a_lucky_time_loses_the_interleaved_final(executor, rack, one_product, tmp_path):
     board, out, lucky = rack.add("pi"), tmp_path / "out", []
 
@@ -66,6 +92,6 @@ def test_a_lucky_time_loses_the_interleaved_final(executor, rack, one_product, t
     result = tune_with(executor, one_product, out, trials=3, devices=URL)
     assert min(times(out)) == pytest.approx(0.9 * KERNEL_S)
     assert result.kernels[0].time_ms == pytest.approx(1)
-    final = board.candidates[4:19]
+    final = board.candidates[5:20]  # after a heat, which made-up times cannot serve
     assert len(set(final)) == 3
     assert final == final[:3] * 5

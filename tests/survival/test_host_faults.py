@@ -36,8 +36,8 @@ def test_a_search_that_crashes_or_hangs_costs_no_trial(executor, one_product, tm
                 return await executor.run(fault, 0.1)
             return await executor.run(job, deadline_s)
 
-    result = tune_with(Faulty(executor, tmp_path, None), one_product, tmp_path / "out", trials=16)
-    assert (outcomes(result), result.verified) == ({"ok": 16}, True)
+    result = tune_with(Faulty(executor, tmp_path, None), one_product, tmp_path / "out", trials=28)
+    assert (outcomes(result), result.verified) == ({"ok": 28}, True)
     assert "the search failed" in (tmp_path / "out/tune.log").read_text()
 
 

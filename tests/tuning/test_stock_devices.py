@@ -48,7 +48,7 @@ def test_convnet_tunes_on_both_servers_and_runs_there(lab, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "ONNX Runtime  " not in done.stdout
     assert read_result(out)["verified"]
-    used = {row["device"] for row in stored_trials(out).values()}
+    used = {device["name"] for device in read_result(out)["devices"] if device["programs_run"]}
     assert used == {f"127.0.0.1:{server.port}" for server in lab.servers}
 
     np.save(tmp_path / "x.npy", x := np.random.default_rng(5).random((1, 3, 64, 64), "float32"))

@@ -98,7 +98,7 @@ class _Folder:
 
     def _operand_orders(self, node: Node) -> Node | None:
         """Only where rows stay whole, so that the product reads them as fast as ever."""
-        if not is_anchor(node, self.graph) or node.inputs[0] == node.inputs[1]:
+        if not is_anchor(node, self.graph):
             return None
         inputs, attributes = list(node.inputs), {}
         for position, name in enumerate(OPERAND_ORDERS):

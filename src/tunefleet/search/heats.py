@@ -28,7 +28,7 @@ _PLACES, _KEPT_PLACES = 6, 2  # in a heat; the leaders keep theirs
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 12
 _CLOSING_HEATS = 2  # among the leaders alone
 _SETUP_S = 0.25
-_PLAUSIBLE = 1.6  # times the best time alone, which says only so much
+_PLAUSIBLE = 1.5  # times the leaders' times alone, which say only so much
 _MOST_ENTRANTS = 80
 
 

@@ -127,8 +127,9 @@ class History(ABC):
         return [trial.recipe for trial in entrants]
 
     def count_within(self, factor: float) -> int:
-        """Of the trials that took at most so many times the best time."""
-        limit = factor * (self.best_seconds or 0)
+        """Of the trials within a factor of the leaders, the first of whom may have been lucky."""
+        leaders = [trial.seconds or 0 for trial in self._ranking[:_MOST_FINALISTS]] or [0]
+        limit = min(factor * leaders[-1], _WORST_LUCK * leaders[0])
         return bisect.bisect(self._ranking, limit, key=lambda trial: trial.seconds or 0)
 
     def entrants(self, factor: float, most: int) -> list[Recipe]:

@@ -120,7 +120,8 @@ class TaskSearch(History):
     def _propose(self) -> Proposal:
         if opening := not self.is_scheduled and self._opening():
             return opening
-        firsts = self._openings[: len(self._searched)]
+        # The fallback schedule is no match for a register tile, but may be for other loops.
+        firsts = self._openings[: len(self._searched if self.task.anchor else self._constructors)]
         hints = (*self._lessons.suggest(self.task, self._searched), *firsts)
         if hint := next(filter(self.is_open, hints), None):
             return hint
