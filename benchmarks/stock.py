@@ -19,17 +19,11 @@ CORES = len(os.sched_getaffinity(0))
 os.environ["TVM_NUM_THREADS"] = str(CORES)
 
 
-def build(module, target, _parameters):
-    import tvm
-
-    strip = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
-    return tvm.driver.build(strip(module), target=target)
-
-
 def main(path, trials, result):
     started = time.monotonic()
     import onnx
     import tvm
+    from metaschedule import stock_builder
     from tvm import relax
     from tvm.relax.frontend.onnx import from_onnx
     from tvm.s_tir import meta_schedule as ms
@@ -66,7 +60,7 @@ def main(path, trials, result):
             work,
             trials,
             num_trials_per_iter=32,
-            builder=ms.builder.LocalBuilder(f_build=build),
+            builder=stock_builder(),
             measure_callbacks=[*ms.measure_callback.MeasureCallback.create("default"), Recorder()],
             seed=1,
         )

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from tunefleet.graph.samples import model_inputs
 from tunefleet.graph.tasks import Task, extract_tasks
 from tunefleet.hardware import Target
 from tunefleet.journal import Journal
-from tunefleet.kernels import Kernel, Recipe
+from tunefleet.kernels import Kernel, Recipe, Untuned
 from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import Reference, model_answers, task_reference
@@ -91,6 +92,8 @@ class ModelGoal(Goal):
     async def conclude(self, trials: TrialRunner, shipped: Mapping[str, Recipe]) -> None:
         for key, recipe in shipped.items():
             search = self._searches[key]
+            if recipe == next(search.ranking(), None) == Untuned():  # as it can be, if it is tiny
+                recipe = next(islice(search.ranking(), 1, None), recipe)
             self._memory.keep(search, recipe, await trials.kernel(search.task, recipe))
 
     def trials_done(self, store: Store) -> int:

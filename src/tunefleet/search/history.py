@@ -99,12 +99,13 @@ class History(ABC):
     def expected_seconds(self, recipe: Recipe) -> float:
         return self.seconds(recipe) or slowest_seconds(self.task.flops)
 
-    def ranking(self) -> list[Recipe]:
+    def ranking(self) -> Iterator[Recipe]:
         """Those that ran right, the best first."""
-        recipes = (trial.recipe for trial in self._ranking)
-        if not self._final:
-            return list(recipes)
-        return sorted(recipes, key=lambda recipe: self._final.get(recipe_text(recipe), math.inf))
+        crowned = [
+            self._trials[text].recipe for text in sorted(self._final, key=self._final.__getitem__)
+        ]
+        yield from crowned
+        yield from (trial.recipe for trial in self._ranking if trial.recipe not in crowned)
 
     def shippable(self) -> Iterator[Recipe]:
         """What may ship, the most wanted first. Only the last resort may have failed."""
@@ -135,7 +136,7 @@ class History(ABC):
     def entrants(self, factor: float, most: int) -> list[Recipe]:
         """The reigning winner, and then those trials."""
         near = (t.recipe for t in self._ranking[: self.count_within(factor)] if t.detail != TWIN)
-        winner = self.ranking()[0]
+        winner = next(self.ranking())
         return [winner, *(recipe for recipe in near if recipe != winner)][:most]
 
     def crown(self, recipe: Recipe, seconds: float, alone: bool = False) -> None:
