@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tunefleet.constructors import tiling
 from tunefleet.constructors.base import LoopConstructor
 from tunefleet.constructors.tiling import TileRun
-from tunefleet.constructors.window import Window, is_conv
+from tunefleet.constructors.window import Window, is_conv, place_in_image
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 from tunefleet.kernels import Knobs, Packing
@@ -61,8 +61,7 @@ class DepthwiseConv(LoopConstructor):
                     sums = [code.sum(window.lanes) for _ in range(run.width)]
                     self._reduce(code, knobs, sums, run, (image, block, row, column))
                     for pixel, total in enumerate(sums):
-                        place = [(image, 1), (block, 1), (row, 1), (column + pixel, 1), (0, 1)]
-                        code.finish(total, place)
+                        code.finish(total, place_in_image(image, block, row, column + pixel))
 
     def _reduce(
         self, code: "KernelWriter", knobs: Knobs, sums: list[Any], run: TileRun, at: Any

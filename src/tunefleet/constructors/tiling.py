@@ -11,6 +11,7 @@ from tunefleet.tensors import ceil_div
 
 # Two pipes of multiply-adds, each four cycles deep, need this many independent sums.
 _SUMS_IN_FLIGHT = 8
+VALUES_PER_LINE = 16  # of a cache
 
 
 class TileRun(NamedTuple):

@@ -99,5 +99,9 @@ class Window:
         return self.groups == self.outputs > 1 and self.group_inputs == 1
 
 
+def place_in_image(image: Any, block: Any, row: Any, column: Any) -> list[tuple[Any, int]]:
+    return [(index, 1) for index in (image, block, row, column, 0)]
+
+
 def is_conv(task: Task) -> bool:
     return task.graph.nodes[0].op == BLOCKED_CONV

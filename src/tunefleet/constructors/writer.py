@@ -14,7 +14,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder
 
 from tunefleet.constructors.epilogue import apply_epilogue, express, number
-from tunefleet.constructors.tiling import TileRun
+from tunefleet.constructors.tiling import VALUES_PER_LINE, TileRun
 from tunefleet.graph.ir import Node
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
@@ -26,7 +26,6 @@ Expr = Any
 Place = Sequence[tuple[Expr, int]]
 
 _PIECES_PER_THREAD = 8  # as in runtime/c/pool.c
-_VALUES_PER_LINE = 16
 
 
 def write_function(
@@ -152,7 +151,7 @@ class KernelWriter:
 
     def prefetch(self, buffer: Any, offset: Expr, values: int = 1) -> None:
         """Into the second cache. The place may lie past the buffer's end."""
-        for start in range(0, values, _VALUES_PER_LINE):
+        for start in range(0, values, VALUES_PER_LINE):
             address = tirx.address_of(buffer[_index(offset + start)])
             builder.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
 

@@ -27,7 +27,7 @@ Rehearse = Callable[[Sequence[Mapping[str, Kernel]]], Program]
 _PLACES, _KEPT_PLACES = 6, 2  # in a heat; the leaders keep theirs
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 12
 _CLOSING_HEATS = 2  # among the leaders alone
-_SETUP_S = 0.25
+_SETUP_S, _LONG_HEAT_S = 0.25, 10
 _PLAUSIBLE = 1.5  # times the leaders' times alone, which say only so much
 _MOST_ENTRANTS = 80
 
@@ -84,10 +84,16 @@ async def hold_heats(
     model_s = model_seconds(searches)
     if not model_s or 2 * len(searches) > MAX_KERNELS:
         raise ModelFailure("it has a task without a timed kernel, or too many tasks")
-    brackets = {search: Bracket(search.entrants(_PLAUSIBLE, _MOST_ENTRANTS)) for search in searches}
+    brackets = {}
+    for search in searches:
+        winner, *others = search.entrants(_PLAUSIBLE, _MOST_ENTRANTS)
+        # Building an earlier run's kernels again could take longer than all the heats.
+        brackets[search] = Bracket(
+            [winner, *(r for r in others if trials.kept_kernel(search.task, r))]
+        )
     most = max(len(bracket.line_up(_PLACES, False)) for bracket in brackets.values())
     places = min(most, MAX_KERNELS // len(searches))
-    affordable = seconds_left() / (1 + _CLOSING_HEATS) / (places * model_s)
+    affordable = min(_LONG_HEAT_S, seconds_left() / (1 + _CLOSING_HEATS)) / (places * model_s)
     rounds = int(max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, affordable)))
     heat_s, closings = _SETUP_S + places * (rounds + 1) * model_s, _CLOSING_HEATS if most > 1 else 1
     loop = asyncio.get_running_loop()

@@ -84,11 +84,12 @@ class TrialRunner:
             await self.observe(trial)
         return True
 
+    def kept_kernel(self, task: Subject, recipe: Recipe) -> Kernel | None:
+        recent = self._recent.get((task.key, recipe_text(recipe)))
+        return recent or self.store.kernel(task.key, recipe)
+
     async def kernel(self, task: Subject, recipe: Recipe) -> Kernel:
-        kept = self._recent.get((task.key, recipe_text(recipe)))
-        return (
-            kept or self.store.kernel(task.key, recipe) or (await self._build(task, recipe)).kernel
-        )
+        return self.kept_kernel(task, recipe) or (await self._build(task, recipe)).kernel
 
     async def program(self, task: Subject, recipe: Recipe) -> Program:
         kernel = await self.kernel(task, recipe)
