@@ -12,8 +12,10 @@ from support.arrays import assert_same_outputs
 from support.networks import depthwise_network
 from support.workbench import ONCE, Workbench
 
+from tunefleet.assemble.rehearsal import rehearsal
 from tunefleet.devices.transports.local import this_platform
 from tunefleet.devices.transports.pipe import PipeLink
+from tunefleet.kernels import Untuned
 from tunefleet.measure import canary
 from tunefleet.net.programs import Child
 from tunefleet.runtime.binaries import SOURCES
@@ -70,6 +72,22 @@ def ask(bench, request):
 
 def test_a_whole_model(sanitized, tmp_path):
     assert_same_outputs(*sanitized.compare(depthwise_network(tmp_path / "m.onnx")))
+
+
+def test_a_rehearsal_times_each_kernel_until_the_report_is_full(sanitized, small_model):
+    model = sanitized.model(small_model)
+    tasks = model.tasks.values()
+    tuned = sanitized.build([(task, sanitized.first_recipe(task)) for task in tasks])
+    first, second = (built.kernel for built in tuned)
+    (untuned,) = sanitized.build([(next(iter(tasks)), Untuned())])
+    casts = [
+        dict(zip(model.tasks, (each, second), strict=True)) for each in (first, untuned.kernel)
+    ]
+    program = rehearsal(model, casts, sanitized.target.threads)
+    assert program.symbols == [first.symbol, second.symbol, untuned.kernel.symbol]
+    ended = sanitized.wait(sanitized.device.run(program, Timing(120, 100, 100)))
+    assert (ended.verdict, len(ended.seconds)) == (Verdict.OK, 16384 // 3 * 3)
+    assert min(ended.seconds) > 0
 
 
 def test_timing_with_cold_weights(sanitized, program):

@@ -1,10 +1,12 @@
 """Depthwise convolution: a register tile of pixels in a row, for one block of channels."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tunefleet.constructors import tiling
 from tunefleet.constructors.base import LoopConstructor
+from tunefleet.constructors.blocking import Blocking
 from tunefleet.constructors.tiling import TileRun
 from tunefleet.constructors.window import Window, is_conv, place_in_image
 from tunefleet.graph.tasks import Task
@@ -18,7 +20,9 @@ _MOST_UNROLLED_TAPS = 7
 
 
 class DepthwiseConv(LoopConstructor):
-    """Knobs: the tile's `pixels`, and whether to `unroll` the column taps."""
+    """Knobs: the tile's `pixels`; whether to `unroll` the column taps; and into how many `chunks`
+    the rows are cut. Threads do best with the part of the image that they have just computed.
+    """
 
     name = "depthwise"
 
@@ -35,10 +39,19 @@ class DepthwiseConv(LoopConstructor):
         return {
             "pixels": tiling.useful_widths(columns.results, self.target.registers - 2),
             "unroll": [1, 0] if 1 < columns.taps <= _MOST_UNROLLED_TAPS else [0],
+            "chunks": sorted({1, self.target.threads}),
         }
 
     def estimate(self, knobs: Knobs) -> float:
-        return 1 + 0.02 * abs(knobs["pixels"] - self.target.registers / 2) - 0.03 * knobs["unroll"]
+        window = self._window
+        if knobs["chunks"] > window.batch * window.rows.results:
+            return math.inf
+        # The convolutions around it divide whichever is larger, the image or their weights.
+        is_large = window.rows.size * window.columns.size > window.outputs
+        misfit = abs(knobs["pixels"] - self.target.registers / 2) + (
+            is_large != (knobs["chunks"] > 1)
+        )
+        return 1 + 0.02 * misfit - 0.03 * knobs["unroll"]
 
     def packing(self, knobs: Knobs) -> Packing:
         """[block, row tap, column tap, channel]"""
@@ -52,9 +65,9 @@ class DepthwiseConv(LoopConstructor):
 
     def write(self, knobs: Knobs, code: "KernelWriter") -> None:
         window = self._window
-        rows = (window.batch, window.output_blocks, window.rows.results)
-        for item in code.parallel(window.batch * window.output_blocks * window.rows.results):
-            image, block, row = code.unravel(item, rows)
+        rows = (window.batch, window.rows.results)
+        for visit in Blocking(window.output_blocks, knobs["chunks"]).visits(code, math.prod(rows)):
+            block, (image, row) = visit.panel, code.unravel(visit.tile, rows)
             for run in window.columns.tiles(knobs["pixels"]):
                 for tile in code.loop(0, run.tiles):
                     column = run.start + tile * run.width

@@ -98,9 +98,8 @@ async def hold_heats(
     heat_s, closings = _SETUP_S + places * (rounds + 1) * model_s, _CLOSING_HEATS if most > 1 else 1
     loop = asyncio.get_running_loop()
     while closings and trials.fleet.online and heat_s <= seconds_left():
-        is_closing = seconds_left() < (closings + 1) * heat_s or not any(
-            bracket.has_newcomers for bracket in brackets.values()
-        )
+        has_newcomers = most > 1 and any(each.has_newcomers for each in brackets.values())
+        is_closing = not has_newcomers or seconds_left() < (closings + 1) * heat_s
         line_ups = {search: each.line_up(places, is_closing) for search, each in brackets.items()}
         started = loop.time()
         times = await _time_in_model(line_ups, trials, rehearse, model_s, rounds)
