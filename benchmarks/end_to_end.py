@@ -1,6 +1,6 @@
 """Tune models from nothing, and set the results beside ONNX Runtime's and stock MetaSchedule's.
 
-    python benchmarks/end_to_end.py [--seeds 3] [--keep FOLDER] [resnet18 minilm ...]
+    python benchmarks/end_to_end.py [--seeds 3] [--most-budget 10m] [--keep FOLDER] [MODEL ...]
 
 Run it on an idle machine. It takes some hours, prints Markdown, and exits 1 if a target is missed.
 With --keep it goes on from the runs that the folder has.
@@ -31,7 +31,7 @@ from tunefleet.graph.samples import model_inputs
 from tunefleet.graph.tasks import extract_tasks
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.reference import Reference
-from tunefleet.quantities import parse_shape
+from tunefleet.quantities import parse_duration, parse_shape
 
 # Model, budget in seconds, the most ratio to ONNX Runtime, and whether it is a headline figure.
 TARGETS = [
@@ -237,6 +237,7 @@ def report_kernels(name, run, peak):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=3, help="for the headline figures")
+    parser.add_argument("--most-budget", type=parse_duration, default="10m", help="for one tune")
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     parser.add_argument("models", nargs="*", default=[name for name, *_ in TARGETS])
     arguments = parser.parse_args()
@@ -246,7 +247,11 @@ def main():
         runs = Runs((arguments.keep or Path(scratch)).absolute())
         runs.folder.mkdir(parents=True, exist_ok=True)
         peak = peak_gflops(len(os.sched_getaffinity(0)), Path(scratch))
-        tuned = {target: [] for target in TARGETS if target[0] in arguments.models}
+        tuned = {
+            (name, min(budget_s, round(arguments.most_budget)), *rest): []
+            for name, budget_s, *rest in TARGETS
+            if name in arguments.models
+        }
         stock = runs.stock() if STOCK_MODEL in arguments.models else None
         for seed in range(arguments.seeds):
             for (name, budget_s, _, is_headline), done in tuned.items():

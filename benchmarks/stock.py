@@ -25,6 +25,7 @@ def main(path, trials, result):
     import tvm
     from metaschedule import stock_builder
     from tvm import relax
+    from tvm.ir.utils import derived_object
     from tvm.relax.frontend.onnx import from_onnx
     from tvm.s_tir import meta_schedule as ms
 
@@ -35,7 +36,7 @@ def main(path, trials, result):
 
     curve, best, measured = [], {}, []
 
-    @ms.utils.derived_object
+    @derived_object
     class Recorder(ms.measure_callback.PyMeasureCallback):
         def apply(self, scheduler, task, candidates, builds, runs):
             measured.extend(runs)
