@@ -7,31 +7,17 @@ With --keep it goes on from the runs that the folder has.
 """
 
 import argparse
-import json
 import math
 import os
-import shutil
-import sqlite3
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
-import models
-import psutil
 from peak import peak_gflops
+from tuned_runs import STOCK_MODEL, Runs
 
-import tunefleet
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.samples import model_inputs
-from tunefleet.graph.tasks import extract_tasks
-from tunefleet.measure.latency import time_in_turns
-from tunefleet.measure.reference import Reference
-from tunefleet.quantities import parse_duration, parse_shape
+from tunefleet.quantities import parse_duration
 
 # Model, budget in seconds, the most ratio to ONNX Runtime, and whether it is a headline figure.
 TARGETS = [
@@ -42,85 +28,9 @@ TARGETS = [
     ("unet", 600, 1.0, False),
     ("resnet50", 600, 1.0, False),
 ]
-STOCK_MODEL, STOCK_TRIALS = "resnet18", 1000
 MOST_BYTES, MOST_KNOWN_S, MOST_SUM_ERROR = 4e9, 20, 0.1
 LEAST_SPEEDUP, LEAST_TRIAL_RATE = 50, 4
 CURVE_S = (15, 30, 60, 120, 300, 600, 1200, 1800, 3600)
-
-
-def watch(command, **environment):
-    """The wall time, and the peak of the resident memory of all its processes together."""
-    started, peak = time.monotonic(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.25)
-    if process.returncode:
-        sys.exit(f"{command} ended with status {process.returncode}")
-    return time.monotonic() - started, peak
-
-
-class Runs:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def ours(self, name, budget_s, seed, known=False):
-        return self._once(
-            f"{name}-{budget_s}-{seed}" + "-known" * known,
-            partial(self._tune, name, budget_s, seed, known),
-        )
-
-    def stock(self):
-        def tune(result):
-            script = Path(__file__).with_name("stock.py")
-            watch([sys.executable, script, self._model(STOCK_MODEL), str(STOCK_TRIALS), result])
-
-        return self._once("stock", tune)
-
-    def _once(self, label, run):
-        if not (result := self.folder / f"{label}.json").exists():
-            run(result)
-        return json.loads(result.read_text())
-
-    def _model(self, name):
-        path = self.folder / f"{name}.onnx"
-        return path if path.exists() else models.MAKERS[name](path)
-
-    def _tune(self, name, budget_s, seed, known, result):
-        path, shapes, out = self._model(name), models.SHAPES.get(name, {}), result.with_suffix("")
-        flags = [f"--budget={budget_s}", f"--seed={seed}", *["--no-cache"] * (not known)]
-        flags += [f"--shape={input_name}={shape}" for input_name, shape in shapes.items()]
-        shutil.rmtree(out, ignore_errors=True)
-        started_at = time.time()
-        command = [sys.executable, "-m", "tunefleet", "tune", path, "-o", out, *flags]
-        wall_s, peak = watch(command, XDG_CACHE_HOME=str(self.folder / "cache"))
-        report = json.loads((out / "result.json").read_text())
-        graph = import_model(path, {k: parse_shape(v) for k, v in shapes.items()})
-        peers = tunefleet.load(out), Reference.of_model(path, report["threads"])
-        runs = [partial(peer.run, model_inputs(graph)) for peer in peers]
-        seconds, reference_s = time_in_turns(runs, 24, 0.15)
-        facts = {"wall_s": wall_s, "peak": peak, "trials": sum(report["trials"].values())}
-        facts |= {"seconds": seconds, "reference_s": reference_s, "report": report}
-        result.write_text(json.dumps(facts | {"curve": best_so_far(out, graph, started_at)}))
-
-
-def best_so_far(out, graph, started_at):
-    """Pairs of a wall time and the sum of the best kernels' times by then."""
-    with closing(sqlite3.connect(out / "tuning.db")) as database:
-        (target,) = database.execute("SELECT target FROM contexts").fetchone()
-        rows = database.execute(
-            "SELECT finished_at, task, seconds * coalesce((SELECT min(standard_s) FROM trials) "
-            "/ standard_s, 1) FROM trials WHERE outcome = 'ok' ORDER BY finished_at"
-        ).fetchall()
-    calls, curve = extract_tasks(graph, json.loads(target)["lanes"]).calls, []
-    best = dict.fromkeys(calls, math.inf)
-    for finished_at, task, seconds in rows:
-        if seconds < best[task]:
-            best[task] = seconds
-            curve.append((finished_at - started_at, sum(calls[key] * best[key] for key in best)))
-    return curve
 
 
 def ratio(run):
@@ -158,23 +68,20 @@ def report_latency(tuned, stock):
 
 def report_costs(tuned, known):
     rows, met = [], True
-    for (name, budget_s, *_), runs in tuned.items():
-        peak, total, known_s = (
+    for name, again in known.items():
+        runs = [run for (model, *_), done in tuned.items() if model == name for run in done]
+        peak, known_s, total = (
             max(run["peak"] for run in runs),
-            median(runs, kernel_sum),
-            known[name]["wall_s"],
+            again["wall_s"],
+            again["sum_in_turns"],
         )
-        rows.append(
-            (name, f"{budget_s} s", f"{peak / 1e9:.1f} GB", f"{total:.2f}", f"{known_s:.0f} s")
-        )
-        met &= peak < MOST_BYTES and abs(total - 1) <= MOST_SUM_ERROR and known_s < MOST_KNOWN_S
-        met &= all(run["wall_s"] <= 1.1 * budget_s for run in runs)
-    table(
-        "Costs",
-        ("Model", "Budget", "Peak memory", "Sum of kernels / model", "Again, when known"),
-        rows,
-    )
-    return met
+        reported = ", ".join(f"{kernel_sum(run):.2f}" for run in runs)
+        rows.append((name, f"{peak / 1e9:.1f} GB", f"{known_s:.0f} s", f"{total:.2f}", reported))
+        met &= peak < MOST_BYTES and known_s < MOST_KNOWN_S and abs(total - 1) <= MOST_SUM_ERROR
+    sums = "Sum of kernels / model, in turns", "As each tune reported"
+    table("Costs", ("Model", "Peak memory", "Tuned again, when known", *sums), rows)
+    budgets = ((budget_s, run) for (_, budget_s, *_), done in tuned.items() for run in done)
+    return met and all(run["wall_s"] <= 1.1 * budget_s for budget_s, run in budgets)
 
 
 def report_race(quick, longest, stock):

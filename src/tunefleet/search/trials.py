@@ -20,7 +20,7 @@ from tunefleet.search.history import CONTENDING, TWIN, History, Proposal
 from tunefleet.store.database import Outcome, Store, Trial
 from tunefleet.wire.runner import Ended, Program, Timing, Verdict
 
-_MOST_RECENT_KERNELS = 3000  # kept for the heats, at some 30 kB each
+_MOST_RECENT_KERNELS = 3000  # kept for the heats, at some 15 kB each
 _OUTCOMES = {
     Verdict.WRONG: Outcome.WRONG,
     Verdict.CRASHED: Outcome.CRASHED,
