@@ -8,7 +8,7 @@ def aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def plan_arena(model: Model) -> tuple[dict[str, int], int]:
+def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int], int]:
     """The offset of each tensor that is not constant, and the arena's size."""
     graph, homes = model.graph, _homes(model)
     born = dict.fromkeys(graph.inputs.values(), -1)
@@ -18,9 +18,8 @@ def plan_arena(model: Model) -> tuple[dict[str, int], int]:
         dies.update(
             {homes[name][0]: moment for name in (*step.inputs, step.output) if name in homes}
         )
-    dies.update(
-        {homes[name][0]: len(model.steps) for name in graph.outputs.values() if name in homes}
-    )
+    kept = (*graph.outputs.values(), *(graph.inputs.values() if keep_inputs else ()))
+    dies.update({homes[name][0]: len(model.steps) for name in kept if name in homes})
 
     spans: dict[str, tuple[int, int]] = {}
     live: list[str] = []

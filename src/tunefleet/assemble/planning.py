@@ -20,10 +20,10 @@ def write_constant(file: BinaryIO, array: Array, packing: Packing | None) -> Pla
 
 
 class Planner:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, keep_inputs: bool = False) -> None:
         self.kernels: dict[str, Kernel] = {}  # by symbol, in the order in which calls number them
         self._model = model
-        self._offsets, self.arena_size = plan_arena(model)
+        self._offsets, self.arena_size = plan_arena(model, keep_inputs)
         self._calls: list[Call] = []
         self._tensors: list[Placed] = []
 

@@ -1,7 +1,7 @@
 """The whole model as a program that times each of its kernels where it will run.
 
-Its inputs and weights are zeros that the device makes. So it costs no packing and almost no upload,
-and its answers mean nothing.
+Its inputs are zeros, and the device makes up its weights. So it costs no packing and almost no
+upload, and its answers mean nothing.
 """
 
 import io
@@ -16,7 +16,7 @@ from tunefleet.tensors import Array, TensorType
 from tunefleet.wire.plan import Placed
 from tunefleet.wire.runner import Blob, Output, Program
 
-_ZEROS = ARENA + 1
+_MADE_UP = ARENA + 1
 
 
 def rehearsal(model: Model, casts: Sequence[Mapping[str, Kernel]], threads: int) -> Program:
@@ -24,14 +24,14 @@ def rehearsal(model: Model, casts: Sequence[Mapping[str, Kernel]], threads: int)
 
     All casts read the same memory as weights, so the caches hold what they would for one alone.
     """
-    planner, real = Planner(model), io.BytesIO()
+    planner, real = Planner(model, keep_inputs=True), io.BytesIO()
     sizes: list[int] = []
 
     def store(array: Array, packing: Packing | None) -> Placed:
         if array.dtype.kind != "f":  # indices and divisors must be valid
             return write_constant(real, array, packing)
         kind = TensorType(packing.shape if packing else array.shape, array.dtype.name)
-        placed = Placed(_ZEROS, sizes[-1], kind)
+        placed = Placed(_MADE_UP, sizes[-1], kind)
         sizes[-1] += aligned(kind.nbytes)
         return placed
 

@@ -84,7 +84,8 @@ class Program:
     plan: bytes = b""
     symbols: Sequence[str] = ()
     cold: Blob | None = None  # an input to put out of the caches before each timed run
-    # Outputs start as zeros, and a run gives one sample for each symbol, of all its calls.
+    # A run gives one sample for each symbol, of all its calls. The first output starts as zeros,
+    # the others as small floats, and none is checked.
     by_kernel: bool = False
 
     @property

@@ -19,7 +19,9 @@ typedef struct {
     uint64_t long_window_ns; /* the same, for a program that may beat its rival */
     uint64_t rival_ns;       /* the time to beat, or zero */
     uint32_t threads;
-    bool by_kernel; /* outputs start as zeros, and a run gives a sample for each kernel, of all its calls */
+    /* A run gives a sample for each kernel, of all its calls. The first output starts as zeros, the
+     * others as small floats, and none is checked. */
+    bool by_kernel;
     const Region *image;
     Reader plan; /* over the inputs and then the outputs; empty if the image is a model.so */
     uint32_t kernel_count, input_count, output_count;

@@ -19,6 +19,8 @@ enum {
     /* Two fills, so that no expected value can pass for an element that was never written. */
     FIRST_FILL = 0xFF,
     SECOND_FILL = 0x5A,
+    /* Makes floats of 0.0115. Not zeros, as some caches skip the writing of zeros over zeros. */
+    MADE_UP_FILL = 0x3C,
 };
 static const double CLEAR_LOSS = 1.5, CLOSE_CALL = 1.08;
 
@@ -170,9 +172,13 @@ Verdict job_run(const Job *job, Report *report) {
     static Program program;
     if (!load(&program, job)) return JOB_CRASHED;
     uint64_t elapsed_ns;
-    Verdict verdict = run_and_check(&program, job, job->by_kernel ? 0 : FIRST_FILL, &elapsed_ns);
+    if (job->by_kernel) {
+        for (uint32_t index = 1; index < job->output_count; index++)
+            memset(program.outputs[index], MADE_UP_FILL, job->outputs[index].size);
+        return run(&program, 1, &elapsed_ns) && take_samples_by_kernel(&program.plan, job, report) ? JOB_OK : JOB_CRASHED;
+    }
+    Verdict verdict = run_and_check(&program, job, FIRST_FILL, &elapsed_ns);
     if (verdict != JOB_OK) return verdict;
-    if (job->by_kernel) return take_samples_by_kernel(&program.plan, job, report) ? JOB_OK : JOB_CRASHED;
     report->seconds[report->sample_count++] = (double)elapsed_ns * 1e-9;
 
     bool hopeless = job->rival_ns && elapsed_ns > job->window_ns && elapsed_ns > HOPELESS * job->rival_ns;
