@@ -69,5 +69,6 @@ class Surrogate:
             (column[:, None] == column[places]) & (column[:, None] != self._filler)
             for column in self._traits.T
         )
-        shared = np.sum(knobs, axis=0)
-        return np.asarray(_FAMILY**2 * family + _KNOB**2 * shared + (_PAIR * shared) ** 2 / 2)
+        shared = np.arange(len(knobs) + 1)
+        by_count = np.append(0, _FAMILY**2 + _KNOB**2 * shared + (_PAIR * shared) ** 2 / 2)
+        return np.asarray(by_count.take(sum(knobs, family.astype(np.uint8))))
