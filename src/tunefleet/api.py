@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.devices.urls import read_remedies
-from tunefleet.options import PathLike, read_options
+from tunefleet.options import PathLike, check_precision, read_options
 from tunefleet.report.result import Result
 from tunefleet.runtime.model import Model
 from tunefleet.store.folder import reading_model
@@ -20,6 +20,8 @@ def tune(
     budget: str | float | None = None,
     trials: int | None = None,
     shapes: Mapping[str, str | Sequence[int]] | None = None,
+    backend: str | None = None,
+    precision: str = "float32",
     threads: int | None = None,
     target: str | Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -36,6 +38,7 @@ def tune(
 
     Ctrl-C, SIGTERM and SIGHUP take their usual effect once the best model so far is written.
     """
+    check_precision(precision, backend)
     options = read_options(
         output,
         devices,
@@ -49,11 +52,12 @@ def tune(
         export_database,
         read_remedies(allow_reboot, power_cycle, boot_time),
         use_cache=not no_cache,
+        backend=backend,
     )
-    return supervise_for_caller(model_goal(model, shapes or {}), options, progress)
+    return supervise_for_caller(model_goal(model, shapes or {}, precision), options, progress)
 
 
-def load(folder: PathLike) -> Model:
-    """The tuned model in a folder, ready to `run` in this process."""
+def load(folder: PathLike, *, gpu: int = 0) -> Model:
+    """The tuned model in a folder, ready to `run` in this process. `gpu` picks among several."""
     with reading_model(Path(folder)) as library:
-        return Model(library)
+        return Model(library, gpu)

@@ -52,15 +52,16 @@ async def build_canary(
     with trail.hop("build") as hop:
         if is_overridden:
             await _check_processor(target, executor)
-        task = canary.make_task()
+        task, recipe = canary.make_task(), canary.GPU_RECIPE if target.gpu else canary.RECIPE
         try:
-            built = await executor.run(Build(task, target, canary.RECIPE), BUILD_DEADLINE_S)
+            built = await executor.run(Build(task, target, recipe), BUILD_DEADLINE_S)
         except JobError as error:
             if is_overridden:
                 problem = f"TVM cannot build for this --target: {last_line(error)}"
                 raise InputError(problem, "Leave --target out: the device decides it") from None
             raise TunefleetError(f"TVM cannot build the test kernel:\n{error}") from None
-        hop.detail = f"for {target.llvm['mtriple']}, {target.llvm['mcpu']}"
+        processor = target.gpu.summary if target.gpu else target.llvm["mcpu"]
+        hop.detail = f"for {target.llvm['mtriple']}, {processor}"
         return await asyncio.to_thread(ProgramMaker(target).make, task, built)
 
 

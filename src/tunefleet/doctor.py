@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 
 from tunefleet.build.workers import LocalExecutor
 from tunefleet.checkup import build_canary, check_install
@@ -56,7 +57,7 @@ async def _walk(
             finally:
                 for hop in hops:
                     show(hop)
-            device = await Device.open(link, trail)
+            device = await Device.open(link, trail, url)
             held.push_async_callback(device.close)
             if (device.name, device.machine) in seen:
                 return
@@ -64,3 +65,6 @@ async def _walk(
             await examine(
                 device, await build_canary(derive_target(device.profile), executor, trail), trail
             )
+            if url.gpu is None and not url.is_queued:
+                for sibling in device.sibling_gpus:
+                    await _walk(replace(url, gpu=sibling), executor, show, note)

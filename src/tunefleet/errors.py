@@ -13,6 +13,10 @@ class InputError(TunefleetError, ValueError):
     """Something the user gave cannot be used; the message says how to fix it. Commands exit 2."""
 
 
+class NoGpuError(InputError):
+    """The device lacks the GPU that was asked for, or a driver for it."""
+
+
 class DeviceError(TunefleetError):
     """A device, or the way to it, failed. No candidate is to blame."""
 

@@ -34,6 +34,27 @@ _ARM_CORES = {
 # Without vectors, a "vector" of four takes four of the 32 registers.
 _SCALAR_LANES, _SCALAR_REGISTERS = 4, 8
 _CACHE_PER_CORE = 4 << 20
+_MOST_GPU_THREADS = 1024
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    backend: str
+    name: str
+    driver: str
+    architecture: int  # CUDA's, such as 72
+    units: int
+    threads: int  # the most in a block
+    block: tuple[int, int, int]
+    shared_bytes: int
+    warp: int
+    lanes: int
+    is_processor: bool  # OpenCL on the CPU
+    has_shared_memory: bool  # of its own; Mali's is only a part of the main memory
+    floats: tuple[str, ...]  # that it computes in, besides float32
+
+    @property
+    def summary(self) -> str:
+        return f"{self.name} ({f'sm_{self.architecture}' if self.architecture else self.backend})"
 
 
 class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -48,6 +69,7 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     last_cache_bytes: int
     is_android: bool = False
     is_emulated: bool = False
+    gpu: Gpu | None = None  # if programs run there
 
     @property
     def platform(self) -> Platform:
@@ -55,7 +77,13 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def summary(self) -> str:
+        if self.gpu:
+            return f"{self.gpu.summary} on {self.platform}"
         return f"{self.cpu} ({self.platform}, {self.cores} cores)"
+
+    @property
+    def backend(self) -> str:
+        return self.gpu.backend if self.gpu else "cpu"
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -72,10 +100,28 @@ class Target(msgspec.Struct, frozen=True):
     def key(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:24]
 
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.profile.gpu
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Of TVM's target for the kernels."""
+        if not (gpu := self.gpu):
+            return self.llvm
+        return {
+            "kind": gpu.backend,
+            **({"arch": f"sm_{gpu.architecture}"} if gpu.architecture else {}),
+            "max_num_threads": min(gpu.threads, _MOST_GPU_THREADS),
+            "max_threads_per_block": min(gpu.threads, _MOST_GPU_THREADS),
+            "max_shared_memory_per_block": gpu.shared_bytes,
+            "thread_warp_size": gpu.warp,
+        }
+
     def for_weights(self, size: int) -> "Target":
         """Activations and other programs take their part of the last cache too. A virtual machine
         sees all of one that it shares with many."""
-        can_flush = self.profile.architecture in ("x86_64", "aarch64")
+        can_flush = self.profile.architecture in ("x86_64", "aarch64") and not self.gpu
         is_large = size > min(self.profile.last_cache_bytes // 2, self.threads * _CACHE_PER_CORE)
         return msgspec.structs.replace(self, cold_weights=can_flush and is_large)
 
@@ -110,6 +156,8 @@ def derive_target(
         raise wrong_architecture(named, profile.architecture)
     if profile.architecture == "armv7":  # with no vendor, TVM would miss the ABI at the end
         llvm["mtriple"] = re.sub(r"^(\w+)-linux", r"\1-unknown-linux", str(llvm["mtriple"]))
+    if profile.gpu:
+        return Target(profile, 1, profile.gpu.lanes, registers, (), llvm)
     llvm["num-cores"] = threads
     return Target(profile, threads, lanes, registers, tuple(sorted(required)), llvm)
 

@@ -14,6 +14,7 @@ from tunefleet.net.tokens import read_token
 from tunefleet.quantities import parse_duration
 
 DEFAULT_BUDGET_S = 600.0
+_PRECISIONS = ("float32", "float16")
 
 PathLike = str | os.PathLike[str]
 
@@ -30,6 +31,7 @@ class Options:
     import_database: Path | None
     export_database: Path | None
     use_cache: bool
+    backend: str | None  # None if the user did not say
 
     @property
     def is_local(self) -> bool:
@@ -49,6 +51,7 @@ def read_options(
     export_database: PathLike | None = None,
     remedies: Remedies | None = None,
     use_cache: bool = False,
+    backend: str | None = None,
 ) -> Options:
     check_counts({"--trials": trials, "--threads": threads})
     if not os.fspath(output):
@@ -61,7 +64,7 @@ def read_options(
         check_writable_folder(exported, "--export-database")
     return Options(
         Path(output).expanduser(),
-        _with_remedies(read_devices(devices, token_file), remedies or Remedies()),
+        _with_remedies(read_devices(devices, token_file, backend), remedies or Remedies()),
         None if budget is None else parse_duration(budget),
         trials,
         threads,
@@ -70,7 +73,15 @@ def read_options(
         imported,
         exported,
         use_cache,
+        backend,
     )
+
+
+def check_precision(precision: str, backend: str | None) -> None:
+    if precision not in _PRECISIONS:
+        raise InputError(f"--precision is {precision!r}: choose from {', '.join(_PRECISIONS)}")
+    if precision == "float16" and backend in (None, "cpu"):
+        raise InputError("--precision float16 is for GPUs", "Give --backend opencl or cuda")
 
 
 def check_counts(counts: Mapping[str, int | None]) -> None:
@@ -80,11 +91,11 @@ def check_counts(counts: Mapping[str, int | None]) -> None:
 
 
 def read_devices(
-    devices: str | Sequence[str] | None, token_file: PathLike | None
+    devices: str | Sequence[str] | None, token_file: PathLike | None, backend: str | None = None
 ) -> tuple[DeviceUrl, ...]:
     token = read_token(token_file)
     urls = [devices] if isinstance(devices, str) else devices or ["local"]
-    return tuple(dict.fromkeys(parse_url(url, token) for url in urls))
+    return tuple(dict.fromkeys(parse_url(url, token, backend or "cpu") for url in urls))
 
 
 def _with_remedies(urls: Sequence[DeviceUrl], remedies: Remedies) -> tuple[DeviceUrl, ...]:

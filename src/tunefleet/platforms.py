@@ -1,5 +1,8 @@
 """The kinds of machine that code is compiled for."""
 
+import struct
+from contextlib import suppress
+
 import msgspec
 
 # With the other names that triples and `uname` give them.
@@ -18,7 +21,8 @@ _ELF_MACHINES = {
     (243, 32): "riscv32",
     (8, 32): "MIPS",
 }
-ELF_START_BYTES = 20
+ELF_START_BYTES = 4096
+_INTERPRETER = 3  # a kind of segment
 
 
 class Platform(msgspec.Struct, frozen=True):
@@ -47,3 +51,18 @@ def architecture_named(name: str) -> str | None:
 def elf_architecture(start: bytes) -> str:
     machine, bits = int.from_bytes(start[18:20], "little"), 32 * sum(start[4:5])
     return _ELF_MACHINES.get((machine, bits), f"the {bits}-bit ELF machine {machine}")
+
+
+def elf_loader(start: bytes) -> str | None:
+    """The path of the loader that a program names, if it names one."""
+    header, segment = (
+        ("<32xQ14xHH", "<I4xQ16xQ") if start[4:5] == b"\2" else ("<28xI10xHH", "<II8xI")
+    )
+    with suppress(struct.error, UnicodeDecodeError, OverflowError):
+        table, entry_size, count = struct.unpack_from(header, start)
+        for number in range(count):
+            kind, offset, size = struct.unpack_from(segment, start, table + number * entry_size)
+            path = start[offset : offset + size]
+            if kind == _INTERPRETER and path.startswith(b"/") and path.find(0) == size - 1:
+                return path[:-1].decode()
+    return None

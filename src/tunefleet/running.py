@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from tunefleet.devices.device import Device
+from tunefleet.devices.transports import transport_for
 from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import InputError
 from tunefleet.files import replace_file
@@ -20,14 +22,25 @@ from tunefleet.journal import Journal
 from tunefleet.measure import policy
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.latency import time_in_turns
-from tunefleet.measure.models import ModelRun, run_model
+from tunefleet.measure.models import ModelFailure, ModelRun, run_model
 from tunefleet.runtime.model import Model, check_processor, conform, describe
 from tunefleet.store.folder import RESULT, reading_model
 from tunefleet.tensors import Array
+from tunefleet.trail import Trail
 
 _DEVICE_PATIENCE_S = 60
 _UNKNOWN_LATENCY_S = 10.0
 _TIMED_S = 0.5
+
+
+def tuned_backend(folder: Path, wanted: str | None) -> str:
+    with reading_model(folder) as library:
+        backend: str = describe(library)["backend"]
+    if wanted not in (None, backend):
+        raise InputError(
+            f"{folder} was tuned for {backend}, not {wanted}", "Leave --backend out, or tune again"
+        )
+    return backend
 
 
 def run_folder(
@@ -42,7 +55,7 @@ def run_folder(
         description = describe(library)
         inputs = _gather_inputs(description, files, journal)
         arrays = conform(description, inputs)
-        model = Model(library) if url.scheme == "local" else None
+        model = Model(library, url.gpu or 0) if url.scheme == "local" else None
     tuned: Any = {}
     with suppress(OSError, ValueError):  # model.so runs without its report
         tuned = json.loads((folder / RESULT).read_bytes())
@@ -53,10 +66,21 @@ def run_folder(
         conformed = dict(
             zip((entry["name"] for entry in description["inputs"]), arrays, strict=True)
         )
-        (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, _TIMED_S)
-        return ModelRun(dict(zip(names, model.run(conformed), strict=True)), seconds, str(url))
+        if url.backend != "cpu":
+            asyncio.run(_check_gpu(url))
+        try:
+            (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, _TIMED_S)
+            return ModelRun(dict(zip(names, model.run(conformed), strict=True)), seconds, str(url))
+        except RuntimeError as error:
+            raise ModelFailure(f"the model failed: {error}") from None
     expected_s = (tuned.get("latency_ms") or 0) / 1000 or _UNKNOWN_LATENCY_S
     return run_remotely(url, library.read_bytes(), description, arrays, expected_s, True, journal)
+
+
+async def _check_gpu(url: DeviceUrl) -> None:
+    """The model would find a missing one too, but could not say what to do."""
+    device = await Device.open(await transport_for(url).connect(Trail()), url=url)
+    await device.close()
 
 
 def run_remotely(

@@ -36,13 +36,15 @@ class Ending:
     signals: list[int] = field(default_factory=list)
 
 
-def model_goal(model: PathLike, shapes: Mapping[str, str | Sequence[int]]) -> GoalMaker:
+def model_goal(
+    model: PathLike, shapes: Mapping[str, str | Sequence[int]], precision: str
+) -> GoalMaker:
     parsed = {name: parse_shape(shape) for name, shape in shapes.items()}
 
     def make() -> "Goal":
         from tunefleet.goals.model import ModelGoal
 
-        return ModelGoal(Path(model).expanduser(), parsed)
+        return ModelGoal(Path(model).expanduser(), parsed, precision)
 
     return make
 

@@ -1,7 +1,7 @@
 """Compiles and links for any device, with the zig that pip installs.
 
 No library is linked against a real C library, which zig is slow to build. It only names the ones
-it needs, and the device's loader finds their symbols. A program carries musl within it.
+it needs, and the device's loader finds their symbols. A static program carries musl within it.
 """
 
 import os
@@ -22,8 +22,8 @@ from tunefleet.platforms import Platform
 
 _ZIG = Path(ziglang.__file__).with_name("zig")
 _OLDEST_GLIBC = "2.17"
-_SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0")  # musl answers to these too
-_ANDROID_LIBRARIES = ("libc.so", "libm.so")
+_SYSTEM_LIBRARIES = ("libc.so.6", "libm.so.6", "libpthread.so.0", "libdl.so.2")  # musl's too
+_ANDROID_LIBRARIES = ("libc.so", "libm.so", "libdl.so")
 _DEADLINE_S, _CHECK_S = 1800, 0.2
 
 C_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wshadow", "-Werror")
@@ -53,6 +53,17 @@ def compile_program(
     return output
 
 
+def compile_ptx(source: Path, architecture: str, version: str, library: Path) -> str:
+    """From OpenCL C, with what it calls of a library of bitcode."""
+    output = source.with_suffix(".ptx")
+    language = ("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-O3", "-w", "-nogpulib")
+    machine = ("-target", "nvptx64-nvidia-cuda", f"-march={architecture}")
+    own = ("-target-feature", f"+{version}", "-mlink-builtin-bitcode", str(library))
+    passed_on = [part for flag in own for part in ("-Xclang", flag)]
+    _zig(output, "clang", *language, *machine, *passed_on, "-S", source)
+    return output.read_text()
+
+
 def arithmetic_helpers(platform: Platform, folder: Path) -> list[Path]:
     """What 32-bit ARM calls functions for, such as 64-bit division."""
     if platform.architecture != "armv7":
@@ -77,6 +88,14 @@ def link(objects: Sequence[Path], output: Path, *options: str | Path) -> Path:
     """With the System V symbol table that the runner's loader reads."""
     fixed = ("-shared", "-Bsymbolic", "--hash-style=both", "--strip-all", "-z", "noexecstack")
     _zig(output, "ld.lld", *fixed, "--gc-sections", "--threads=1", *options, *objects)
+    return output
+
+
+def link_program(objects: Sequence[Path], loader: str, output: Path) -> Path:
+    """What the objects leave undefined, the device's loader finds in its system libraries."""
+    fixed = ("-pie", "--hash-style=both", "--strip-all", "-z", "noexecstack", "--gc-sections")
+    undefined = ("--unresolved-symbols=ignore-all", "-z", "dynamic-undefined-weak")
+    _zig(output, "ld.lld", *fixed, *undefined, f"--dynamic-linker={loader}", *objects)
     return output
 
 

@@ -115,6 +115,8 @@ class Tuning:
             await asyncio.to_thread(goal.read)
         with journal.phase("connect"):
             await fleet.connect(patience_s, last_profile(database))
+            if options.backend is None:
+                await fleet.name_gpus()
             target = derive_target(fleet.profile, options.threads, options.target)
             canary = await checkup.build_canary(target, executor, Trail(), bool(options.target))
             await fleet.vet(canary)
@@ -193,7 +195,7 @@ class Tuning:
         """Our latency and ONNX Runtime's, as a caller in this process sees them."""
         if assembly.problem or not self._options.is_local or not (peers := self._goal.peers()):
             return []
-        ours = wrapper.load(self._options.output).run
+        ours = wrapper.load(self._options.output, self._options.devices[0].gpu or 0).run
         runs = [partial(run, self._goal.inputs) for run in (ours, *peers)]
         slow = assembly.run is not None and assembly.run.seconds > _LATENCY_TURN_S
         return time_in_turns(runs, 1 if slow else _LATENCY_ROUNDS, _LATENCY_TURN_S)
@@ -210,6 +212,11 @@ class Tuning:
             untuned_latency_ms=milliseconds(model_seconds(self._searches.values(), untuned=True)),
             onnxruntime_latency_ms=milliseconds(reference_s),
             wall_s=round(time.monotonic() - self._started, 2),
+            backend=profile.backend,
+            precision=self._goal.precision,
+            relative_error=self._goal.relative_error(assembly.run.outputs)
+            if assembly.run
+            else None,
             threads=self._goal.target.threads,
             trials=self._store.outcome_counts(),
             device_losses=self._store.device_losses(),
@@ -227,6 +234,7 @@ class Tuning:
                     profile.is_emulated,
                     fleet.conditions[name].peak_c,
                     fleet.conditions[name].least_percent,
+                    profile.gpu.name if profile.gpu else None,
                 )
                 for name, count in fleet.programs_run.items()
             ],

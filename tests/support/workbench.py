@@ -8,6 +8,7 @@ from tunefleet.constructors import constructors_for
 from tunefleet.devices.device import Device
 from tunefleet.devices.transports import transport_for
 from tunefleet.devices.urls import parse_url
+from tunefleet.graph.halving import store_in_halves
 from tunefleet.graph.importing import import_model
 from tunefleet.graph.samples import model_inputs
 from tunefleet.graph.tasks import extract_tasks
@@ -24,13 +25,14 @@ ONCE = Timing(deadline_s=60)
 
 
 class Workbench:
-    def __init__(self, executor, connect=None, profile=None):
+    def __init__(self, executor, connect=None, profile=None, backend="cpu", halves=False):
         self.executor = executor
         self.loop = asyncio.new_event_loop()
         link = self.wait(
             connect() if connect else transport_for(parse_url("local")).connect(Trail())
         )
-        self.device = self.wait(Device.open(link))
+        self.device = self.wait(Device.open(link, url=parse_url("local", backend=backend)))
+        self._convert = store_in_halves if halves else lambda model: model
         self.target = derive_target(profile or self.device.profile)
 
     def wait(self, awaitable):
@@ -41,7 +43,7 @@ class Workbench:
         self.loop.close()
 
     def model(self, path, shapes=None):
-        return extract_tasks(import_model(path, shapes or {}), self.target.lanes)
+        return self._convert(extract_tasks(import_model(path, shapes or {}), self.target.lanes))
 
     def build(self, pairs):
         async def all_at_once():
@@ -62,7 +64,7 @@ class Workbench:
         return built
 
     def first_recipe(self, task):
-        constructor = next(iter(constructors_for(task, self.target).values()))
+        constructor = next(c for c in constructors_for(task, self.target).values() if c.ranked())
         return Constructed(constructor.name, constructor.ranked()[0])
 
     def link(self, model):
@@ -73,7 +75,7 @@ class Workbench:
     def compare(self, path, shapes=None):
         """Our outputs and ONNX Runtime's, for the same inputs."""
         graph = import_model(path, shapes or {})
-        inputs, model = model_inputs(graph), extract_tasks(graph, self.target.lanes)
+        inputs, model = model_inputs(graph), self._convert(extract_tasks(graph, self.target.lanes))
         description = describe_model(model.graph, self.target)
         ran = run_model(self, self.link(model), description, list(inputs.values()), ONCE)
         return list(self.wait(ran).outputs.values()), model_answers(path, inputs)

@@ -6,7 +6,7 @@ from typing import Any
 from tunefleet.tensors import TensorType, shape_text
 
 _TEMPLATE = """\
-/* Made by tunefleet. Link with model.so ({architecture}, up to {threads} threads). */
+/* Made by tunefleet. Link with model.so ({architecture}, {place}). */
 #ifndef TUNEFLEET_MODEL_H
 #define TUNEFLEET_MODEL_H
 
@@ -16,8 +16,12 @@ extern "C" {{
 #endif
 
 /* Takes one dense, row-major buffer for each input and output, in the order above.
- * Returns 0, or -1 if memory ran out. Calls from several threads take turns. */
+ * Returns 0, or -1 if memory ran out or the GPU failed. Calls from several threads take turns. */
 int tunefleet_run(const void *const *inputs, void *const *outputs);
+/* Why the last run failed. The text lasts until the next. */
+const char *tunefleet_error(void);
+/* Which of the machine's GPUs later runs use. The default is 0. */
+void tunefleet_use_gpu(unsigned number);
 
 #ifdef __cplusplus
 }}
@@ -38,4 +42,6 @@ def header_text(description: dict[str, Any]) -> str:
             )
         sizes = ", ".join(str(kind.nbytes) for kind in kinds)
         lines += [f"#define {prefix}_COUNT {len(kinds)}", f"#define {prefix}_BYTES {{{sizes}}}", ""]
-    return _TEMPLATE.format(edges="\n".join(lines), **description)
+    backend = description["backend"]
+    place = f"up to {description['threads']} threads" if backend == "cpu" else backend
+    return _TEMPLATE.format(place=place, edges="\n".join(lines), **description)

@@ -18,9 +18,10 @@ from tunefleet.platforms import Platform
 from tunefleet.runtime.binaries import binaries_for
 from tunefleet.runtime.model import FORMAT, MARKER
 from tunefleet.tensors import ALIGNMENT, TensorType
+from tunefleet.wire.gpu import BACKENDS
 from tunefleet.wire.plan import Call, Placed, encode_plan
 
-_EXPORTS = "{ global: tunefleet_run; __tvm_ffi_main; PyInit_model; local: *; };"
+_EXPORTS = "{ global: tunefleet_*; __tvm_ffi_main; PyInit_model; local: *; };"
 # An app's libraries are named lib*.so, and newer phones have larger pages.
 _ANDROID_OPTIONS = ("-soname=libmodel.so", "-zmax-page-size=65536")
 
@@ -45,6 +46,7 @@ def describe_edges(
         "android": target.profile.is_android,
         "features": list(target.required_features),
         "threads": target.threads,
+        "backend": target.profile.backend,
         "inputs": entries(inputs),
         "outputs": entries(outputs),
     }
@@ -90,10 +92,11 @@ def _link(
         (scratch / "exports").write_text(_EXPORTS)
 
         edges = (len(description[side]) for side in ("inputs", "outputs"))
-        facts = (description["threads"], *edges, len(kernels))
+        backend = BACKENDS.index(description["backend"])
+        facts = (backend, description["threads"], *edges, len(kernels))
         text = _data_source([*facts, arena_size, weights_size, len(plan)], kernels)
         parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
-        parts.update(binaries_for(platform).model_parts)
+        parts.update(binaries_for(platform).model_parts(on_gpu=bool(backend)))
         for file, content in parts.items():
             (scratch / file).write_bytes(content)
         data = toolchain.assemble(text, platform, scratch / "data.o")

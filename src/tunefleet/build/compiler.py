@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from tvm import s_tir, tirx
 
 from tunefleet import toolchain
 from tunefleet.build import jobs, lowering, metaschedule, ranking, records, vector_math
+from tunefleet.build.gpu.fallback import leave_nothing_to_the_host
+from tunefleet.build.gpu.launches import compile_for_gpu
 from tunefleet.build.subjects import Prepared, PreparedFunction, prepare_subject
 from tunefleet.build.templates import list_knobs
-from tunefleet.constructors.writer import write_function
+from tunefleet.constructors.gpu.writer import GpuWriter
+from tunefleet.constructors.writer import KernelWriter
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
-from tunefleet.kernels import Kernel, Traced, Untuned
+from tunefleet.kernels import InputOperand, Kernel, Operand, Traced, Untuned
 from tunefleet.platforms import ARCHITECTURES
 
 _QUICK_PASSES = {
@@ -77,33 +81,57 @@ class Compiler:
         raise TypeError(job)
 
     def _build(self, subject: Prepared, job: jobs.Build) -> jobs.Built:
-        task, recipe, name = job.task, job.recipe, f"task_{job.task.key}"
+        task, recipe, gpu = job.task, job.recipe, job.target.gpu
         constructor = subject.loop_constructor(recipe)
         if constructor:
             assert isinstance(task, Task) and not isinstance(recipe, Traced | Untuned)
             packing = constructor.packing(recipe.knobs)
-            body = partial(constructor.write, recipe.knobs)
-            function = write_function(task, job.target, packing, body)
+            body, writer = (
+                partial(constructor.write, recipe.knobs),
+                GpuWriter if gpu else KernelWriter,
+            )
+            function = writer.write_function(task, job.target, packing, body)
             operands = lowering.input_operands(task, packing)
         else:
             schedule = subject.schedule(recipe)
             function = schedule.mod["main"] if schedule else subject.definition.function
             operands = subject.definition.operands
-        module = tvm.IRModule({name: function.with_attr("global_symbol", name)})
+        if gpu:
+            if not constructor and (isinstance(task, Task) or recipe == Untuned()):
+                function = leave_nothing_to_the_host(function)
+            halves = _halves(task, operands)
+            data = compile_for_gpu(function, gpu, halves, bool(constructor), self._scratch)
+            symbol, code = self._data_object(data, job)
+        else:
+            symbol, code = self._code_object(function, subject, job, bool(constructor))
+        return jobs.Built(Kernel(symbol, code, operands), self._link(code))
+
+    def _code_object(
+        self, function: Any, subject: Prepared, job: jobs.Build, is_written: bool
+    ) -> tuple[str, bytes]:
+        key = job.task.key
+        module = tvm.IRModule({f"task_{key}": function.with_attr("global_symbol", f"task_{key}")})
         # A user's schedule must be timed as their own TVM will compile it.
-        fast_math = isinstance(task, Task) and not isinstance(recipe, Untuned)
+        fast_math = isinstance(job.task, Task) and job.recipe != Untuned()
         with tvm.transform.PassContext(
             config={**_QUICK_PASSES, "tirx.enable_fast_math": fast_math}
         ):
-            if constructor:
+            if is_written:
                 compiled = _compile_written(module, job.target)
             else:
-                compiled = tirx.build(module, subject.llvm)
+                compiled = tirx.build(module, subject.tvm_target)
         # Named after its code, a kernel can be linked beside the task's others.
-        code, key = self._object_code(compiled), task.key
+        code = self._object_code(compiled)
         digest = hashlib.shake_128(code).hexdigest(len(key))[: len(key)]
-        code = code.replace(key.encode(), digest.encode())
-        return jobs.Built(Kernel(f"__tvm_ffi_task_{digest}", code, operands), self._link(code))
+        return f"__tvm_ffi_task_{digest}", code.replace(key.encode(), digest.encode())
+
+    def _data_object(self, data: bytes, job: jobs.Build) -> tuple[str, bytes]:
+        """A GPU's kernel is linked and loaded as any other, though it is only data to the CPU."""
+        symbol = f"gpu_task_{hashlib.sha256(job.task.key.encode() + data).hexdigest()[:24]}"
+        (self._scratch / "launches").write_bytes(data)
+        text = f'.section .rodata\n.balign 8\n.globl {symbol}\n{symbol}: .incbin "launches"'
+        platform = job.target.profile.platform
+        return symbol, toolchain.assemble(text, platform, self._object).read_bytes()
 
     def _build_module(self, job: jobs.BuildModule) -> bytes:
         strip = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
@@ -134,6 +162,15 @@ def _compile_written(module: Any, target: Target) -> Any:
     ):
         module = step(module)
     return tvm.get_global_func("target.build.llvm")(module, llvm)
+
+
+def _halves(task: jobs.Subject, operands: Sequence[Operand]) -> set[int]:
+    """The parameters that are stored as float16."""
+    if not isinstance(task, Task):
+        return set()
+    positions = [each.position if isinstance(each, InputOperand) else None for each in operands]
+    numbered = enumerate([*positions, -1])
+    return {number for number, at in numbered if at is not None and task.edges[at] in task.halves}
 
 
 def _check_self_contained(subject: Prepared) -> None:

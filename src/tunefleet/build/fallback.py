@@ -5,19 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import tvm
 from tvm import s_tir, tirx
 
+from tunefleet.build.stages import Block, Loop, StageScheduler
 from tunefleet.hardware import Target
 from tunefleet.kernels import Knobs
-
-Block = Any
-Loop = Any
 
 _MOST_UNROLLED = 32
 _PIECES_PER_THREAD = 32
 _NARROWEST_VECTOR = 4
-_loop_kind = tvm.get_global_func("s_tir.schedule.GetLoopIterType")
 
 
 def schedule_fallback(function: Any, knobs: Knobs, target: Target) -> Any:
@@ -27,11 +23,9 @@ def schedule_fallback(function: Any, knobs: Knobs, target: Target) -> Any:
     return _Scheduler(function, knobs, target).run()
 
 
-class _Scheduler:
-    """TVM refuses any step that would change the result, so refused steps are just skipped."""
-
+class _Scheduler(StageScheduler):
     def __init__(self, function: Any, knobs: Knobs, target: Target) -> None:
-        self._schedule = s_tir.Schedule(function, error_render_level="none")
+        super().__init__(function)
         self._knobs = knobs
         self._widest = target.lanes * knobs["vectors"]
         self._pieces = target.threads * _PIECES_PER_THREAD
@@ -53,31 +47,6 @@ class _Scheduler:
             with suppress(s_tir.ScheduleError):
                 self._schedule_stage(block, nested)
         return self._schedule
-
-    def _stages(self) -> list[Block]:
-        return list(self._schedule.get_child_blocks(self._schedule.get_sblock("root")))
-
-    def _extent(self, loop: Loop) -> int:
-        extent = self._schedule.get(loop).extent
-        return int(extent) if isinstance(extent, tirx.IntImm) else 0
-
-    def _shape(self, block: Block) -> list[int]:
-        axes = self._schedule.get(block).iter_vars
-        return [int(axis.dom.extent) for axis in axes if axis.iter_type == tirx.IterVar.DataPar]
-
-    def _steps(self, block: Block) -> int:
-        return math.prod(int(axis.dom.extent) for axis in self._schedule.get(block).iter_vars)
-
-    def _inline_if_cheap(self, block: Block) -> None:
-        """Padding always is; arithmetic is unless its readers would repeat it."""
-        schedule = self._schedule
-        readers, steps = schedule.get_consumers(block), self._steps(block)
-        is_padding = "pad" in schedule.get(block).name_hint.lower()
-        is_copy = isinstance(getattr(schedule.get(block).body, "value", None), tvm.ir.TensorLoad)
-        reducers = sum(self._steps(reader) > math.prod(self._shape(reader)) for reader in readers)
-        repeated = any(self._steps(reader) > steps for reader in readers) and steps > 1
-        if readers and (is_padding or is_copy or not (repeated or 0 < reducers < len(readers))):
-            schedule.compute_inline(block)
 
     def _sum_rows_in_lanes(self, block: Block) -> None:
         """Where a reduction runs along memory, keep a vector of partial results for each row."""
@@ -128,8 +97,7 @@ class _Scheduler:
         """The order is: outer axes, summed axes, and the innermost axis in vectors."""
         schedule = self._schedule
         loops = schedule.get_loops(block)[int(nested) :]
-        outer = [loop for loop in loops if _loop_kind(schedule, loop) == "S"]
-        summed = [loop for loop in loops if _loop_kind(schedule, loop) == "R"]
+        outer, summed = self._outer_and_summed(loops)
         wide = [loop for loop in outer if self._extent(loop) > 1]
         if not wide or len(outer) + len(summed) < len(loops):
             return

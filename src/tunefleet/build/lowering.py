@@ -125,7 +125,7 @@ def _define_conv(task: Task) -> Definition:
         inside = tirx.all(y >= 0, y < rows.size, x >= 0, x < columns.size)
         return tirx.if_then_else(inside, data[image, source, y, x, lane], tirx.const(0, "float32"))
 
-    reach = [axis.source(axis.results - 1, axis.taps - 1) + 1 for axis in (rows, columns)]
+    reach = [rows.reach, columns.reach]
     padded = data
     if rows.padding or columns.padding or reach[0] > rows.size or reach[1] > columns.size:
         extents = (reach[0] + rows.padding, reach[1] + columns.padding)

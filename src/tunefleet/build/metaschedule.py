@@ -23,8 +23,9 @@ def skip_tensor_intrinsics() -> None:
 
 class Space:
     def __init__(self, function: Any, target: Any) -> None:
+        rules = "llvm" if target.kind.name == "llvm" else "cuda"  # which suit any GPU
         generator = meta_schedule.space_generator.PostOrderApply(
-            sch_rules="llvm", postprocs="llvm", mutator_probs="llvm"
+            sch_rules=rules, postprocs=rules, mutator_probs=rules
         )
         self._context = meta_schedule.TuneContext(
             function, target=target, space_generator=generator, rand_state=1, num_threads=1

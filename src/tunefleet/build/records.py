@@ -50,7 +50,7 @@ def write_record(
         database = JSONDatabase(work_dir=folder)
         workload = database.commit_workload(subject.workload)
         database.commit_tuning_record(
-            TuningRecord(theirs.trace, workload, [seconds], subject.llvm, arguments)
+            TuningRecord(theirs.trace, workload, [seconds], subject.tvm_target, arguments)
         )
         workload_line, record_line = (
             Path(path).read_text().strip()

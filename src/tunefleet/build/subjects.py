@@ -12,6 +12,7 @@ from tvm import s_tir
 from tunefleet.build import lowering, metaschedule
 from tunefleet.build.automatic import AutomaticTemplate
 from tunefleet.build.fallback import schedule_fallback
+from tunefleet.build.gpu.fallback import schedule_for_gpu
 from tunefleet.build.jobs import Function, Subject
 from tunefleet.build.templates import Template, TemplateKnobs
 from tunefleet.constructors import LoopConstructor, constructors_for
@@ -25,7 +26,7 @@ normalise = tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")
 class Prepared(ABC):
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.llvm = tvm.target.Target(target.llvm)
+        self.tvm_target = tvm.target.Target(target.attributes)
 
     @property
     @abstractmethod
@@ -41,15 +42,18 @@ class Prepared(ABC):
 
     @cached_property
     def space(self) -> metaschedule.Space:
-        return metaschedule.Space(self.definition.function, self.llvm)
+        return metaschedule.Space(self.definition.function, self.tvm_target)
 
     def schedule(self, recipe: Recipe) -> Any:
         """None where the recipe takes no scheduling steps."""
         if isinstance(recipe, Traced):
             return self.space.apply(recipe.trace)
-        return self._construct(recipe) if isinstance(recipe, Constructed) else None
+        if isinstance(recipe, Constructed):
+            return self._construct(recipe)
+        gpu = self.target.gpu
+        return gpu and schedule_for_gpu(self.definition.function, None, gpu)
 
-    def loop_constructor(self, recipe: Recipe) -> LoopConstructor | None:
+    def loop_constructor(self, recipe: Recipe) -> LoopConstructor[Any] | None:
         return None
 
 
@@ -67,7 +71,7 @@ class PreparedTask(Prepared):
         function = lowering.stock_function(self._task)
         return None if function is None else normalise(function)
 
-    def loop_constructor(self, recipe: Recipe) -> LoopConstructor | None:
+    def loop_constructor(self, recipe: Recipe) -> LoopConstructor[Any] | None:
         if not isinstance(recipe, Constructed):
             return None
         constructor = constructors_for(self._task, self.target)[recipe.constructor]
@@ -76,6 +80,8 @@ class PreparedTask(Prepared):
     def _construct(self, recipe: Constructed) -> Any:
         if self.loop_constructor(recipe):
             return None
+        if self.target.gpu:
+            return schedule_for_gpu(self.definition.function, recipe.knobs, self.target.gpu)
         return schedule_fallback(self.definition.function, recipe.knobs, self.target)
 
 
@@ -102,7 +108,7 @@ class PreparedFunction(Prepared):
 
     def run_template(self, knobs: TemplateKnobs) -> Any:
         schedule = s_tir.Schedule(self.workload, seed=1, error_render_level="fast")
-        with self.llvm:
+        with self.tvm_target:
             self.template(schedule, knobs)
         return schedule
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from tunefleet.cli.flags import Devices, TokenFile, Verbose
+from tunefleet.cli.flags import Backend, Devices, TokenFile, Verbose
 from tunefleet.cli.output import complain, exit_status, say
 
 _FORMAT = 1
@@ -13,6 +13,7 @@ _FORMAT = 1
 
 def doctor(
     device: Devices = None,
+    backend: Backend = None,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON.")] = False,
     token_file: TokenFile = None,
     verbose: Verbose = False,
@@ -34,7 +35,7 @@ def doctor(
             say(f"  {'ok' if hop.ok else 'FAILED':<6} {hop.name:<14} {detail}")
         hops.append(hop)
 
-    failure = diagnose(read_devices(device, token_file), show, complain)
+    failure = diagnose(read_devices(device, token_file, backend), show, complain)
     if as_json:
         print(json.dumps({"format": _FORMAT, "ok": not failure, "hops": msgspec.to_builtins(hops)}))
     else:

@@ -17,6 +17,10 @@ Devices = Annotated[
         "tracker://HOST:PORT/KEY or rpc://HOST:PORT. Repeatable.",
     ),
 ]
+Backend = Annotated[
+    str | None,
+    Option(metavar="NAME", help="cpu (the default), or for a GPU, opencl or cuda."),
+]
 AllowReboot = Annotated[
     bool, Option("--allow-reboot", help="Reboot a board that does not recover, over ssh.")
 ]

@@ -34,6 +34,9 @@ def lend(
     url: Url = None,
     key: Key = None,
     file: File = None,
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="opencl or cuda: lend it only while its GPU works.")
+    ] = None,
     setup: Setup = None,
     allow_reboot: AllowReboot = False,
     power_cycle: PowerCycle = None,
@@ -50,7 +53,7 @@ def lend(
     from tunefleet.keeping.listing import Entry, read_listing
     from tunefleet.net.tasks import race
 
-    flags = Entry(url, key, setup, None, allow_reboot, power_cycle, boot_time)
+    flags = Entry(url, key, setup, None, allow_reboot, power_cycle, boot_time, backend)
     listing, door = read_listing("lend", flags, file), _door(tracker, token_file)
     assert door.tracker
     if not (door.token or door.tracker.is_loopback):

@@ -19,20 +19,21 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs by name.")
     ] = None,
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="Default: the one that DIR was tuned for.")
+    ] = None,
     token_file: TokenFile = None,
     verbose: Verbose = False,
 ) -> None:
     """Run and time a tuned model."""
-    from tunefleet.devices.urls import parse_url
-    from tunefleet.net.tokens import read_token
+    from tunefleet.options import read_devices
     from tunefleet.quantities import format_time, parse_assignments
-    from tunefleet.running import run_folder, save_outputs
+    from tunefleet.running import run_folder, save_outputs, tuned_backend
     from tunefleet.tensors import shape_text
 
     files = parse_assignments("--input", inputs or ())
-    finished = run_folder(
-        folder, parse_url(device, read_token(token_file)), files, complain, verbose
-    )
+    (url,) = read_devices(device, token_file, tuned_backend(folder, backend))
+    finished = run_folder(folder, url, files, complain, verbose)
     if output:
         save_outputs(output, finished.outputs)
     for name, array in finished.outputs.items():

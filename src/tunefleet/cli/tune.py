@@ -5,7 +5,15 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tunefleet.cli.flags import AllowReboot, BootTime, Devices, PowerCycle, TokenFile, Verbose
+from tunefleet.cli.flags import (
+    AllowReboot,
+    Backend,
+    BootTime,
+    Devices,
+    PowerCycle,
+    TokenFile,
+    Verbose,
+)
 from tunefleet.cli.output import INTERRUPTED, complain, say
 
 
@@ -29,8 +37,12 @@ def tune(
         list[str] | None,
         Option(metavar="NAME=1x3x224x224", help="Fix an input's symbolic dimensions. Repeatable."),
     ] = None,
+    backend: Backend = None,
+    precision: Annotated[
+        str, Option(metavar="TYPE", help="float16 halves the weights and activations on a GPU.")
+    ] = "float32",
     threads: Annotated[
-        int | None, Option(metavar="N", help="Threads for the model. Default: all allowed cores.")
+        int | None, Option(metavar="N", help="Threads on a CPU. Default: all allowed cores.")
     ] = None,
     target: Annotated[
         str | None,
@@ -60,13 +72,14 @@ def tune(
     """Tune a model for a device. The same command again goes on from where it stopped."""
     started = time.monotonic()
     from tunefleet.devices.urls import read_remedies
-    from tunefleet.options import read_options
+    from tunefleet.options import check_precision, read_options
     from tunefleet.quantities import parse_assignments
     from tunefleet.report.progress import Progress
     from tunefleet.report.summary import summary_lines
     from tunefleet.supervision import model_goal, supervise
 
-    goal = model_goal(model, parse_assignments("--shape", shape or ()))
+    check_precision(precision, backend)
+    goal = model_goal(model, parse_assignments("--shape", shape or ()), precision)
     options = read_options(
         output,
         device,
@@ -80,6 +93,7 @@ def tune(
         export_database,
         read_remedies(allow_reboot, power_cycle, boot_time),
         use_cache=not no_cache,
+        backend=backend,
     )
     ending = supervise(goal, options, Progress(), verbose, started)
     if ending.result:

@@ -4,6 +4,10 @@ from tunefleet.constructors.base import Constructor, LoopConstructor
 from tunefleet.constructors.conv import DirectConv
 from tunefleet.constructors.depthwise import DepthwiseConv
 from tunefleet.constructors.fallback import Fallback
+from tunefleet.constructors.gpu.depthwise import GpuDepthwise
+from tunefleet.constructors.gpu.fallback import GpuFallback
+from tunefleet.constructors.gpu.staged import StagedProduct
+from tunefleet.constructors.gpu.tiles import DirectProduct
 from tunefleet.constructors.matmul import TiledMatMul
 from tunefleet.constructors.rows import RowPasses
 from tunefleet.constructors.winograd import WinogradConv
@@ -13,7 +17,7 @@ from tunefleet.hardware import Target
 # Stored trials hold only for the code that was timed. Raise this when any recipe's code changes.
 VERSION = 2
 
-_FAMILIES: tuple[type[Constructor], ...] = (
+_FOR_CPUS: tuple[type[Constructor], ...] = (
     DirectConv,
     WinogradConv,
     DepthwiseConv,
@@ -21,10 +25,12 @@ _FAMILIES: tuple[type[Constructor], ...] = (
     RowPasses,
     Fallback,
 )
+_FOR_GPUS: tuple[type[Constructor], ...] = (StagedProduct, DirectProduct, GpuDepthwise, GpuFallback)
 
 __all__ = ["VERSION", "Constructor", "LoopConstructor", "constructors_for"]
 
 
 def constructors_for(task: Task, target: Target) -> dict[str, Constructor]:
     """Those that apply, the most promising first."""
-    return {family.name: family(task, target) for family in _FAMILIES if family.applies(task)}
+    families = _FOR_GPUS if target.gpu else _FOR_CPUS
+    return {family.name: family(task, target) for family in families if family.applies(task)}

@@ -4,14 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 from tunefleet.kernels import Knobs, Packing
 
-if TYPE_CHECKING:
-    from tunefleet.constructors.writer import KernelWriter
+Writer = TypeVar("Writer")
 
 
 class Constructor(ABC):
@@ -47,7 +46,7 @@ class Constructor(ABC):
         return [knobs for _, knobs in self.estimated()]
 
 
-class LoopConstructor(Constructor):
+class LoopConstructor(Constructor, Generic[Writer]):
     """Writes the loops of a task's anchor itself."""
 
     @abstractmethod
@@ -55,4 +54,4 @@ class LoopConstructor(Constructor):
         """How the anchor's second input is laid out at build time."""
 
     @abstractmethod
-    def write(self, knobs: Knobs, code: "KernelWriter") -> None: ...
+    def write(self, knobs: Knobs, code: Writer) -> None: ...

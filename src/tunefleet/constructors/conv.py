@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tunefleet.constructors.writer import KernelWriter
 
 
-class DirectConv(LoopConstructor):
+class DirectConv(LoopConstructor["KernelWriter"]):
     """Knobs: the tile's `pixels` and `vectors`; the `chunks` and `slices` of its blocking; and what
     to fetch `ahead`: nothing, weights, or all else too.
     """

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MOST_UNROLLED_TAPS = 7
 
 
-class DepthwiseConv(LoopConstructor):
+class DepthwiseConv(LoopConstructor["KernelWriter"]):
     """Knobs: the tile's `pixels`; whether to `unroll` the column taps; and into how many `chunks`
     the rows are cut. Threads do best with the part of the image that they have just computed.
     """

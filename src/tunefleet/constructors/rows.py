@@ -31,7 +31,7 @@ def _row_shape(graph: Graph) -> Shape:
     return next(shapes, ())
 
 
-class RowPasses(LoopConstructor):
+class RowPasses(LoopConstructor["KernelWriter"]):
     """Knobs: how many `rows` go through each pass together, which hides the delays of their sums;
     the `vectors` of each in one step; and whether to run in `parallel`.
     """

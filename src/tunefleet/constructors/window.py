@@ -28,6 +28,11 @@ class Axis:
         return result * self.stride + tap * self.dilation - self.padding
 
     @property
+    def reach(self) -> int:
+        """Just past the last source."""
+        return int(self.source(self.results - 1, self.taps - 1)) + 1
+
+    @property
     def is_pointwise(self) -> bool:
         return (self.taps, self.stride, self.padding, self.size) == (1, 1, 0, self.results)
 
@@ -50,7 +55,7 @@ class Axis:
         first, stop = 0, self.taps
         if self.padding:
             first = code.max(0, (self.dilation - 1 - self.source(result, 0)) // self.dilation)
-        if self.source(self.results - 1, self.taps - 1) >= self.size:
+        if self.reach > self.size:
             stop = code.min(stop, (self.size - 1 - self.source(result, 0)) // self.dilation + 1)
         return code.loop(first, stop)
 

@@ -25,7 +25,7 @@ _CYCLES_TO_TRANSFORM = 6  # one vector at one point
 _MOST_SCRATCH = 16 << 20  # values
 
 
-class WinogradConv(LoopConstructor):
+class WinogradConv(LoopConstructor["KernelWriter"]):
     """Knobs: the points of a patch in `height` and `width`; the register tile's `patches` and
     `vectors`; how many such tiles in a `chunk` meet the weights together; whether the threads
     `share` all patches and divide the output channels; and what to fetch `ahead`: nothing,

@@ -28,21 +28,20 @@ Place = Sequence[tuple[Expr, int]]
 _PIECES_PER_THREAD = 8  # as in runtime/c/pool.c
 
 
-def write_function(
-    task: Task, target: Target, packing: Packing | None, body: Callable[["KernelWriter"], None]
-) -> Any:
-    """A function of the task's inputs and then its output."""
-    with IRBuilder() as function, builder.prim_func(s_tir=True):
-        builder.func_attr({"tirx.noalias": True})
-        body(KernelWriter(task, target, packing))
-    return function.get()
-
-
-def _index(value: Expr) -> Expr:
-    return tirx.const(value, "int64") if isinstance(value, int) else value
-
-
 class KernelWriter:
+    _INDEX_TYPE = "int64"
+    _VARIABLE_SCOPE = "global"  # TVM would put a `local` buffer on the heap
+
+    @classmethod
+    def write_function(
+        cls, task: Task, target: Target, packing: Packing | None, body: Callable[[Any], None]
+    ) -> Any:
+        """A function of the task's inputs and then its output."""
+        with IRBuilder() as function, builder.prim_func(s_tir=True):
+            builder.func_attr({"tirx.noalias": True})
+            body(cls(task, target, packing))
+        return function.get()
+
     def __init__(self, task: Task, target: Target, packing: Packing | None) -> None:
         self._task, self._target = task, target
         data, weights = (*task.graph.nodes[0].inputs, "")[:2]
@@ -50,17 +49,17 @@ class KernelWriter:
         if packing:
             sizes[weights] = math.prod(packing.shape)
         self._buffers = {
-            name: builder.arg(name, builder.Buffer((_index(size),), "float32"))
+            name: builder.arg(name, builder.Buffer((self._index(size),), "float32"))
             for name, size in {**sizes, "result": task.output_type.size}.items()
         }
         self.data, self.weights = self._buffers.get(data), self._buffers.get(weights)
         self.result = self._buffers["result"]
 
     def min(self, left: Expr, right: Expr) -> Expr:
-        return tirx.min(_index(left), _index(right))
+        return tirx.min(self._index(left), self._index(right))
 
     def max(self, left: Expr, right: Expr) -> Expr:
-        return tirx.max(_index(left), _index(right))
+        return tirx.max(self._index(left), self._index(right))
 
     def share(self, value: Expr) -> Expr:
         return value if isinstance(value, int) else builder.bind(value)
@@ -70,7 +69,7 @@ class KernelWriter:
             yield from range(start, stop)
             return
         first = self.share(start)
-        with builder.serial(_index(0), _index(stop - first)) as step:
+        with builder.serial(self._index(0), self._index(stop - first)) as step:
             yield first + step
 
     def unrolled_loop(self, extent: int, unroll: int) -> Iterator[tuple[Expr, int]]:
@@ -86,7 +85,7 @@ class KernelWriter:
             yield from self.loop(0, extent)
             return
         pieces = self._target.threads * _PIECES_PER_THREAD
-        with builder.parallel(_index(0), _index(pieces)) as piece:
+        with builder.parallel(self._index(0), self._index(pieces)) as piece:
             yield from self.loop(piece * extent // pieces, (piece + 1) * extent // pieces)
 
     def when(self, condition: Expr) -> Iterator[None]:
@@ -118,7 +117,7 @@ class KernelWriter:
         if not others:
             yield run, start
             return
-        for is_here in self.either(_index(tile) < run.first + run.tiles):
+        for is_here in self.either(self._index(tile) < run.first + run.tiles):
             yield from [(run, start)] if is_here else self.dispatch(tile, others)
 
     def unravel(self, index: Expr, shape: Shape) -> list[Expr]:
@@ -147,12 +146,12 @@ class KernelWriter:
 
     def scratch(self, size: int) -> Any:
         """It lasts to the end of the enclosing loop's body."""
-        return builder.alloc_buffer((_index(size),), "float32")
+        return builder.alloc_buffer((self._index(size),), "float32")
 
     def prefetch(self, buffer: Any, offset: Expr, values: int = 1) -> None:
         """Into the second cache. The place may lie past the buffer's end."""
         for start in range(0, values, VALUES_PER_LINE):
-            address = tirx.address_of(buffer[_index(offset + start)])
+            address = tirx.address_of(buffer[self._index(offset + start)])
             builder.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
 
     def number(self, value: float, lanes: int) -> Expr:
@@ -227,13 +226,19 @@ class KernelWriter:
         return self.variable(value)[0]
 
     def variable(self, value: Expr) -> Any:
-        """In the default scope: TVM would put a `local` buffer on the heap."""
-        variable = builder.alloc_buffer((1,), str(value.ty.dtype))
+        variable = builder.alloc_buffer((1,), str(value.ty.dtype), scope=self._VARIABLE_SCOPE)
         self.assign(variable, value)
         return variable
 
+    def _index(self, value: Expr) -> Expr:
+        return tirx.const(value, self._INDEX_TYPE) if isinstance(value, int) else value
+
     def _lanes_from(self, offset: Expr, lanes: int) -> Expr:
-        return tirx.Ramp(_index(offset), _index(1), lanes) if lanes > 1 else _index(offset)
+        return (
+            tirx.Ramp(self._index(offset), self._index(1), lanes)
+            if lanes > 1
+            else self._index(offset)
+        )
 
     def spread(self, scalar: Expr, lanes: int) -> Expr:
         return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar

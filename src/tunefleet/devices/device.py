@@ -6,19 +6,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from tunefleet.devices import sensors, survey
+import msgspec
+
+from tunefleet.devices import gpus, sensors, survey
 from tunefleet.devices.transports import Link
+from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import DeviceError
 from tunefleet.hardware import Profile
 from tunefleet.trail import Trail
-from tunefleet.wire import runner
+from tunefleet.wire import gpu, runner
 from tunefleet.wire.binary import ProtocolError
-from tunefleet.wire.runner import Blob, Ended, Program, Reply, Timing
+from tunefleet.wire.runner import Blob, Ended, Processor, Program, Reply, Timing, Verdict
 
 _POLL_S = 0.5
 # Under the two seconds after which our server would lend an idle device to another client.
 _PING_S = 1.0
 _DEADLINE_GRACE_S = 10
+# A GPU's job moves its own deadline while the driver compiles.
+_GPU_GRACE_S = 1200
+_LISTING_DEADLINE_S = 30
 # An answer this recent shows as well as a ping that the device is up.
 _FRESH_S = 0.02
 _MOST_RIDING_BYTES = 128 << 10
@@ -29,11 +35,14 @@ _MOST_KEPT_BLOBS = 512
 class Device:
     profile: Profile
     machine: str
+    unit: str  # devices of one unit disturb each other's timing
 
     def __init__(self, link: Link) -> None:
         self.name = link.name
         self.link = link
         self.sensors: list[str] = []
+        self.processor = runner.CPU
+        self.sibling_gpus: list[int] = []  # the machine's others of the same kind
         self._unsent = b""  # commands that ride with the next request
         self._answered_at = 0.0
         self._exchange: asyncio.Future[bytes] | None = None
@@ -42,24 +51,43 @@ class Device:
         self._room = 0
 
     @classmethod
-    async def open(cls, link: Link, trail: Trail | None = None) -> "Device":
-        device = cls(link)
+    async def open(
+        cls, link: Link, trail: Trail | None = None, url: DeviceUrl | None = None
+    ) -> "Device":
+        """The URL may ask for a GPU."""
+        device, trail = cls(link), trail or Trail()
         try:
-            with (trail or Trail()).hop("architecture") as hop:
+            with trail.hop("architecture") as hop:
                 cores, files = await device._survey(sensors.FILES)
                 device.sensors = sensors.find_sensors(files)
                 _, files = await device._survey(survey.files_about(cores.first))
                 device.profile = survey.read_profile(link.platform, cores, files, link.is_emulated)
                 hop.detail = device.profile.summary
+            device.unit = device.machine = files[survey.BOOT_ID].strip() or link.name
+            if url and url.backend != "cpu":
+                with trail.hop("GPU") as hop:
+                    hop.detail = await device._use_gpu(Processor(url.backend, url.gpu or 0))
         except BaseException:
             await device.close()
             raise
-        device.machine = files[survey.BOOT_ID].strip() or link.name
         device._room = min(_MOST_KEPT_BYTES, survey.available_bytes(files) // 4)
         return device
 
     async def vitals(self) -> sensors.Vitals:
         return sensors.read_vitals((await self._survey(self.sensors))[1])
+
+    async def list_gpus(self, backend: str, opened: int | None = None) -> gpu.GpuList:
+        command = runner.list_gpus(backend, opened, _LISTING_DEADLINE_S)
+        ended = await self._start_and_wait(command, _LISTING_DEADLINE_S)
+        if ended.verdict != Verdict.OK:
+            trouble = "hangs" if ended.verdict == Verdict.TIMED_OUT else "crashed"
+            return gpu.GpuList(
+                gpu.Fault.FAILED, f"its driver {trouble}\n{ended.stderr}".strip(), []
+            )
+        try:
+            return gpu.decode_list(ended.returned)
+        except ProtocolError as error:
+            raise DeviceError(f"{self.name}: {error}") from None
 
     async def upload(self, *programs: Program) -> None:
         """When it returns, the device has just answered. If it is cancelled, call `reset`."""
@@ -75,13 +103,8 @@ class Device:
         """If this is cancelled, call `reset` before anything else."""
         if any(blob.id not in self._kept for blob in program.blobs):
             await self.upload(program)
-        reply = await self._ask(runner.start(program, timing) + runner.wait(_POLL_S))
-        give_up = time.monotonic() + timing.deadline_s + _DEADLINE_GRACE_S
-        while not isinstance(reply, Ended):
-            if time.monotonic() > give_up:
-                raise DeviceError(f"{self.name} cannot end a program that is past its deadline")
-            reply = await self._ask(runner.wait(_POLL_S))
-        return reply
+        deadline_s = timing.deadline_s + (_GPU_GRACE_S if self.profile.gpu else 0)
+        return await self._start_and_wait(runner.start(program, timing, self.processor), deadline_s)
 
     async def reset(self) -> None:
         """Ends whatever a cancelled `run` left. Any blob may be half sent, so all are dropped."""
@@ -122,6 +145,32 @@ class Device:
         with suppress(DeviceError):
             await self.reset()
         await self.link.close()
+
+    async def _use_gpu(self, processor: Processor) -> str:
+        backend, number = processor.backend, processor.gpu_number
+        listed = await self.list_gpus(backend, number)
+        if listed.fault or number >= len(listed.gpus):
+            raise gpus.explain_fault(self.name, backend, listed)
+        kinds, facts = [gpus.read_gpu(backend, each) for each in listed.gpus], listed.gpus[number]
+        gpus.check_architecture(self.name, kind := kinds[number])
+        self.processor, self.profile = processor, msgspec.structs.replace(self.profile, gpu=kind)
+        self.sibling_gpus = [n for n, other in enumerate(kinds) if other == kind and n != number]
+        self.name += f"?gpu={number}" * bool(number)
+        if not facts.is_integrated:
+            self.unit += f" {backend} {facts.slot}"
+        return (
+            f"{kind.summary}, driver {kind.driver}: {kind.threads} threads and "
+            f"{kind.shared_bytes >> 10} KiB a block, warps of {kind.warp}"
+        )
+
+    async def _start_and_wait(self, command: bytes, deadline_s: float) -> Ended:
+        reply = await self._ask(command + runner.wait(_POLL_S))
+        give_up = time.monotonic() + deadline_s + _DEADLINE_GRACE_S
+        while not isinstance(reply, Ended):
+            if time.monotonic() > give_up:
+                raise DeviceError(f"{self.name} cannot end a program that is past its deadline")
+            reply = await self._ask(runner.wait(_POLL_S))
+        return reply
 
     async def _survey(self, paths: Sequence[str]) -> tuple[runner.Cores, dict[str, str]]:
         reply = await self._ask(runner.survey(paths))

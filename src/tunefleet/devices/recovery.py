@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tunefleet.devices.shells import Shell
 from tunefleet.devices.urls import DeviceUrl
-from tunefleet.errors import InputError, TunefleetError
+from tunefleet.errors import InputError, NoGpuError, TunefleetError
 from tunefleet.net.programs import Finished, run_program
 
 _POWER_CYCLE_DEADLINE_S = 120
@@ -41,8 +41,9 @@ class Ladder:
         return str(self._shell.url if self._shell else self._url)
 
     async def climb(self, error: TunefleetError) -> None:
-        """After each failed attempt. No reboot mends a refused login, or the like."""
-        if isinstance(error, InputError) or not self._rungs or time.monotonic() < self._next_at:
+        """After each failed attempt. No reboot mends a refused login, but one may a lost GPU."""
+        is_lasting = isinstance(error, InputError) and not isinstance(error, NoGpuError)
+        if is_lasting or not self._rungs or time.monotonic() < self._next_at:
             return
         rounds, position = divmod(self._steps, len(self._rungs))
         rung, self._steps = self._rungs[position], self._steps + 1

@@ -1,7 +1,7 @@
 """Device URLs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote, urlsplit
 
 from tunefleet.errors import InputError
@@ -9,11 +9,13 @@ from tunefleet.net.addresses import SERVER_PORT, TRACKER_PORT, Address
 from tunefleet.net.tokens import Token
 from tunefleet.platforms import ARCHITECTURES, architecture_named
 from tunefleet.quantities import parse_duration
+from tunefleet.wire.gpu import BACKENDS
 
 _FORMS = (
     "local, ssh://[USER@]HOST[:PORT], adb://[SERIAL], qemu://ARCHITECTURE, "
     "tracker://HOST:PORT/KEY or rpc://HOST:PORT"
 )
+_GPU = re.compile(r"(.*)\?gpu=(\d{1,3})")
 _DEFAULT_PORTS = {"tracker": TRACKER_PORT, "rpc": SERVER_PORT}
 # ssh puts these names into shell commands, as for a jump host, so they must be no more than names.
 _SSH = re.compile(
@@ -39,12 +41,22 @@ class DeviceUrl:
     token: Token | None = None  # for a tracker
     user: str = ""
     remedies: Remedies = Remedies()
+    backend: str = "cpu"
+    gpu: int | None = None  # one of several; None for all that are like the first
 
     @property
     def address(self) -> Address:
         return Address(self.host, self.port)
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether someone else may hold the device, and it has room for only one runner."""
+        return self.scheme in ("tracker", "rpc")
+
     def __str__(self) -> str:
+        return self._without_gpu() + ("" if self.gpu is None else f"?gpu={self.gpu}")
+
+    def _without_gpu(self) -> str:
         if self.scheme == "local":
             return self.scheme
         if self.scheme in ("adb", "qemu"):
@@ -60,7 +72,17 @@ def read_remedies(
     return Remedies(allow_reboot, power_cycle, boot_s)
 
 
-def parse_url(text: str, token: Token | None = None) -> DeviceUrl:
+def parse_url(text: str, token: Token | None = None, backend: str = "cpu") -> DeviceUrl:
+    if backend not in BACKENDS:
+        raise InputError(f"there is no back end {backend!r}: choose from {', '.join(BACKENDS)}")
+    if not (chosen := _GPU.fullmatch(text.strip())):
+        return replace(_parse_place(text, token), backend=backend)
+    if backend == "cpu":
+        raise InputError(f"{text} names a GPU, but the back end is cpu", "Give --backend")
+    return replace(_parse_place(chosen[1], token), backend=backend, gpu=int(chosen[2]))
+
+
+def _parse_place(text: str, token: Token | None) -> DeviceUrl:
     scheme, separator, rest = text.strip().partition("://")
     scheme, rest = scheme.lower(), rest.removesuffix("/")
     if scheme == "local" and not rest:

@@ -25,6 +25,7 @@ class Goal(ABC):
     target: Target  # from `prepare` on
     inputs: dict[str, Array]  # for checking model.so
     weights_bytes = 0
+    precision = "float32"
 
     def read(self) -> None:  # noqa: B027
         """Before there is a device."""
@@ -70,6 +71,10 @@ class Goal(ABC):
     @abstractmethod
     def disagreement(self, outputs: Mapping[str, Array]) -> str | None:
         """What is wrong with the outputs of model.so for `inputs`, if anything is."""
+
+    def relative_error(self, outputs: Mapping[str, Array]) -> float | None:
+        """Of the same outputs."""
+        return None
 
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
         """What to time model.so against on this machine."""

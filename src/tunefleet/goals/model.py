@@ -13,9 +13,10 @@ from tunefleet.build.deadlines import BUILD_DEADLINE_S
 from tunefleet.build.jobs import Built, Define, Executor, JobError, Subject
 from tunefleet.errors import InputError, TunefleetError, last_line
 from tunefleet.goals.base import Goal
+from tunefleet.graph.halving import store_in_halves
 from tunefleet.graph.importing import import_model
 from tunefleet.graph.samples import model_inputs
-from tunefleet.graph.tasks import Task, extract_tasks
+from tunefleet.graph.tasks import Model, Task, extract_tasks
 from tunefleet.hardware import Target
 from tunefleet.journal import Journal
 from tunefleet.kernels import Kernel, Recipe, Untuned
@@ -23,7 +24,7 @@ from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import Reference, model_answers, task_reference
 from tunefleet.measure.requests import FleetError
-from tunefleet.measure.tolerance import model_disagreement
+from tunefleet.measure.tolerance import model_disagreement, relative_error
 from tunefleet.options import Options
 from tunefleet.search.heats import heats_seconds, hold_heats
 from tunefleet.search.history import History
@@ -39,8 +40,8 @@ from tunefleet.wire.runner import Program
 class ModelGoal(Goal):
     _searches: dict[str, TaskSearch]
 
-    def __init__(self, path: Path, shapes: Mapping[str, Shape]) -> None:
-        self.name = path.name
+    def __init__(self, path: Path, shapes: Mapping[str, Shape], precision: str = "float32") -> None:
+        self.name, self.precision = path.name, precision
         self._path, self._shapes = path, dict(shapes)
 
     def read(self) -> None:
@@ -51,8 +52,12 @@ class ModelGoal(Goal):
         self.inputs = model_inputs(self._graph)
         answers = await asyncio.to_thread(model_answers, self._path, self.inputs)
         self._answers = dict(zip(self._graph.outputs, answers, strict=True))
-        self._model = model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes)
+        model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes)
         del self._graph
+        self._refuse_missing_floats(model, target)
+        if self.precision == "float16":
+            model = await asyncio.to_thread(store_in_halves, model)
+        self._model = model
         self.weights_bytes = sum(value.nbytes for value in model.graph.constants.values())
         self.target = target.for_weights(model.anchor_weight_bytes)
         self._programs = ProgramMaker(self.target)
@@ -112,8 +117,20 @@ class ModelGoal(Goal):
     def disagreement(self, outputs: Mapping[str, Array]) -> str | None:
         return model_disagreement(self._model.graph, outputs, self._answers)
 
+    def relative_error(self, outputs: Mapping[str, Array]) -> float | None:
+        return relative_error(outputs, self._answers)
+
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
-        return [Reference.of_model(self._path, self.target.threads).run]
+        threads = self.target.profile.cores if self.target.gpu else self.target.threads
+        return [Reference.of_model(self._path, threads).run]
+
+    def _refuse_missing_floats(self, model: Model, target: Target) -> None:
+        used = {kind.dtype for task in model.tasks.values() for kind in task.graph.types.values()}
+        if target.gpu and (missing := used & {"float16", "float64"} - set(target.gpu.floats)):
+            raise InputError(
+                f"{self._path} computes in {min(missing)}, which {target.gpu.name} cannot",
+                "Export it as float32. --precision float16 then works on any GPU",
+            )
 
     async def _refuse_inexpressible(self, executor: Executor, journal: Journal) -> None:
         async def problem(task: Task) -> str | None:

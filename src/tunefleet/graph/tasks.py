@@ -14,7 +14,7 @@ from tunefleet.graph.fusion import fuse, is_anchor
 from tunefleet.graph.ir import BLOCKED_CONV, JOIN, VIEW, Graph, Node
 from tunefleet.graph.joining import join_in_place
 from tunefleet.graph.layout import block_channels
-from tunefleet.tensors import TensorType, shape_text
+from tunefleet.tensors import Array, TensorType, shape_text
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,29 @@ class Task:
 
     graph: Graph
     weights: frozenset[str]
+    halves: frozenset[str] = frozenset()  # float32 edges that are stored as float16
 
     @cached_property
     def key(self) -> str:
         graph = self.graph
         literals = {name: value.tobytes() for name, value in graph.constants.items()}
         content = (graph.opset, graph.nodes, graph.types, literals, self.weights)
-        return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()[:24]
+        text = msgspec.json.encode(content, order="sorted") + " ".join(sorted(self.halves)).encode()
+        return hashlib.sha256(text).hexdigest()[:24]
 
     @property
     def inputs(self) -> list[str]:
         return list(self.graph.inputs)
+
+    @property
+    def edges(self) -> list[str]:
+        """The inputs, and then the output."""
+        return [*self.inputs, self.graph.nodes[-1].output]
+
+    def as_stored(self, position: int, values: Array) -> Array:
+        """For an edge."""
+        with np.errstate(over="ignore"):
+            return values.astype(np.float16) if self.edges[position] in self.halves else values
 
     @property
     def output_type(self) -> TensorType:

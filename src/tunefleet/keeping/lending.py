@@ -66,7 +66,9 @@ class Lender(Keeper):
         self._was_used.set()
 
     async def _attend(self) -> NoReturn:
-        self._device = device = await Device.open(await self._transport.connect(Trail()))
+        self._device = device = await Device.open(
+            await self._transport.connect(Trail()), url=self._kept.url
+        )
         try:
             canary = await self._canaries.get(device.profile)
             await self._set_up()

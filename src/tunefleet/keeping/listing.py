@@ -25,6 +25,7 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     allow_reboot: bool | None = None
     power_cycle: str | None = None
     boot_time: str | float | None = None
+    backend: str | None = None
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -78,12 +79,16 @@ def _read_file(file: Path) -> list[Entry]:
 def _check(command: str, entry: Entry) -> Kept:
     if not entry.url or entry.key is None:
         raise InputError(f"the {'key' if entry.url else 'url'} is missing")
-    url, schemes = parse_url(entry.url), _SCHEMES[command]
+    url, schemes = parse_url(entry.url, backend=entry.backend or "cpu"), _SCHEMES[command]
     if url.scheme not in schemes:
         raise InputError(f"cannot {command} {url}", f"Give a URL for {', '.join(schemes)}")
     if not is_usable_key(entry.key):
         raise InputError(f"the key {entry.key[:40]!r} is not one short word")
     if command == "lend" and entry.server:
         raise InputError("`server` is for `tunefleet watch`: a lent device needs none")
+    if command == "watch" and entry.backend:
+        raise InputError("`backend` is for `tunefleet lend`")
+    if url.gpu is not None:
+        raise InputError(f"cannot {command} {url}", "Leave ?gpu out: whoever borrows it chooses")
     remedies = read_remedies(bool(entry.allow_reboot), entry.power_cycle, entry.boot_time)
     return Kept(replace(url, remedies=remedies), entry.key, entry.setup, entry.server)

@@ -17,6 +17,8 @@ from tunefleet.tensors import TensorType
 from tunefleet.trail import Trail
 from tunefleet.wire.runner import Program, Timing, Verdict
 
+_GPU_KNOBS = {"rows": 2, "vectors": 1, "down": 4, "across": 4, "depth": 1, "slices": 1}
+GPU_RECIPE = Constructed("direct", _GPU_KNOBS)
 RECIPE = Constructed(
     "matmul", {"rows": 4, "vectors": 2, "chunks": 1, "slices": 1, "unroll": 1, "ahead": 0}
 )
@@ -54,9 +56,9 @@ async def examine(
     with trail.hop("run") as hop:
         if ended.signal == signal.SIGILL:
             raise UnhealthyError(failure, "Leave --target out: it asks for too new a processor")
-        if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT):
+        if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_COMPILED):
             raise UnhealthyError(failure)
-        hop.detail = f"on {canary.threads} threads"
+        hop.detail = "on the GPU" if device.profile.gpu else f"on {canary.threads} threads"
     with trail.hop("right answer") as hop:
         if ended.verdict == Verdict.WRONG:
             raise UnhealthyError(failure)

@@ -5,6 +5,8 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tunefleet.devices.device import Device
@@ -28,7 +30,6 @@ _RECONNECT_S = 1.0
 _LONGEST_ASIDE_S = 10.0
 _RECOUNT_S = 5
 _QUIET_WAIT_S = 3
-_QUEUED = ("tracker", "rpc")  # where someone else may hold the device
 
 
 class OtherKindError(InputError):
@@ -109,11 +110,25 @@ class Fleet:
         for url in others:
             await self._find(url, self._check_kind, patience_s)
 
+    async def name_gpus(self) -> None:
+        """Tells the user of any that the first device has."""
+        device = next(iter(self._first.values()))
+        for backend in ("cuda", "opencl"):
+            with suppress(DeviceError):  # whatever comes next will find it lost too
+                listed = await device.list_gpus(backend)
+                for name in dict.fromkeys(each.name for each in listed.gpus if not listed.fault):
+                    self._journal.note(
+                        f"Tuning for the CPU. {device.name} also has {name}: "
+                        f"--backend {backend} uses it"
+                    )
+
     async def vet(self, canary: Program | None) -> None:
         """No device gets work until it has run the canary, which is the test kernel."""
         self._canary = canary
-        for url in self._transports:
+        for url in list(self._transports):
             await self._find(url, self._check, _QUIET_WAIT_S)
+            if url.gpu is None and not url.is_queued:
+                self._add_siblings(url)
 
     def engage(self, every_device: bool = True) -> None:
         for url in self._transports:
@@ -176,11 +191,13 @@ class Fleet:
     async def _open(self, url: DeviceUrl, patience_s: float | None) -> Device:
         waiting = f"Waiting for a device at {url}"
         notice = asyncio.get_running_loop().call_later(_QUIET_WAIT_S, self._journal.note, waiting)
-        if self._keepers or (patience_s or 0) <= _QUIET_WAIT_S or url.scheme not in _QUEUED:
+        if self._keepers or (patience_s or 0) <= _QUIET_WAIT_S or not url.is_queued:
             notice.cancel()
         try:
             trail = Trail()
-            return await Device.open(await self._transports[url].connect(trail, patience_s), trail)
+            return await Device.open(
+                await self._transports[url].connect(trail, patience_s), trail, url
+            )
         finally:
             notice.cancel()
 
@@ -197,6 +214,12 @@ class Fleet:
         self._machines.add(device.machine)
         if self._canary:
             await examine(device, self._canary, timed=False)
+
+    def _add_siblings(self, url: DeviceUrl) -> None:
+        """Each further GPU gets a runner of its own. A TVM server has room for only one."""
+        for sibling in (replace(url, gpu=number) for number in self._first[url].sibling_gpus):
+            self._transports.setdefault(sibling, transport_for(sibling, self._journal.note))
+            self._counts[sibling] = 1
 
     def _spawn(self, keeper: Coroutine[Any, Any, None]) -> None:
         self._keepers.append(asyncio.create_task(keeper))
@@ -267,7 +290,7 @@ class Fleet:
             self._journal.note(f"Using {device.name}")
         self._present.add(device.name)
         pace = self._paces.setdefault(identity, Pace(self.standard))
-        turns, condition = self._turns[device.machine], self.conditions[device.name]
+        turns, condition = self._turns[device.unit], self.conditions[device.name]
         canary = None if device.profile.is_emulated else self._canary  # it has no pace to keep
         self._posts[identity] = Post(
             device, self._queue, turns, pace, condition, canary, self._journal

@@ -75,6 +75,8 @@ def describe_failure(ended: Ended, timing: Timing) -> str:
         headline = f"still running after {timing.second_deadline_s:.3g} s"
     elif ended.verdict == Verdict.WRONG:
         headline = "wrong answer"
+    elif ended.verdict == Verdict.NOT_COMPILED:
+        headline = "the GPU's driver cannot compile it"
     elif ended.signal in set(signal.Signals):
         headline = f"killed by {signal.Signals(ended.signal).name}"
     else:

@@ -60,7 +60,7 @@ class ProgramMaker:
             operands = [self._operand(task, operand) for operand in built.kernel.operands]
             output = self._keep((task.key, "answer"), lambda: self._answer(task))
         cold = self._cold_input(task, built.kernel.operands, [blob for _, blob in operands])
-        arguments: list[tuple[TensorType, Blob | Output]] = [*operands, (task.output_type, output)]
+        arguments: list[tuple[TensorType, Blob | Output]] = [*operands, output]
         threads = self._target.threads
         return kernel_program(built.image, built.kernel.symbol, arguments, threads, cold)
 
@@ -78,21 +78,23 @@ class ProgramMaker:
 
     def _inputs(self, task: Task) -> list[Array]:
         def make() -> tuple[list[Array], int]:
-            arrays = task_inputs(task)
+            drawn = enumerate(task_inputs(task))
+            arrays = [task.as_stored(at, array).astype(array.dtype) for at, array in drawn]
             return arrays, sum(array.nbytes for array in arrays)
 
         return self._keep((task.key, "inputs"), make)
 
-    def _answer(self, task: Task) -> tuple[Output, int]:
-        answer = task_answer(task, self._inputs(task))
-        return expected_output(answer, task.reduction_length), answer.nbytes
+    def _answer(self, task: Task) -> tuple[tuple[TensorType, Output], int]:
+        answer = task.as_stored(-1, task_answer(task, self._inputs(task)))
+        kind = TensorType(task.output_type.shape, answer.dtype.name)
+        return (kind, expected_output(answer, task.reduction_length)), answer.nbytes
 
     def _operand(self, task: Task, operand: Operand) -> tuple[TensorType, Blob]:
         if not isinstance(operand, InputOperand):
             return operand.kind, Blob(operand.data)
 
         def make() -> tuple[tuple[TensorType, Blob], int]:
-            array = self._inputs(task)[operand.position]
+            array = task.as_stored(operand.position, self._inputs(task)[operand.position])
             array = operand.packing.apply(array) if operand.packing else np.asarray(array)
             return (TensorType.of(array), Blob(array.tobytes())), array.nbytes
 

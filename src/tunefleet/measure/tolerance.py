@@ -58,6 +58,17 @@ def model_disagreement(
     return None
 
 
+def relative_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float | None:
+    """The largest in any float output, as a share of that output's largest value."""
+    errors = []
+    for name, wanted in expected.items():
+        if wanted.dtype.kind == "f" and actual[name].shape == wanted.shape and _scale(wanted):
+            finite = np.isfinite(wanted)
+            gaps = np.abs(actual[name][finite].astype(np.float64) - wanted[finite])
+            errors.append(gaps.max() / _scale(wanted))
+    return float(f"{max(errors):.2g}") if errors and np.isfinite(errors).all() else None
+
+
 def output_disagreement(name: str, got: Array, wanted: Array, differs: Array) -> str:
     first = int(np.argmax(differs))
     return (

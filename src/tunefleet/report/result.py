@@ -24,6 +24,7 @@ class DeviceResult(msgspec.Struct, frozen=True):
     emulated: bool
     peak_temperature_c: float | None
     least_battery_percent: float | None
+    gpu: str | None
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -35,6 +36,9 @@ class Result(msgspec.Struct, frozen=True):
     untuned_latency_ms: float | None
     onnxruntime_latency_ms: float | None
     wall_s: float
+    backend: str
+    precision: str
+    relative_error: float | None
     threads: int
     trials: dict[str, int]
     device_losses: int

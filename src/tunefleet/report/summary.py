@@ -18,6 +18,13 @@ def summary_lines(result: Result, folder: Path) -> list[str]:
         )
         lines.append(f"{label:<13}{format_time(time) if time else 'not measured':>12}{ratio}")
 
+    if result.onnxruntime_latency_ms and result.backend != "cpu":
+        lines.append("ONNX Runtime ran on the CPU.")
+    if result.precision != "float32" and result.relative_error is not None:
+        lines.append(
+            f"In {result.precision}, the outputs differ from the original's by up to "
+            f"{100 * result.relative_error:.2g}% of their largest value."
+        )
     if any(device.emulated for device in result.devices):
         lines.append("These times are an emulator's, and mean nothing.")
     outcomes = ", ".join(f"{count} {name}" for name, count in result.trials.items() if count)

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -21,15 +21,32 @@ from tunefleet.files import replace_file
 from tunefleet.platforms import Platform
 
 SOURCES = Path(__file__).with_name("c")
-_MODEL_ONLY = ("model", "model_python")
-_SHARED = ("bytes", "cores", "plan", "pool", "system", "workspace")
+_MODEL = ("model", "model_python", "bytes", "plan", "system")
+_ON_CPU = ("engine_cpu", "cores", "pool", "workspace")
+_ON_GPU = ("engine_gpu", "gpu", "gpu_cuda", "gpu_opencl", "gpu_plan")
+_NOT_IN_RUNNER = ("model", "model_python", "engine_cpu", "engine_gpu", "main", "start", "serve_tvm")
 _ONE_BUILD = Lock()  # several devices may ask for the same at once
 _T = TypeVar("_T")
 
 
 class Binaries(msgspec.Struct, frozen=True):
     runner: bytes  # a shared library
-    model_parts: dict[str, bytes]  # what model.so is linked from, besides its kernels and data
+    objects: dict[str, bytes]  # by source
+    system_parts: dict[str, bytes]  # what every link ends with, by file name
+
+    def model_parts(self, on_gpu: bool) -> dict[str, bytes]:
+        """What model.so is linked from, besides its kernels and data."""
+        return self.parts((*_MODEL, *(_ON_GPU if on_gpu else _ON_CPU)))
+
+    def parts(self, sources: Iterable[str]) -> dict[str, bytes]:
+        return {f"{name}.o": self.objects[name] for name in sources} | self.system_parts
+
+
+def runner_sources(entry: str) -> list[Path]:
+    """With the one that says how the runner is started."""
+    return [
+        p for p in sorted(SOURCES.glob("*.c")) if p.stem not in _NOT_IN_RUNNER or p.stem == entry
+    ]
 
 
 @cache
@@ -37,14 +54,25 @@ def binaries_for(platform: Platform) -> Binaries:
     return _cached("runtime", platform, Binaries, _build_libraries)
 
 
+@cache
+def dynamic_program_for(platform: Platform, loader: str) -> bytes:
+    """The runner as a program that the device's own loader starts."""
+    parts = binaries_for(platform).parts(path.stem for path in runner_sources("start"))
+    with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
+        for file, content in parts.items():
+            Path(name, file).write_bytes(content)
+        objects = [Path(name, file) for file in parts]
+        return toolchain.link_program(objects, loader, Path(name, "runner")).read_bytes()
+
+
 async def program_for(platform: Platform, note: Callable[[str], None]) -> bytes:
-    """The runner as a program, for a device that has nothing to load it into."""
+    """The runner as a static program, which needs nothing of the device but can use no GPU."""
     loop, unwanted = asyncio.get_running_loop(), Event()
 
     def build(plain: Platform, scratch: Path) -> bytes:
         notice = f"Compiling the runner for {platform}. That is done once, and may take a minute"
         loop.call_soon_threadsafe(note, notice)
-        sources = _sources(without=(*_MODEL_ONLY, "serve_tvm"))
+        sources = runner_sources("main")
         return toolchain.compile_program(sources, plain, scratch / "runner", unwanted).read_bytes()
 
     plain = Platform(platform.architecture, platform.passes_floats_as_integers)
@@ -86,18 +114,18 @@ def _cached(
     return built
 
 
-def _sources(without: tuple[str, ...]) -> list[Path]:
-    return [path for path in sorted(SOURCES.glob("*.c")) if path.stem not in without]
-
-
 def _build_libraries(platform: Platform, scratch: Path) -> Binaries:
     def compile_one(source: Path) -> Path:
         return toolchain.compile_c(source, platform, scratch / f"{source.stem}.o")
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         helping = threads.submit(toolchain.arithmetic_helpers, platform, scratch)
-        objects = {path.stem: path for path in threads.map(compile_one, _sources(("main",)))}
+        sources = [path for path in SOURCES.glob("*.c") if path.stem != "main"]
+        objects = {path.stem: path for path in threads.map(compile_one, sources)}
     common = [*helping.result(), *toolchain.system_library_stubs(platform, scratch)]
-    model_parts = [*map(objects.pop, _MODEL_ONLY), *(objects[name] for name in _SHARED), *common]
-    runner = toolchain.link([*objects.values(), *common], scratch / "runner.so")
-    return Binaries(runner.read_bytes(), {path.name: path.read_bytes() for path in model_parts})
+    of_runner = [objects[path.stem] for path in runner_sources("serve_tvm")]
+    return Binaries(
+        toolchain.link([*of_runner, *common], scratch / "runner.so").read_bytes(),
+        {name: path.read_bytes() for name, path in objects.items()},
+        {path.name: path.read_bytes() for path in common},
+    )

@@ -88,7 +88,7 @@ def _conform(entry: Any, array: Any) -> Any:
 class Model:
     """Calls from several threads take turns."""
 
-    def __init__(self, library: Path) -> None:
+    def __init__(self, library: Path, gpu: int = 0) -> None:
         self._description = description = describe(library)
         check_processor(description, *_this_processor())
         # The system's loader remembers names, and would give back a model since tuned again.
@@ -96,7 +96,9 @@ class Model:
             alias = Path(folder, f"model-{uuid.uuid4().hex}.so")
             alias.symlink_to(library.resolve())
             loaded = ctypes.CDLL(str(alias))
-        self._run = loaded.tunefleet_run
+        self._run, self._error = loaded.tunefleet_run, loaded.tunefleet_error
+        self._error.restype = ctypes.c_char_p
+        loaded.tunefleet_use_gpu(gpu)
         self._outputs = [
             (entry["shape"], np.dtype(entry["dtype"])) for entry in description["outputs"]
         ]
@@ -108,7 +110,8 @@ class Model:
         arrays = conform(self._description, inputs)
         outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
         if self._run(_pointers(arrays), _pointers(outputs)):
-            raise MemoryError("the model ran out of memory")
+            failure = MemoryError if self._description["backend"] == "cpu" else RuntimeError
+            raise failure(self._error().decode(errors="replace"))
         return outputs
 
 
@@ -116,8 +119,8 @@ def _pointers(arrays: list[Any]) -> Any:
     return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
 
 
-def load(folder: str | os.PathLike[str] | None = None) -> Model:
-    return Model(Path(folder or Path(__file__).parent, "model.so"))
+def load(folder: str | os.PathLike[str] | None = None, gpu: int = 0) -> Model:
+    return Model(Path(folder or Path(__file__).parent, "model.so"), gpu)
 
 
 _beside_this_file = lru_cache(maxsize=1)(load)

@@ -56,6 +56,7 @@ def tune_kernel(
     callback: Callable[[KernelTrial], object] | None = None,
     inputs: Mapping[str, Any] | None = None,
     devices: Sequence[str] = ("local",),
+    backend: str = "cpu",
     budget: str | float | None = None,
     threads: int | None = None,
     target: str | Mapping[str, Any] | None = None,
@@ -80,6 +81,7 @@ def tune_kernel(
         token_file,
         import_database,
         export_database,
+        backend=backend,
     )
 
     def report(trial: Trial, knobs: dict[str, Any]) -> None:
@@ -126,7 +128,9 @@ class _Callable:
         self._device = options.devices[0]
         # Taken now, because the folder may be tuned into again.
         path = options.output / LIBRARY
-        self._library = Model(path) if options.is_local else path.read_bytes()
+        self._library = (
+            Model(path, self._device.gpu or 0) if options.is_local else path.read_bytes()
+        )
 
     def __call__(self, *arguments: Any) -> None:
         if len(arguments) != len(self._names):

@@ -25,6 +25,7 @@ _OUTCOMES = {
     Verdict.WRONG: Outcome.WRONG,
     Verdict.CRASHED: Outcome.CRASHED,
     Verdict.TIMED_OUT: Outcome.TIMED_OUT,
+    Verdict.NOT_COMPILED: Outcome.BUILD_ERROR,
 }
 
 

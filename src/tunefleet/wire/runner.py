@@ -12,6 +12,7 @@ from enum import IntEnum
 from functools import cached_property
 
 from tunefleet.wire.binary import Cursor, ProtocolError, pack, span
+from tunefleet.wire.gpu import BACKENDS
 
 PART_BYTES = 1 << 20
 MAX_KERNELS = 1024  # as in runtime/c/job.h
@@ -25,6 +26,7 @@ class _Command(IntEnum):
     START = 4
     WAIT = 5
     RESET = 6
+    LIST_GPUS = 7
 
 
 class Verdict(IntEnum):
@@ -32,6 +34,18 @@ class Verdict(IntEnum):
     WRONG = 1
     CRASHED = 2
     TIMED_OUT = 3
+    NOT_COMPILED = 4  # by a GPU's driver
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What runs a device's programs."""
+
+    backend: str = "cpu"
+    gpu_number: int = 0
+
+
+CPU = Processor()
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,11 +164,12 @@ def ping() -> bytes:
     return drop(0)
 
 
-def start(program: Program, timing: Timing) -> bytes:
+def start(program: Program, timing: Timing, processor: Processor = CPU) -> bytes:
     times = (timing.deadline_s, timing.window_s, timing.long_window_s, timing.rival_s)
     parts = [
         pack("4Q", *(round(time * 1e9) for time in times)),
-        pack("IIQ", program.threads, program.by_kernel, program.image.id),
+        pack("II", program.threads, program.by_kernel),
+        pack("IIQ", BACKENDS.index(processor.backend), processor.gpu_number, program.image.id),
         span(program.plan),
         pack("I", len(program.symbols)),
         *map(_text, program.symbols),
@@ -166,6 +181,12 @@ def start(program: Program, timing: Timing) -> bytes:
         parts.append(pack("QQQI", out.size, *ids, not (out.expected or out.discarded)))
         parts.append(pack("Idd", out.float_bits, out.relative, out.absolute))
     return pack("I", _Command.START) + span(b"".join(parts))
+
+
+def list_gpus(backend: str, opened: int | None, deadline_s: float) -> bytes:
+    """Starts a job that returns the list. Only opening a GPU shows that it can be used."""
+    number, deadline_ns = 0xFFFFFFFF if opened is None else opened, round(deadline_s * 1e9)
+    return pack("IIIQ", _Command.LIST_GPUS, BACKENDS.index(backend), number, deadline_ns)
 
 
 def wait(patience_s: float) -> bytes:

@@ -13,6 +13,7 @@ from tunefleet.platforms import (
     ELF_START_BYTES,
     Platform,
     elf_architecture,
+    elf_loader,
 )
 
 RUNNER_GREETING = "tunefleet:runner"  # as in runtime/c/main.c
@@ -35,7 +36,7 @@ _FUNCTIONS = f"""
 umask 077; user=$(id -u)
 choose() {{ folder="$1/tunefleet-$user"; file="$folder/$name"; [ -n "$1" ]; }}
 is_ours() {{ [ -d "$folder" ] && [ -O "$folder" ] && [ ! -h "$folder" ]; }}
-runs() {{ [ "$("$1" --check </dev/null)" = {RUNNER_GREETING} ]; }}
+runs() {{ [ "$("$1" </dev/null)" = {RUNNER_GREETING} ]; }}
 """
 _LOOK = """
 for place in {places}; do
@@ -56,7 +57,8 @@ part="$folder/part-$$"; {{ echo {end}; dd bs=1 count={size} 2>/dev/null | {{
 """
 
 
-async def find_platform(shell: Child) -> Platform:
+async def find_platform(shell: Child) -> tuple[Platform, str | None]:
+    """And the loader that started the shell."""
     system, sdk, start = [*(await _ask(shell, _PROBE)).split(b"\n", 2), b"", b""][:3]
     kernel, architecture = system.decode(errors="replace")[:80], elf_architecture(start)
     if not kernel.startswith("Linux ") or kernel.startswith(("Linux armv5", "Linux armv6")):
@@ -66,7 +68,7 @@ async def find_platform(shell: Child) -> Platform:
     elif architecture not in ARCHITECTURES:
         problem = architecture
     else:
-        return Platform(architecture, is_android=sdk.isdigit())
+        return Platform(architecture, is_android=sdk.isdigit()), elf_loader(start)
     raise InputError(
         f"{shell.stream.name} is {problem}",
         f"Use a device with Linux or Android, on {', '.join(ARCHITECTURES)}",

@@ -1,6 +1,7 @@
 """The ways to a device's runner, by URL scheme."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tunefleet.devices.transports.bare import BareTransport
 from tunefleet.devices.transports.base import Link, Transport
@@ -24,4 +25,4 @@ _TRANSPORTS: dict[str, type[Transport]] = {
 
 def transport_for(url: DeviceUrl, note: Callable[[str], None] = lambda _: None) -> Transport:
     """`note` tells the user of anything slow."""
-    return _TRANSPORTS[url.scheme](url, note)
+    return _TRANSPORTS[url.scheme](replace(url, gpu=None), note)

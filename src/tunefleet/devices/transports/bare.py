@@ -1,12 +1,17 @@
 """`ssh://` and `adb://`: the runner as a program, on a device with nothing installed."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 from tunefleet.devices.shells import Shell, install, shell_for
 from tunefleet.devices.transports.base import Transport
 from tunefleet.devices.transports.pipe import PipeLink
 from tunefleet.devices.urls import DeviceUrl
-from tunefleet.runtime.binaries import program_for
+from tunefleet.errors import InputError
+from tunefleet.net.programs import Child
+from tunefleet.platforms import Platform
+from tunefleet.runtime.binaries import dynamic_program_for, program_for
 from tunefleet.trail import Trail
 
 
@@ -16,6 +21,7 @@ class BareTransport(Transport):
     def __init__(self, url: DeviceUrl, note: Callable[[str], None]) -> None:
         super().__init__(url, note)
         self.shell = shell_for(url)
+        self._needs_static = False
 
     async def connect(self, trail: Trail, patience_s: float | None = None) -> PipeLink:
         with trail.hop("connection") as hop:
@@ -23,12 +29,27 @@ class BareTransport(Transport):
             hop.detail = f"{self.shell.url} gives a shell"
         try:
             with trail.hop("architecture"):
-                platform = await install.find_platform(child)
-            with trail.hop("build"):
-                program = await program_for(platform, self._note)
-            with trail.hop("upload"):
-                await install.start_runner(child, program)
+                platform, loader = await install.find_platform(child)
+            if not (loader and await self._start_dynamic(child, platform, loader, trail)):
+                with trail.hop("build"):
+                    program = await program_for(platform, self._note)
+                with trail.hop("upload"):
+                    await install.start_runner(child, program)
+                self._needs_static = True
         except BaseException:
             await child.close()
             raise
         return PipeLink(str(self.shell.url), platform, child)
+
+    async def _start_dynamic(
+        self, shell: Child, platform: Platform, loader: str, trail: Trail
+    ) -> bool:
+        """It is quick to build and can use a GPU, but needs the usual system libraries."""
+        if self._needs_static:
+            return False
+        with trail.hop("build"):
+            program = await asyncio.to_thread(dynamic_program_for, platform, loader)
+        with trail.hop("upload"), suppress(InputError):
+            await install.start_runner(shell, program)
+            return True
+        return False

@@ -1,5 +1,6 @@
 #include "imports.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <math.h>
 #include <pthread.h>
@@ -63,6 +64,8 @@ static const Import IMPORTS[] = {
     C(pthread_mutex_trylock), C(pthread_mutex_unlock), C(pthread_self),
     C(pthread_sigmask), C(realloc), C(sched_getaffinity),
     C(sched_setaffinity), C(sched_yield), C(sigfillset), C(syscall), C(strtol), C(close), C(open), C(read), C(snprintf),
+    /* And these, for a GPU. */
+    C(dlerror), C(dlopen), C(dlsym), C(strstr), C(strncmp), C(strlen), C(vsnprintf),
 };
 
 static const Import BACKEND[] = {

@@ -1,9 +1,12 @@
 /* One program to run, check and time. wire/runner.py writes the encoding. */
 #pragma once
 #include "check.h"
+#include "gpu.h"
 #include "plan.h"
 
-enum { MAX_OPERANDS = 1024, MAX_KERNELS = 1024, MAX_SAMPLES = 16384 };
+enum { MAX_OPERANDS = 1024, MAX_KERNELS = 1024, MAX_SAMPLES = 16384, MAX_JOB_BLOBS = 3 * MAX_OPERANDS + 2 };
+enum { MARGIN_BYTES = 1024 }; /* around each output, to catch stray writes */
+#define NO_GPU UINT32_MAX
 
 typedef struct {
     uint64_t size;
@@ -19,6 +22,9 @@ typedef struct {
     uint64_t long_window_ns; /* the same, for a program that may beat its rival */
     uint64_t rival_ns;       /* the time to beat, or zero */
     uint32_t threads;
+    Backend backend;
+    uint32_t gpu_number;
+    bool lists_gpus; /* and runs no program */
     /* A run gives a sample for each kernel, of all its calls. The first output starts as zeros, the
      * others as small floats, and none is checked. */
     bool by_kernel;
@@ -30,19 +36,26 @@ typedef struct {
     const Region *cold; /* an input to put out of the caches before each timed run, or NULL */
     Output outputs[MAX_OPERANDS];
     uint64_t returned_size;
+    Reader encoded;
+    uint32_t blob_count;
+    uint64_t blob_ids[MAX_JOB_BLOBS];
 } Job;
 
-typedef enum { JOB_OK, JOB_WRONG, JOB_CRASHED, JOB_TIMED_OUT } Verdict;
+typedef enum { JOB_OK, JOB_WRONG, JOB_CRASHED, JOB_TIMED_OUT, JOB_NOT_COMPILED } Verdict;
 
 /* Shared between the runner and the child that runs the job. */
 typedef struct {
     Verdict verdict;
     uint32_t sample_count;
+    uint64_t started_ns;
+    volatile uint32_t allowed_ms; /* since the start; a GPU's job moves its own deadline */
     double seconds[MAX_SAMPLES];
     uint8_t returned[];
 } Report;
 
 /* Returns an error or NULL. The job points into `encoded`. */
 const char *job_read(Job *job, Reader encoded);
-/* Only for a disposable process: it trusts the program and frees nothing. */
+/* Only for a disposable process: it trusts the program, and frees only what a trial on a GPU took. */
 Verdict job_run(const Job *job, Report *report);
+/* The job ends so long from now, whatever it was allowed before. */
+void job_allow(Report *report, uint64_t ns);

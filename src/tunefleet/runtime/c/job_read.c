@@ -3,15 +3,21 @@
 
 static const uint64_t MAX_OUTPUT_BYTES = (uint64_t)1 << 36;
 
-static const char *read_output(Output *output, Reader *encoded) {
+static const Region *use_blob(Job *job, uint64_t id) {
+    const Region *blob = id ? blob_find(id) : NULL;
+    if (blob) job->blob_ids[job->blob_count++] = id;
+    return blob;
+}
+
+static const char *read_output(Job *job, Output *output, Reader *encoded) {
     output->size = read_u64(encoded);
     uint64_t initial = read_u64(encoded), expected = read_u64(encoded);
     output->returned = read_u32(encoded);
     uint32_t bits = output->tolerance.float_bits = read_u32(encoded);
     output->tolerance.relative = read_f64(encoded);
     output->tolerance.absolute = read_f64(encoded);
-    output->initial = initial ? blob_find(initial) : NULL;
-    output->expected = expected ? blob_find(expected) : NULL;
+    output->initial = use_blob(job, initial);
+    output->expected = use_blob(job, expected);
     if (output->size > MAX_OUTPUT_BYTES) return "an output is too large";
     if (bits != 0 && bits != 16 && bits != 32 && bits != 64) return "an output has an unknown type";
     if (initial && (!output->initial || output->initial->size != output->size))
@@ -22,13 +28,17 @@ static const char *read_output(Output *output, Reader *encoded) {
 }
 
 const char *job_read(Job *job, Reader encoded) {
+    job->encoded = encoded;
+    job->blob_count = 0;
     job->deadline_ns = read_u64(&encoded);
     job->window_ns = read_u64(&encoded);
     job->long_window_ns = read_u64(&encoded);
     job->rival_ns = read_u64(&encoded);
     job->threads = read_u32(&encoded);
     job->by_kernel = read_u32(&encoded);
-    if (!(job->image = blob_find(read_u64(&encoded)))) return "the job's program is missing";
+    if ((job->backend = read_u32(&encoded)) > ON_CUDA) return "the job has an unknown back end";
+    job->gpu_number = read_u32(&encoded);
+    if (!(job->image = use_blob(job, read_u64(&encoded)))) return "the job's program is missing";
     job->plan = read_span(&encoded);
 
     if ((job->kernel_count = read_u32(&encoded)) > MAX_KERNELS) return "the job has too many kernels";
@@ -36,18 +46,17 @@ const char *job_read(Job *job, Reader encoded) {
 
     if ((job->input_count = read_u32(&encoded)) > MAX_OPERANDS) return "the job has too many inputs";
     for (uint32_t index = 0; index < job->input_count; index++) {
-        const Region *input = blob_find(read_u64(&encoded));
+        const Region *input = use_blob(job, read_u64(&encoded));
         if (!input) return "an input is missing";
         job->inputs[index] = *input;
     }
 
-    uint64_t cold = read_u64(&encoded);
-    job->cold = cold ? blob_find(cold) : NULL;
+    job->cold = use_blob(job, read_u64(&encoded));
 
     if ((job->output_count = read_u32(&encoded)) > MAX_OPERANDS) return "the job has too many outputs";
     job->returned_size = 0;
     for (uint32_t index = 0; index < job->output_count; index++) {
-        const char *error = read_output(&job->outputs[index], &encoded);
+        const char *error = read_output(job, &job->outputs[index], &encoded);
         if (error) return error;
         if (job->outputs[index].returned) job->returned_size += job->outputs[index].size;
     }

@@ -4,15 +4,18 @@
 #include <unistd.h>
 
 #include "imports.h"
-#include "job.h"
+#include "job_gpu.h"
 #include "pool.h"
 #include "system.h"
 
 enum {
-    MARGIN_BYTES = 1024, /* around each output, to catch stray writes */
     MIN_SAMPLE_NS = 50000,
     MIN_SAMPLES = 3,
     ENOUGH_SAMPLES = 1024,
+    /* A long queue of launches can starve a phone's display, whose watchdog then resets the GPU. */
+    MOST_GPU_REPEATS = 16,
+    MOST_GPU_RUNS = 512,
+    ALARM_GRACE_S = 5,
     SLOW_NS = 1000000000, /* a run this long needs no warming up, and no second */
     CACHE_LINE_BYTES = 64,
     HOPELESS = 10, /* times the rival's, in a first run that cold caches slow down */
@@ -23,10 +26,13 @@ enum {
     MADE_UP_FILL = 0x3C,
 };
 static const double CLEAR_LOSS = 1.5, CLOSE_CALL = 1.08;
+static const uint64_t MODEL_COMPILE_NS = 300000000000u;
 
 typedef struct {
     Plan plan;
+    bool is_mirrored; /* the plan runs on a GPU */
     int (*model)(const void *const *inputs, void *const *outputs);
+    const char *(*model_error)(void);
     const void *inputs[MAX_OPERANDS];
     void *outputs[MAX_OPERANDS];
 } Program;
@@ -36,7 +42,32 @@ static bool fail(const char *reason) {
     return false;
 }
 
-static bool load(Program *program, const Job *job) {
+void job_allow(Report *report, uint64_t ns) {
+    report->allowed_ms = (uint32_t)((now_ns() - report->started_ns + ns) / 1000000);
+    /* The runner enforces the deadline only while the host keeps asking. */
+    alarm((unsigned)(ns / 1000000000u) + ALARM_GRACE_S);
+}
+
+static bool run_model(const Program *program) {
+    return !program->model(program->inputs, program->outputs) || fail(program->model_error());
+}
+
+/* On a GPU, the first run compiles every kernel. */
+static bool load_model(Program *program, const Job *job, Report *report, const Image *image) {
+    void (*use_gpu)(unsigned);
+    *(void **)&program->model = image_symbol(image, "tunefleet_run");
+    *(void **)&program->model_error = image_symbol(image, "tunefleet_error");
+    *(void **)&use_gpu = image_symbol(image, "tunefleet_use_gpu");
+    if (!program->model || !program->model_error || !use_gpu) return fail("the program is not a model");
+    if (job->backend == ON_CPU) return true;
+    use_gpu(job->gpu_number);
+    job_allow(report, job->deadline_ns + MODEL_COMPILE_NS);
+    bool ran = run_model(program);
+    job_allow(report, job->deadline_ns);
+    return ran;
+}
+
+static bool load(Program *program, const Job *job, Report *report) {
     static Region regions[2 * MAX_OPERANDS];
     Image image;
     if (!image_load(&image, job->image->data, job->image->size)) return false;
@@ -51,26 +82,32 @@ static bool load(Program *program, const Job *job) {
         program->outputs[index] = pages + MARGIN_BYTES;
         regions[job->input_count + index] = (Region){pages + MARGIN_BYTES, job->outputs[index].size};
     }
-    if (job->plan.left == 0) {
-        *(void **)&program->model = image_symbol(&image, "tunefleet_run");
-        return program->model || fail("the program is not a model");
-    }
+    if (job->plan.left == 0) return load_model(program, job, report, &image);
     Kernel kernels[MAX_KERNELS];
     for (uint32_t index = 0; index < job->kernel_count; index++)
         if (!(*(void **)&kernels[index] = image_symbol(&image, job->kernel_names[index])))
             return fail("the program lacks one of its kernels");
+    if (!plan_read(&program->plan, job->plan, regions, job->input_count + job->output_count, kernels, job->kernel_count))
+        return fail("the plan is malformed");
+    if ((program->is_mirrored = job->backend != ON_CPU)) return job_gpu_load(job, report, kernels);
     imports_attach_backend(&image);
     pool_start((int)job->threads);
-    return plan_read(&program->plan, job->plan, regions, job->input_count + job->output_count, kernels,
-                     job->kernel_count) ||
-           fail("the plan is malformed");
+    return true;
+}
+
+static void release(Program *program, const Job *job) {
+    job_gpu_release();
+    plan_free(&program->plan);
+    for (uint32_t index = 0; index < job->output_count; index++)
+        pages_free((uint8_t *)program->outputs[index] - MARGIN_BYTES, job->outputs[index].size + 2 * MARGIN_BYTES);
 }
 
 static bool run(const Program *program, uint64_t repeats, uint64_t *elapsed_ns) {
+    if (program->is_mirrored) return job_gpu_run(program->plan.calls, program->plan.call_count, repeats, elapsed_ns);
     uint64_t started = now_ns();
     for (uint64_t repeat = 0; repeat < repeats; repeat++)
-        if (program->model ? program->model(program->inputs, program->outputs) : plan_run(&program->plan))
-            return fail("the program returned an error");
+        if (!(program->model ? run_model(program) : !plan_run(&program->plan) || fail("the program returned an error")))
+            return false;
     *elapsed_ns = now_ns() - started + 1;
     return true;
 }
@@ -81,7 +118,9 @@ static Verdict run_and_check(const Program *program, const Job *job, uint8_t fil
         memset((uint8_t *)program->outputs[index] - MARGIN_BYTES, fill, output->size + 2 * MARGIN_BYTES);
         if (output->initial) memcpy(program->outputs[index], output->initial->data, output->size);
     }
+    if (program->is_mirrored && !job_gpu_send_outputs(job, program->outputs)) return JOB_CRASHED;
     if (!run(program, 1, elapsed_ns)) return JOB_CRASHED;
+    if (program->is_mirrored && !job_gpu_fetch_outputs(job, program->outputs)) return JOB_CRASHED;
     for (uint32_t index = 0; index < job->output_count; index++) {
         const Output *output = &job->outputs[index];
         const uint8_t *data = program->outputs[index];
@@ -133,6 +172,7 @@ static int evict_share(int task, ParallelEnv *env, void *region) {
 
 static bool take_samples(const Program *program, const Job *job, Report *report) {
     uint64_t started = now_ns(), repeats = 1, elapsed_ns;
+    uint64_t most_repeats = job->cold ? 1 : program->is_mirrored ? MOST_GPU_REPEATS : MIN_SAMPLE_NS;
     double fastest_ns = 1e30;
     report->sample_count = 0;
 #if defined(__x86_64__)
@@ -142,25 +182,29 @@ static bool take_samples(const Program *program, const Job *job, Report *report)
     for (;;) {
         if (job->cold) pool_launch(evict_share, (void *)job->cold, 0);
         if (!run(program, repeats, &elapsed_ns)) return false;
-        if (!job->cold && elapsed_ns < MIN_SAMPLE_NS && repeats < MIN_SAMPLE_NS) {
+        if (elapsed_ns < MIN_SAMPLE_NS && repeats < most_repeats) {
             repeats *= 2;
             continue;
         }
         double each_ns = (double)elapsed_ns / (double)repeats;
         report->seconds[report->sample_count++] = each_ns * 1e-9;
         if (each_ns < fastest_ns) fastest_ns = each_ns;
+        if (program->is_mirrored && report->sample_count * repeats >= MOST_GPU_RUNS) return true;
         if (timed_enough(job, report->sample_count, fastest_ns, now_ns() - started)) return true;
     }
 }
 
-static bool take_samples_by_kernel(const Plan *plan, const Job *job, Report *report) {
+static bool take_samples_by_kernel(const Program *program, const Job *job, Report *report) {
+    const Plan *plan = &program->plan;
     uint64_t started = now_ns(), before = started;
     do {
         double *seconds = report->seconds + report->sample_count;
         for (const Call *call = plan->calls; call < plan->calls + plan->call_count; call++) {
-            if (call_run(call)) return fail("the program returned an error");
+            uint64_t on_gpu_ns = 0;
+            if (program->is_mirrored && !job_gpu_run(call, 1, 1, &on_gpu_ns)) return false;
+            if (!program->is_mirrored && call_run(call)) return fail("the program returned an error");
             uint64_t after = now_ns();
-            seconds[call->kernel_number] += (double)(after - before) * 1e-9;
+            seconds[call->kernel_number] += (double)(on_gpu_ns ?: after - before) * 1e-9;
             before = after;
         }
         report->sample_count += job->kernel_count;
@@ -168,29 +212,41 @@ static bool take_samples_by_kernel(const Plan *plan, const Job *job, Report *rep
     return true;
 }
 
-Verdict job_run(const Job *job, Report *report) {
-    static Program program;
-    if (!load(&program, job)) return JOB_CRASHED;
+static Verdict check_and_time(const Program *program, const Job *job, Report *report) {
     uint64_t elapsed_ns;
     if (job->by_kernel) {
         for (uint32_t index = 1; index < job->output_count; index++)
-            memset(program.outputs[index], MADE_UP_FILL, job->outputs[index].size);
-        return run(&program, 1, &elapsed_ns) && take_samples_by_kernel(&program.plan, job, report) ? JOB_OK : JOB_CRASHED;
+            memset(program->outputs[index], MADE_UP_FILL, job->outputs[index].size);
+        if (program->is_mirrored && !job_gpu_send_outputs(job, program->outputs)) return JOB_CRASHED;
+        return run(program, 1, &elapsed_ns) && take_samples_by_kernel(program, job, report) ? JOB_OK : JOB_CRASHED;
     }
-    Verdict verdict = run_and_check(&program, job, FIRST_FILL, &elapsed_ns);
+    Verdict verdict = run_and_check(program, job, FIRST_FILL, &elapsed_ns);
     if (verdict != JOB_OK) return verdict;
     report->seconds[report->sample_count++] = (double)elapsed_ns * 1e-9;
 
     bool hopeless = job->rival_ns && elapsed_ns > job->window_ns && elapsed_ns > HOPELESS * job->rival_ns;
     if (job->window_ns && !hopeless && elapsed_ns < SLOW_NS) {
-        if (!take_samples(&program, job, report)) return JOB_CRASHED;
-        verdict = run_and_check(&program, job, SECOND_FILL, &elapsed_ns);
+        if (!take_samples(program, job, report)) return JOB_CRASHED;
+        verdict = run_and_check(program, job, SECOND_FILL, &elapsed_ns);
     }
     uint8_t *returned = report->returned;
     for (uint32_t index = 0; index < job->output_count; index++) {
         if (!job->outputs[index].returned) continue;
-        memcpy(returned, program.outputs[index], job->outputs[index].size);
+        memcpy(returned, program->outputs[index], job->outputs[index].size);
         returned += job->outputs[index].size;
     }
+    return verdict;
+}
+
+Verdict job_run(const Job *job, Report *report) {
+    static Program program;
+    job_allow(report, job->deadline_ns);
+    if (job->lists_gpus) {
+        job_list_gpus(job, report);
+        return JOB_OK;
+    }
+    if (!load(&program, job, report)) return gpu_fault() == GPU_NOT_COMPILED ? JOB_NOT_COMPILED : JOB_CRASHED;
+    Verdict verdict = check_and_time(&program, job, report);
+    if (verdict == JOB_OK && program.is_mirrored) release(&program, job);
     return verdict;
 }

@@ -1,12 +1,11 @@
-/* The runner as a program. With any argument it only greets, which shows that it can run here. */
+/* The runner as a static program, for a device whose own loader is of no use. */
 #include <stdio.h>
 
 void tunefleet_serve(void);
 
-int main(int count, char **arguments) {
-    (void)arguments;
+int main(void) {
     puts("tunefleet:runner"); /* as devices/shells/install.py expects */
     fflush(stdout);
-    if (count == 1) tunefleet_serve();
+    tunefleet_serve();
     return 0;
 }

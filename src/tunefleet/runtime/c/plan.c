@@ -17,7 +17,9 @@ static bool read_tensor(Tensor *tensor, Reader *encoded, const Region *regions, 
     }
     if (offset > regions[region].size || (uint64_t)elements > (regions[region].size - offset) / (bits / 8)) return false;
     tensor->size = (size_t)elements * (bits / 8);
-    tensor->dl = (DLTensor){.data = (uint8_t *)regions[region].data + offset,
+    tensor->region = region;
+    tensor->offset = offset;
+    tensor->dl = (DLTensor){.data = regions[region].data ? (uint8_t *)regions[region].data + offset : NULL,
                             .device_type = DL_CPU,
                             .ndim = (int32_t)rank,
                             .code = (uint8_t)code,

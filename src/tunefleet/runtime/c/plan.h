@@ -5,7 +5,7 @@
 
 enum { MAX_RANK = 12 };
 
-/* Memory that a plan's tensors lie in. */
+/* Memory that a plan's tensors lie in. One that is only on a GPU has no data. */
 typedef struct {
     void *data;
     size_t size;
@@ -14,6 +14,8 @@ typedef struct {
 typedef struct {
     DLTensor dl;
     size_t size;
+    uint32_t region;
+    uint64_t offset;
     int64_t shape[MAX_RANK], strides[MAX_RANK];
 } Tensor;
 

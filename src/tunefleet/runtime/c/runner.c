@@ -10,7 +10,7 @@
 #include "child.h"
 #include "cores.h"
 
-enum { SURVEY = 1, PUT, DROP, START, WAIT, RESET };
+enum { SURVEY = 1, PUT, DROP, START, WAIT, RESET, LIST_GPUS };
 enum { REPLY_DONE, REPLY_ERROR, REPLY_SURVEY, REPLY_RUNNING, REPLY_ENDED };
 enum { MAX_SURVEYED_FILES = 1024, MAX_FILE_BYTES = 16384, MAX_WAIT_MS = 60000 };
 
@@ -53,16 +53,23 @@ static const char *start(Reader *request) {
     return error ? error : child_start(&job);
 }
 
+static const char *list_gpus(Reader *request) {
+    static Job job;
+    job.lists_gpus = true;
+    job.returned_size = sizeof(GpuList);
+    job.backend = read_u32(request);
+    job.gpu_number = read_u32(request);
+    job.deadline_ns = read_u64(request);
+    return job.backend == ON_OPENCL || job.backend == ON_CUDA ? child_start(&job) : "the back end is unknown";
+}
+
 static const char *wait_for_job(Reader *request, Writer *reply) {
     uint32_t patience_ms = read_u32(request);
-    if (!child_exists()) return "no job is running";
+    if (!child_has_job()) return "no job is running";
     if (patience_ms > MAX_WAIT_MS) return "the wait is too long";
     bool ended = child_wait((uint64_t)patience_ms * 1000000);
     write_u32(reply, ended ? REPLY_ENDED : REPLY_RUNNING);
-    if (ended) {
-        child_describe(reply);
-        child_discard();
-    }
+    if (ended) child_conclude(reply);
     return NULL;
 }
 
@@ -72,6 +79,7 @@ static const char *obey(Reader *request, Writer *reply) {
     case PUT: return put(request);
     case DROP: blob_drop(read_u64(request)); return NULL;
     case START: return start(request);
+    case LIST_GPUS: return list_gpus(request);
     case WAIT: return wait_for_job(request, reply);
     case RESET:
         child_discard();

@@ -1,0 +1,1 @@
+"""Families of schedules for a GPU, which serve OpenCL and CUDA alike."""

@@ -1,0 +1,75 @@
+/* What the runner and model.so need of a GPU's driver. Each back end opens its own at run time. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { ON_CPU, ON_OPENCL, ON_CUDA } Backend;
+/* As wire/gpu.py names them. */
+typedef enum { GPU_FINE, GPU_NO_DRIVER, GPU_NO_DEVICE, GPU_OLD_DRIVER, GPU_NOT_COMPILED, GPU_FAILED } GpuFault;
+enum { MAX_GPUS = 32, MAX_LAUNCH_ARGUMENTS = 128, GPU_NAME_BYTES = 128, GPU_ERROR_BYTES = 3072 };
+
+/* wire/gpu.py reads these two as they lie in memory. */
+typedef struct {
+    char name[GPU_NAME_BYTES], driver[GPU_NAME_BYTES];
+    uint32_t slot;         /* tells it from the machine's others */
+    uint32_t architecture; /* CUDA's, such as 72 */
+    uint32_t units, threads, block[3], shared_bytes, warp, lanes;
+    uint32_t is_processor, is_integrated, has_shared_memory, has_float16, has_float64;
+} GpuFacts;
+
+typedef struct {
+    uint32_t fault, count;
+    char error[GPU_ERROR_BYTES];
+    GpuFacts gpus[MAX_GPUS];
+} GpuList;
+
+typedef uintptr_t GpuBuffer;
+
+/* OpenCL has no addresses, so a kernel takes each tensor as these two arguments. */
+typedef struct {
+    GpuBuffer buffer;
+    uint64_t offset;
+} GpuPlace;
+
+typedef struct {
+    void *function;
+    uint32_t grid[3], block[3];
+} GpuLaunch;
+
+/* A function that returns false has called gpu_fail. Work runs in the order in which it is given. */
+typedef struct {
+    bool (*start)(uint32_t *gpu_count);
+    bool (*describe)(uint32_t number, GpuFacts *facts);
+    bool (*open)(uint32_t number);
+    void (*close)(void);
+    /* All below is called between these two, which leave the thread as its owner had it. */
+    bool (*enter)(void);
+    void (*leave)(void);
+    bool (*allocate)(GpuBuffer *buffer, size_t size);
+    void (*release)(GpuBuffer buffer);
+    bool (*write)(GpuPlace place, const void *data, size_t size);
+    bool (*read)(GpuPlace place, void *data, size_t size);
+    bool (*compile)(void **module, const char *code);
+    void (*unload)(void *module);
+    bool (*find)(void **function, void *module, const char *name);
+    void (*forget)(void *function);
+    bool (*launch)(const GpuLaunch *launch, const GpuPlace *arguments, uint32_t count, bool timed);
+    /* Waits, and gives the GPU's own time from the first timed launch to the end of the last. */
+    bool (*finish)(double *seconds);
+} GpuDriver;
+
+extern const GpuDriver OPENCL_DRIVER, CUDA_DRIVER;
+/* Set by gpu_start. */
+extern const GpuDriver *gpu;
+
+bool gpu_start(Backend backend, uint32_t *gpu_count);
+bool gpu_open(Backend backend, uint32_t number);
+
+/* Returns false. */
+__attribute__((format(printf, 2, 3))) bool gpu_fail(GpuFault fault, const char *format, ...);
+GpuFault gpu_fault(void);
+const char *gpu_error(void);
+
+/* For a back end's own use: fills a table with the functions of the first library that has them all. */
+bool gpu_load_library(const char *kind, const char *const *paths, const char *const *names, void *table);

@@ -1,0 +1,161 @@
+#include <stdio.h>
+
+#include "cuda_api.h"
+#include "gpu.h"
+#include "gpu_api.h"
+
+CUDA_TYPES(AS_TYPE)
+enum { CUDA_CONSTANTS(AS_CONSTANT) };
+static struct {
+    CUDA_FUNCTIONS(AS_POINTER)
+} cuda;
+
+static const char *const LIBRARIES[] = {"libcuda.so.1", "/usr/lib/aarch64-linux-gnu/tegra/libcuda.so.1", NULL};
+enum { OLDEST_VERSION = 10000 }; /* the first to read the PTX of build/gpu/ptx.py */
+
+static CUdevice device;
+static CUcontext context;
+static CUevent began, ended;
+static bool is_timing;
+
+static bool check_as(GpuFault fault, CUresult status, const char *call) {
+    const char *name = NULL;
+    if (status) cuda.cuGetErrorName(status, &name);
+    return !status || gpu_fail(fault, "%s failed with %s (%u)", call, name ? name : "an unknown error", status);
+}
+
+#define CALL(name, ...) check_as(GPU_FAILED, cuda.name(__VA_ARGS__), #name)
+
+static bool start(uint32_t *gpu_count) {
+    static const char *const names[] = {CUDA_FUNCTIONS(AS_NAME) NULL};
+    if (!gpu_load_library("CUDA", LIBRARIES, names, &cuda)) return false;
+    int version = 0, count = 0;
+    CUresult status = cuda.cuInit(0);
+    if (status == CUDA_ERROR_STUB_LIBRARY)
+        return gpu_fail(GPU_NO_DRIVER, "there is no CUDA driver (libcuda.so.1 is only the toolkit's stub)");
+    if (status == CUDA_ERROR_SYSTEM_DRIVER_MISMATCH)
+        return gpu_fail(GPU_OLD_DRIVER, "the CUDA driver's library and its kernel module are of different versions");
+    if (!cuda.cuDriverGetVersion(&version) && version < OLDEST_VERSION)
+        return gpu_fail(GPU_OLD_DRIVER, "the CUDA driver is too old: it has CUDA %d.%d, and %d.0 is needed",
+                        version / 1000, version % 1000 / 10, OLDEST_VERSION / 1000);
+    if (status != CUDA_ERROR_NO_DEVICE && !(check_as(GPU_FAILED, status, "cuInit") && CALL(cuDeviceGetCount, &count)))
+        return false;
+    *gpu_count = count < MAX_GPUS ? (uint32_t)count : MAX_GPUS;
+    return count || gpu_fail(GPU_NO_DEVICE, "the CUDA driver finds no GPU");
+}
+
+static uint32_t number_of(CUdevice which, CUdevice_attribute fact) {
+    int value = 0;
+    cuda.cuDeviceGetAttribute(&value, fact, which);
+    return (uint32_t)value;
+}
+
+static bool describe(uint32_t number, GpuFacts *facts) {
+    CUdevice which;
+    int version;
+    if (!CALL(cuDeviceGet, &which, (int)number) || !CALL(cuDeviceGetName, facts->name, sizeof facts->name, which) ||
+        !CALL(cuDriverGetVersion, &version))
+        return false;
+    snprintf(facts->driver, sizeof facts->driver, "%d.%d", version / 1000, version % 1000 / 10);
+    facts->slot = number_of(which, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID) << 8 | number_of(which, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID);
+    facts->architecture = 10 * number_of(which, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                          number_of(which, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    facts->units = number_of(which, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    facts->threads = number_of(which, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+    facts->block[0] = number_of(which, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X);
+    facts->block[1] = number_of(which, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y);
+    facts->block[2] = number_of(which, CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z);
+    facts->shared_bytes = number_of(which, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK);
+    facts->warp = number_of(which, CU_DEVICE_ATTRIBUTE_WARP_SIZE);
+    facts->is_integrated = number_of(which, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+    facts->lanes = facts->has_shared_memory = facts->has_float16 = facts->has_float64 = 1;
+    return true;
+}
+
+/* The primary context is the one that the rest of the caller's process uses too. */
+static bool open_device(uint32_t number) {
+    return CALL(cuDeviceGet, &device, (int)number) && CALL(cuDevicePrimaryCtxRetain, &context, device);
+}
+
+static bool enter(void) { return CALL(cuCtxPushCurrent_v2, context); }
+
+static void leave(void) { cuda.cuCtxPopCurrent_v2(&(CUcontext){0}); }
+
+static void close_device(void) {
+    if (began && enter()) {
+        cuda.cuEventDestroy_v2(began);
+        if (ended) cuda.cuEventDestroy_v2(ended);
+        leave();
+    }
+    began = ended = NULL;
+    cuda.cuDevicePrimaryCtxRelease(device);
+}
+
+static bool allocate(GpuBuffer *buffer, size_t size) {
+    CUdeviceptr address = 0;
+    bool allocated = CALL(cuMemAlloc_v2, &address, size);
+    *buffer = (GpuBuffer)address;
+    return allocated;
+}
+
+static void release(GpuBuffer buffer) { cuda.cuMemFree_v2(buffer); }
+
+static bool write_to(GpuPlace place, const void *data, size_t size) {
+    return !size || CALL(cuMemcpyHtoD_v2, (CUdeviceptr)(place.buffer + place.offset), data, size);
+}
+
+static bool read_from(GpuPlace place, void *data, size_t size) {
+    return !size || CALL(cuMemcpyDtoH_v2, data, (CUdeviceptr)(place.buffer + place.offset), size);
+}
+
+static bool compile(void **module, const char *code) {
+    char log[GPU_ERROR_BYTES] = {0};
+    CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    void *values[] = {log, (void *)(sizeof log - 1)};
+    CUmodule loaded = NULL;
+    CUresult status = cuda.cuModuleLoadDataEx(&loaded, code, 2, options, values);
+    *module = loaded;
+    if (status == CUDA_ERROR_INVALID_PTX) return gpu_fail(GPU_NOT_COMPILED, "%s", log);
+    return check_as(GPU_FAILED, status, "cuModuleLoadDataEx");
+}
+
+static void unload(void *module) { cuda.cuModuleUnload(module); }
+
+static bool find(void **function, void *module, const char *name) {
+    CUfunction found = NULL;
+    bool is_there = CALL(cuModuleGetFunction, &found, module, name);
+    *function = found;
+    return is_there;
+}
+
+static void forget(void *function) { (void)function; }
+
+static bool have_events(void) {
+    return (began || CALL(cuEventCreate, &began, 0)) && (ended || CALL(cuEventCreate, &ended, 0));
+}
+
+static bool launch(const GpuLaunch *what, const GpuPlace *arguments, uint32_t count, bool timed) {
+    void *pointers[2 * MAX_LAUNCH_ARGUMENTS];
+    for (uint32_t index = 0; index < count; index++) {
+        pointers[2 * index] = (void *)&arguments[index].buffer;
+        pointers[2 * index + 1] = (void *)&arguments[index].offset;
+    }
+    if (timed && !is_timing && !(is_timing = have_events() && CALL(cuEventRecord, began, NULL))) return false;
+    const uint32_t *grid = what->grid, *block = what->block;
+    return CALL(cuLaunchKernel, what->function, grid[0], grid[1], grid[2], block[0], block[1], block[2], 0, NULL,
+                pointers, NULL);
+}
+
+static bool finish(double *seconds) {
+    float milliseconds = 0;
+    bool finished = have_events() && CALL(cuEventRecord, ended, NULL) && CALL(cuEventSynchronize, ended) &&
+                    (!is_timing || CALL(cuEventElapsedTime, &milliseconds, began, ended));
+    is_timing = false;
+    *seconds = milliseconds * 1e-3;
+    return finished;
+}
+
+const GpuDriver CUDA_DRIVER = {
+    start, describe, open_device, close_device, enter, leave, allocate, release, write_to, read_from,
+    compile, unload, find, forget, launch, finish,
+};

@@ -1,0 +1,190 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpu.h"
+#include "gpu_api.h"
+#include "opencl_api.h"
+
+OPENCL_TYPES(AS_TYPE)
+enum { OPENCL_CONSTANTS(AS_CONSTANT) };
+static struct {
+    OPENCL_FUNCTIONS(AS_POINTER)
+} cl;
+
+#if __SIZEOF_POINTER__ == 8
+#define LIB "lib64"
+#else
+#define LIB "lib"
+#endif
+/* The ICD loader, and then where Android's vendors put theirs. */
+static const char *const LIBRARIES[] = {
+    "libOpenCL.so.1", "libOpenCL.so", "/vendor/" LIB "/libOpenCL.so", "/system/vendor/" LIB "/libOpenCL.so",
+    "/vendor/" LIB "/egl/libGLES_mali.so", "/system/vendor/" LIB "/egl/libGLES_mali.so",
+    "/vendor/" LIB "/libPVROCL.so", "libmali.so", NULL,
+};
+enum { MAX_PLATFORMS = 16, MAX_EXTENSIONS_BYTES = 16384, USUAL_WARP = 32 };
+
+static cl_device_id devices[MAX_GPUS], device;
+static cl_context context;
+static cl_command_queue queue;
+static cl_event first_timed, last_timed;
+
+static bool check(cl_int status, const char *call) {
+    return !status || gpu_fail(GPU_FAILED, "%s failed with OpenCL's error %d", call, status);
+}
+
+#define CALL(name, ...) check(cl.name(__VA_ARGS__), #name)
+
+static bool start(uint32_t *gpu_count) {
+    static const char *const names[] = {OPENCL_FUNCTIONS(AS_NAME) NULL};
+    if (!gpu_load_library("OpenCL", LIBRARIES, names, &cl)) return false;
+    cl_platform_id platforms[MAX_PLATFORMS];
+    cl_uint platform_count = 0, count = 0;
+    if (cl.clGetPlatformIDs(MAX_PLATFORMS, platforms, &platform_count) || !platform_count)
+        return gpu_fail(GPU_NO_DRIVER, "there is no OpenCL driver (the loader is there, but finds none)");
+    const cl_ulong kinds[] = {CL_DEVICE_TYPE_GPU, CL_DEVICE_TYPE_ACCELERATOR, CL_DEVICE_TYPE_CPU};
+    for (size_t kind = 0; kind < sizeof kinds / sizeof *kinds; kind++)
+        for (cl_uint index = 0; index < platform_count && index < MAX_PLATFORMS && count < MAX_GPUS; index++) {
+            cl_uint found = 0, room = MAX_GPUS - count;
+            if (!cl.clGetDeviceIDs(platforms[index], kinds[kind], room, devices + count, &found))
+                count += found < room ? found : room;
+        }
+    *gpu_count = count;
+    return count || gpu_fail(GPU_NO_DEVICE, "the OpenCL driver finds no device");
+}
+
+/* Zero if the driver does not know it. The answer's own size varies, and we are little-endian. */
+static uint32_t number_of(cl_device_id which, cl_uint fact) {
+    uint64_t value = 0;
+    cl.clGetDeviceInfo(which, fact, sizeof value, &value, NULL);
+    return value < UINT32_MAX ? (uint32_t)value : UINT32_MAX;
+}
+
+static void text_of(cl_device_id which, cl_uint fact, char *text, size_t size) {
+    char whole[MAX_EXTENSIONS_BYTES] = {0};
+    cl.clGetDeviceInfo(which, fact, sizeof whole - 1, whole, NULL);
+    memcpy(text, whole, size - 1);
+    text[size - 1] = 0;
+}
+
+static bool describe(uint32_t number, GpuFacts *facts) {
+    cl_device_id which = devices[number];
+    char extensions[MAX_EXTENSIONS_BYTES];
+    size_t block[16] = {0};
+    text_of(which, CL_DEVICE_NAME, facts->name, sizeof facts->name);
+    text_of(which, CL_DRIVER_VERSION, facts->driver, sizeof facts->driver);
+    text_of(which, CL_DEVICE_EXTENSIONS, extensions, sizeof extensions);
+    if (!CALL(clGetDeviceInfo, which, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof block, block, NULL)) return false;
+    for (int axis = 0; axis < 3; axis++) facts->block[axis] = (uint32_t)block[axis];
+    facts->slot = number;
+    facts->units = number_of(which, CL_DEVICE_MAX_COMPUTE_UNITS);
+    facts->threads = number_of(which, CL_DEVICE_MAX_WORK_GROUP_SIZE);
+    facts->shared_bytes = number_of(which, CL_DEVICE_LOCAL_MEM_SIZE);
+    facts->warp = number_of(which, CL_DEVICE_WARP_SIZE_NV)                          ?:
+                  number_of(which, CL_DEVICE_WAVEFRONT_WIDTH_AMD)                   ?:
+                  number_of(which, CL_DEVICE_PREFERRED_WORK_GROUP_SIZE_MULTIPLE) ?: USUAL_WARP;
+    facts->lanes = number_of(which, CL_DEVICE_PREFERRED_VECTOR_WIDTH_FLOAT);
+    facts->is_processor = !!(number_of(which, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU);
+    facts->is_integrated = number_of(which, CL_DEVICE_HOST_UNIFIED_MEMORY);
+    facts->has_shared_memory = number_of(which, CL_DEVICE_LOCAL_MEM_TYPE) == CL_LOCAL;
+    facts->has_float16 = strstr(extensions, "cl_khr_fp16") != NULL;
+    facts->has_float64 = strstr(extensions, "cl_khr_fp64") != NULL;
+    return true;
+}
+
+static bool open_device(uint32_t number) {
+    char version[GPU_NAME_BYTES];
+    cl_int status;
+    device = devices[number];
+    text_of(device, CL_DEVICE_VERSION, version, sizeof version);
+    if (strstr(version, "OpenCL 1.0") == version || strstr(version, "OpenCL 1.1") == version)
+        return gpu_fail(GPU_OLD_DRIVER, "the OpenCL driver is too old: it has %s, and 1.2 is needed", version);
+    context = cl.clCreateContext(NULL, 1, &device, NULL, NULL, &status);
+    if (!check(status, "clCreateContext")) return false;
+    queue = cl.clCreateCommandQueue(context, device, CL_QUEUE_PROFILING_ENABLE, &status);
+    if (status) cl.clReleaseContext(context);
+    return check(status, "clCreateCommandQueue");
+}
+
+static void close_device(void) {
+    cl.clReleaseCommandQueue(queue);
+    cl.clReleaseContext(context);
+}
+
+static bool enter(void) { return true; }
+
+static void leave(void) {}
+
+static bool allocate(GpuBuffer *buffer, size_t size) {
+    cl_int status;
+    *buffer = (GpuBuffer)cl.clCreateBuffer(context, CL_MEM_READ_WRITE, size, NULL, &status);
+    return !status || gpu_fail(GPU_FAILED, "the GPU has no room for %zu bytes in one piece (error %d)", size, status);
+}
+
+static void release(GpuBuffer buffer) { cl.clReleaseMemObject((cl_mem)buffer); }
+
+static bool write_to(GpuPlace place, const void *data, size_t size) {
+    return !size || CALL(clEnqueueWriteBuffer, queue, (cl_mem)place.buffer, true, (size_t)place.offset, size, data, 0, NULL, NULL);
+}
+
+static bool read_from(GpuPlace place, void *data, size_t size) {
+    return !size || CALL(clEnqueueReadBuffer, queue, (cl_mem)place.buffer, true, (size_t)place.offset, size, data, 0, NULL, NULL);
+}
+
+static bool compile(void **module, const char *code) {
+    cl_int status;
+    cl_program program = *module = cl.clCreateProgramWithSource(context, 1, &code, NULL, &status);
+    if (!check(status, "clCreateProgramWithSource")) return false;
+    status = cl.clBuildProgram(program, 1, &device, "", NULL, NULL);
+    if (status != CL_BUILD_PROGRAM_FAILURE) return check(status, "clBuildProgram");
+    size_t size = 0;
+    cl.clGetProgramBuildInfo(program, device, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
+    char *log = calloc(size + 1, 1);
+    if (log) cl.clGetProgramBuildInfo(program, device, CL_PROGRAM_BUILD_LOG, size, log, NULL);
+    gpu_fail(GPU_NOT_COMPILED, "%s", log ? log : "");
+    free(log);
+    return false;
+}
+
+static void unload(void *module) { cl.clReleaseProgram(module); }
+
+static bool find(void **function, void *module, const char *name) {
+    cl_int status;
+    *function = cl.clCreateKernel(module, name, &status);
+    return check(status, "clCreateKernel");
+}
+
+static void forget(void *function) { cl.clReleaseKernel(function); }
+
+static bool launch(const GpuLaunch *what, const GpuPlace *arguments, uint32_t count, bool timed) {
+    for (uint32_t index = 0; index < count; index++)
+        if (!CALL(clSetKernelArg, what->function, 2 * index, sizeof(cl_mem), &arguments[index].buffer) ||
+            !CALL(clSetKernelArg, what->function, 2 * index + 1, sizeof(cl_ulong), &arguments[index].offset))
+            return false;
+    size_t whole[3], block[3];
+    for (int axis = 0; axis < 3; axis++) whole[axis] = (block[axis] = what->block[axis]) * what->grid[axis];
+    if (last_timed) cl.clReleaseEvent(last_timed);
+    last_timed = NULL;
+    cl_event *event = !timed ? NULL : first_timed ? &last_timed : &first_timed;
+    return CALL(clEnqueueNDRangeKernel, queue, what->function, 3, NULL, whole, block, 0, NULL, event);
+}
+
+static bool finish(double *seconds) {
+    cl_ulong began = 0, ended = 0;
+    bool finished = CALL(clFinish, queue);
+    if (first_timed) {
+        finished = finished &&
+                   CALL(clGetEventProfilingInfo, first_timed, CL_PROFILING_COMMAND_START, sizeof began, &began, NULL) &&
+                   CALL(clGetEventProfilingInfo, last_timed ?: first_timed, CL_PROFILING_COMMAND_END, sizeof ended, &ended, NULL);
+        cl.clReleaseEvent(first_timed);
+    }
+    if (last_timed) cl.clReleaseEvent(last_timed);
+    first_timed = last_timed = NULL;
+    *seconds = ended > began ? (double)(ended - began) * 1e-9 : 0;
+    return finished;
+}
+
+const GpuDriver OPENCL_DRIVER = {
+    start, describe, open_device, close_device, enter, leave, allocate, release, write_to, read_from,
+    compile, unload, find, forget, launch, finish,
+};

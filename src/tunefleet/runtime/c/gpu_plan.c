@@ -1,0 +1,110 @@
+#include "gpu_plan.h"
+
+#include <stdlib.h>
+
+enum { MIN_LAUNCH_BYTES = 36, ARGUMENT_BYTES = 12 };
+static const uint32_t IN_SCRATCH = UINT32_MAX;
+
+typedef struct {
+    GpuLaunch launch;
+    uint32_t argument_count;
+    struct {
+        uint32_t operand; /* of the call, or IN_SCRATCH */
+        uint64_t offset;
+    } arguments[MAX_LAUNCH_ARGUMENTS];
+} Step;
+
+struct GpuKernel {
+    void *module;
+    uint32_t step_count;
+    Step *steps;
+};
+
+static bool out_of_memory(void) { return gpu_fail(GPU_FAILED, "the device is out of memory"); }
+
+static bool malformed(void) { return gpu_fail(GPU_FAILED, "a kernel's list of launches is malformed"); }
+
+bool gpu_plan_begin(GpuPlan *plan, uint32_t region_count, uint32_t kernel_count) {
+    *plan = (GpuPlan){.regions = calloc(region_count + 1, sizeof(GpuPlace)), .kernels = calloc(kernel_count + 1, sizeof(GpuKernel))};
+    return (plan->regions && plan->kernels) || out_of_memory();
+}
+
+bool gpu_plan_add_region(GpuPlan *plan, size_t size, size_t margin) {
+    GpuPlace *region = &plan->regions[plan->region_count];
+    region->offset = margin;
+    if (!gpu->allocate(&region->buffer, size + 2 * margin ?: 1)) return false;
+    plan->region_count++;
+    return true;
+}
+
+static bool read_step(Step *step, Reader *encoded, void *module) {
+    const char *name = read_text(encoded);
+    for (int axis = 0; axis < 3; axis++) step->launch.grid[axis] = read_u32(encoded);
+    for (int axis = 0; axis < 3; axis++) step->launch.block[axis] = read_u32(encoded);
+    step->argument_count = read_count(encoded, ARGUMENT_BYTES);
+    if (encoded->failed || step->argument_count > MAX_LAUNCH_ARGUMENTS) return malformed();
+    for (uint32_t index = 0; index < step->argument_count; index++) {
+        step->arguments[index].operand = read_u32(encoded);
+        step->arguments[index].offset = read_u64(encoded);
+    }
+    return gpu->find(&step->launch.function, module, name);
+}
+
+static bool grow_scratch(GpuPlan *plan, uint64_t size) {
+    if (size <= plan->scratch_size) return true;
+    if (plan->scratch_size) gpu->release(plan->scratch);
+    plan->scratch_size = 0;
+    if (size > SIZE_MAX / 2) return out_of_memory();
+    if (!gpu->allocate(&plan->scratch, (size_t)size)) return false;
+    plan->scratch_size = size;
+    return true;
+}
+
+bool gpu_plan_add_kernel(GpuPlan *plan, Kernel symbol) {
+    GpuKernel *kernel = &plan->kernels[plan->kernel_count++];
+    Reader sized = reader_over((const void *)(uintptr_t)symbol, SIZE_MAX), encoded = read_span(&sized);
+    const char *code = read_text(&encoded);
+    uint64_t scratch_size = read_u64(&encoded);
+    uint32_t step_count = read_count(&encoded, MIN_LAUNCH_BYTES);
+    if (encoded.failed) return malformed();
+    if (!(kernel->steps = calloc(step_count + 1, sizeof(Step)))) return out_of_memory();
+    if (!grow_scratch(plan, scratch_size) || !gpu->compile(&kernel->module, code)) return false;
+    for (; kernel->step_count < step_count; kernel->step_count++)
+        if (!read_step(&kernel->steps[kernel->step_count], &encoded, kernel->module)) return false;
+    return true;
+}
+
+void gpu_plan_free(GpuPlan *plan) {
+    for (uint32_t number = 0; number < plan->kernel_count; number++) {
+        GpuKernel *kernel = &plan->kernels[number];
+        for (uint32_t index = 0; index < kernel->step_count; index++) gpu->forget(kernel->steps[index].launch.function);
+        if (kernel->module) gpu->unload(kernel->module);
+        free(kernel->steps);
+    }
+    for (uint32_t index = 0; index < plan->region_count; index++) gpu->release(plan->regions[index].buffer);
+    if (plan->scratch_size) gpu->release(plan->scratch);
+    free(plan->kernels);
+    free(plan->regions);
+    *plan = (GpuPlan){0};
+}
+
+GpuPlace gpu_plan_place(const GpuPlan *plan, const Tensor *tensor) {
+    GpuPlace region = plan->regions[tensor->region];
+    return (GpuPlace){region.buffer, region.offset + tensor->offset};
+}
+
+bool gpu_plan_launch(const GpuPlan *plan, const Call *call, bool timed) {
+    const GpuKernel *kernel = &plan->kernels[call->kernel_number];
+    for (const Step *step = kernel->steps; step < kernel->steps + kernel->step_count; step++) {
+        GpuPlace places[MAX_LAUNCH_ARGUMENTS];
+        for (uint32_t index = 0; index < step->argument_count; index++) {
+            uint32_t operand = step->arguments[index].operand;
+            if (operand != IN_SCRATCH && operand >= call->argument_count) return malformed();
+            places[index] = operand == IN_SCRATCH ? (GpuPlace){plan->scratch, 0}
+                                                  : gpu_plan_place(plan, call->arguments[operand].pointer);
+            places[index].offset += step->arguments[index].offset;
+        }
+        if (!gpu->launch(&step->launch, places, step->argument_count, timed)) return false;
+    }
+    return true;
+}

@@ -1,0 +1,7 @@
+/* Passes a job, with the blobs that it names, to a child that is older than they are. */
+#pragma once
+#include "job.h"
+
+bool handover_send(int channel, const Job *job);
+/* The job replaces the last, and its blobs replace all others. */
+bool handover_receive(int channel, Job *job);

@@ -1,0 +1,15 @@
+/* A job's kernels on a GPU. Its inputs and outputs are mirrored there. */
+#pragma once
+#include "job.h"
+
+/* Those that return false have said why on stderr. */
+bool job_gpu_load(const Job *job, Report *report, const Kernel *kernels);
+/* With their margins. */
+bool job_gpu_send_outputs(const Job *job, void *const *outputs);
+bool job_gpu_fetch_outputs(const Job *job, void *const *outputs);
+/* The time is the GPU's own. */
+bool job_gpu_run(const Call *calls, uint32_t count, uint64_t repeats, uint64_t *elapsed_ns);
+void job_gpu_release(void);
+
+/* Returns the machine's GPUs, or why it has none, as wire/gpu.py reads them. */
+void job_list_gpus(const Job *job, Report *report);
