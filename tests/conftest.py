@@ -1,13 +1,16 @@
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
 from models import Builder
+from support.cuda import StandInCuda
 from support.fleet import build_kernels, start_tracker
 from support.networks import two_layers
+from support.phone import AdbServer, Phone
 from support.processes import Processes
 from support.rack import Rack
+from support.sshd import Sshd
 from support.workbench import Workbench
 
 from tunefleet.build.workers import LocalExecutor
@@ -79,3 +82,39 @@ def one_product(tmp_path):
 @pytest.fixture
 def small_model(tmp_path):
     return two_layers(tmp_path / "two_layers.onnx")
+
+
+@pytest.fixture(scope="session")
+def built_cuda(tmp_path_factory):
+    return StandInCuda(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def cuda(built_cuda, monkeypatch):
+    """For the processes that the test starts."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(built_cuda.folder))
+    built_cuda.become()
+    yield built_cuda
+    built_cuda.calls()
+
+
+@pytest.fixture
+def sshd(processes, tmp_path, monkeypatch):
+    started = Sshd(processes, tmp_path / "board")
+    monkeypatch.setenv("PATH", started.client_path)
+    return started
+
+
+@pytest.fixture
+def adb(processes, tmp_path, monkeypatch):
+    server = AdbServer(processes, tmp_path)
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("ANDROID_SERIAL", raising=False)
+    return server
+
+
+@pytest.fixture
+def new_phone(tmp_path):
+    with ExitStack() as phones:
+        yield lambda name="phone": phones.enter_context(closing(Phone(tmp_path / name)))

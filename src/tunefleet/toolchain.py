@@ -5,6 +5,7 @@ it needs, and the device's loader finds their symbols. A static program carries 
 """
 
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -57,11 +58,23 @@ def compile_ptx(source: Path, architecture: str, version: str, library: Path) ->
     """From OpenCL C, with what it calls of a library of bitcode."""
     output = source.with_suffix(".ptx")
     language = ("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-O3", "-w", "-nogpulib")
-    machine = ("-target", "nvptx64-nvidia-cuda", f"-march={architecture}")
-    own = ("-target-feature", f"+{version}", "-mlink-builtin-bitcode", str(library))
+    machine = (
+        "-target",
+        "nvptx64-nvidia-cuda",
+        f"-march={architecture}",
+        f"--cuda-feature=+{version}",
+    )
+    own = ("-cl-ext=+cl_khr_fp16", "-mlink-builtin-bitcode", str(library))
     passed_on = [part for flag in own for part in ("-Xclang", flag)]
-    _zig(output, "clang", *language, *machine, *passed_on, "-S", source)
-    return output.read_text()
+    # clang puts each kernel's body in a function of its own, and forbids inlining that.
+    inlining = (
+        "-mllvm",
+        "-force-remove-attribute=noinline",
+        "-mllvm",
+        "-inline-threshold=10000000",
+    )
+    _zig(output, "clang", *language, *machine, *passed_on, *inlining, "-S", source)
+    return re.sub(r"(?ms)^\.visible \.func __clang_ocl_kern_imp_.*?^}\n", "", output.read_text())
 
 
 def arithmetic_helpers(platform: Platform, folder: Path) -> list[Path]:

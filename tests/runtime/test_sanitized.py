@@ -18,7 +18,7 @@ from tunefleet.devices.transports.pipe import PipeLink
 from tunefleet.kernels import Untuned
 from tunefleet.measure import canary
 from tunefleet.net.programs import Child
-from tunefleet.runtime.binaries import SOURCES
+from tunefleet.runtime.binaries import SOURCES, runner_sources
 from tunefleet.toolchain import C_FLAGS
 from tunefleet.wire import runner
 from tunefleet.wire.runner import Blob, Refused, Timing, Verdict
@@ -47,15 +47,21 @@ def test_the_slowest_cluster_is_told_from_the_rest(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def sanitized(executor, tmp_path_factory):
-    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith(("model", "main"))]
+def connect(tmp_path_factory):
     program = tmp_path_factory.mktemp("sanitized") / "runner"
-    command = compile_with("address,undefined", program, HERE / "host.c", *sources)
+    command = compile_with(
+        "address,undefined", program, HERE / "host.c", *runner_sources("serve_tvm")
+    )
     command = ["env", "ASAN_OPTIONS=allocator_may_return_null=1", *command]
 
     async def connect():
         return PipeLink("asan", this_platform(), await Child.start("asan", command))
 
+    return connect
+
+
+@pytest.fixture(scope="module")
+def sanitized(executor, connect):
     with closing(Workbench(executor, connect)) as bench:
         yield bench
 
@@ -72,6 +78,12 @@ def ask(bench, request):
 
 def test_a_whole_model(sanitized, tmp_path):
     assert_same_outputs(*sanitized.compare(depthwise_network(tmp_path / "m.onnx")))
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cuda"])
+def test_a_whole_model_on_a_gpu(executor, connect, backend, cuda, small_model):
+    with closing(Workbench(executor, connect, backend=backend)) as bench:
+        assert_same_outputs(*bench.compare(small_model))
 
 
 def test_a_rehearsal_times_each_kernel_until_the_report_is_full(sanitized, small_model):

@@ -57,6 +57,11 @@ class Phone:
         self.home.mkdir(parents=True)
         link_tools(self.tools, "toybox", "mksh")
         write_script(self.tools / "getprop", "echo 34")
+        self.libraries = folder / "lib"  # the host's own, by the names that Android gives them
+        self.libraries.mkdir()
+        for name, version in (("libc.so", 6), ("libm.so", 6), ("libdl.so", 2)):
+            asking = ["cc", f"-print-file-name={name}.{version}"]
+            (self.libraries / name).symlink_to(subprocess.check_output(asking, text=True).strip())
         self.state = "device"  # or unauthorized, offline, booting, or wedged until it is rebooted
         self.reboots = 0
         self.on_crash = lambda: None
@@ -106,7 +111,8 @@ class Phone:
         process = await asyncio.create_subprocess_exec(
             *(self.tools / "sh", "-c", command),
             **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
-            env={"PATH": self.tools, "HOME": self.home, "TMPDIR": self.home},
+            env={"PATH": self.tools, "HOME": self.home, "TMPDIR": self.home}
+            | {"LD_LIBRARY_PATH": self.libraries},
             cwd=self.home,
             start_new_session=True,
         )

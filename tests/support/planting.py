@@ -6,6 +6,8 @@ import sqlite3
 import time
 from contextlib import closing
 
+from gpu_faults import faulty_kernel
+
 from tunefleet import toolchain
 from tunefleet.build.jobs import Build, Built
 from tunefleet.devices.urls import Remedies
@@ -61,7 +63,7 @@ class OnArrival:
 
 
 class PlantingExecutor:
-    """`choose` sees a build and its number within the task, and may return a C body for it."""
+    """`choose` sees a build and its number within the task, and may return a body for it."""
 
     def __init__(self, executor, folder, choose):
         self.slots, self.abandon_jobs = executor.slots, executor.abandon_jobs
@@ -78,7 +80,9 @@ class PlantingExecutor:
         if body is None:
             return built
         self.planted[body] = (job.task.key, recipe_text(job.recipe))
-        built = c_kernel(body, built.kernel, job.target, self._folder)
+        built = (faulty_kernel if job.target.gpu else c_kernel)(
+            body, built.kernel, job.target, self._folder
+        )
         self.images.add(built.image)
         return built
 
@@ -104,11 +108,18 @@ def tune_with(
     budget=None,
     beside=None,
     use_cache=False,
+    backend=None,
     **remedies,
 ):
     """`beside` is a coroutine function that is given the tune, and runs while that does."""
     options = read_options(
-        output, devices, budget, trials, remedies=Remedies(**remedies), use_cache=use_cache
+        output,
+        devices,
+        budget,
+        trials,
+        remedies=Remedies(**remedies),
+        use_cache=use_cache,
+        backend=backend,
     )
 
     async def tune():

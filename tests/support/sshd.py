@@ -63,9 +63,10 @@ class Sshd:
             f"UserKnownHostsFile {folder}/known_hosts\nRequestTTY force\n"
         )
 
-    def log_in_through(self, wrapper):
+    def log_in_through(self, wrapper, variables=""):
         home, tools = shlex.quote(str(self.home)), self.tools
-        command = f'env -i HOME={home} TMPDIR={home}/tmp PATH={tools} sh -c "$SSH_ORIGINAL_COMMAND"'
+        variables += f" HOME={home} TMPDIR={home}/tmp PATH={tools}"
+        command = f'env -i {variables} sh -c "$SSH_ORIGINAL_COMMAND"'
         banner = "printf 'Welcome!\\377\\nNo newline follows'"
         write_script(self.folder / "login", f"{banner}; cd {home} && exec {wrapper} {command}")
 

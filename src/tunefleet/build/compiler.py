@@ -13,7 +13,8 @@ from tvm import s_tir, tirx
 from tunefleet import toolchain
 from tunefleet.build import jobs, lowering, metaschedule, ranking, records, vector_math
 from tunefleet.build.gpu.fallback import leave_nothing_to_the_host
-from tunefleet.build.gpu.launches import compile_for_gpu
+from tunefleet.build.gpu.launches import lower_for_gpu
+from tunefleet.build.gpu.objects import gpu_object
 from tunefleet.build.subjects import Prepared, PreparedFunction, prepare_subject
 from tunefleet.build.templates import list_knobs
 from tunefleet.constructors.gpu.writer import GpuWriter
@@ -99,9 +100,8 @@ class Compiler:
         if gpu:
             if not constructor and (isinstance(task, Task) or recipe == Untuned()):
                 function = leave_nothing_to_the_host(function)
-            halves = _halves(task, operands)
-            data = compile_for_gpu(function, gpu, halves, bool(constructor), self._scratch)
-            symbol, code = self._data_object(data, job)
+            lowered = lower_for_gpu(function, gpu, _halves(task, operands), bool(constructor))
+            symbol, code = gpu_object(lowered, job.target.profile, task.key, self._scratch)
         else:
             symbol, code = self._code_object(function, subject, job, bool(constructor))
         return jobs.Built(Kernel(symbol, code, operands), self._link(code))
@@ -124,14 +124,6 @@ class Compiler:
         code = self._object_code(compiled)
         digest = hashlib.shake_128(code).hexdigest(len(key))[: len(key)]
         return f"__tvm_ffi_task_{digest}", code.replace(key.encode(), digest.encode())
-
-    def _data_object(self, data: bytes, job: jobs.Build) -> tuple[str, bytes]:
-        """A GPU's kernel is linked and loaded as any other, though it is only data to the CPU."""
-        symbol = f"gpu_task_{hashlib.sha256(job.task.key.encode() + data).hexdigest()[:24]}"
-        (self._scratch / "launches").write_bytes(data)
-        text = f'.section .rodata\n.balign 8\n.globl {symbol}\n{symbol}: .incbin "launches"'
-        platform = job.target.profile.platform
-        return symbol, toolchain.assemble(text, platform, self._object).read_bytes()
 
     def _build_module(self, job: jobs.BuildModule) -> bytes:
         strip = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunefleet.build.gpu import ptx, source
+from tunefleet.build.gpu import source
+from tunefleet.build.gpu.objects import GpuCode
 from tunefleet.hardware import Gpu
 from tunefleet.tensors import ALIGNMENT, ceil_div
-from tunefleet.wire.gpu import IN_SCRATCH, MAX_ARGUMENTS, Extents, Launch, encode_kernel
+from tunefleet.wire.gpu import IN_SCRATCH, MAX_ARGUMENTS, Extents, Launch
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _MOST_LAUNCHES = 256
@@ -28,9 +28,7 @@ class _WithoutHostCode:
         return not about.name.endswith(("MakePackedAPI", "StorageLegalize"))
 
 
-def compile_for_gpu(
-    function: Any, gpu: Gpu, halves: Collection[int], is_final: bool, scratch: Path
-) -> bytes:
+def lower_for_gpu(function: Any, gpu: Gpu, halves: Collection[int], is_final: bool) -> GpuCode:
     """`halves` are the parameters that are stored as float16. Final loops get no more passes."""
     module = _lower(function, is_final)
     host = module["main"]
@@ -51,10 +49,7 @@ def compile_for_gpu(
             launches.append(launch)
     if len(launches) > _MOST_LAUNCHES:
         raise ValueError(f"it takes {len(launches)} launches, and {_MOST_LAUNCHES} are allowed")
-    code = source.join(sources)
-    if gpu.backend == "cuda":
-        code = ptx.compile_to_ptx(code, gpu.architecture, launches, scratch)
-    return encode_kernel(code, scratch_size, launches)
+    return GpuCode(source.join(sources), launches, scratch_size)
 
 
 def _lower(function: Any, is_final: bool) -> Any:

@@ -12,6 +12,8 @@ from tvm import tirx
 from tunefleet.wire.gpu import Launch
 
 _PARAMETER = re.compile(r"__global (\w+)\*(?: restrict)? (\w+)")
+# TVM calls these as C would, but OpenCL has one name for all types.
+_C_NAMES = re.compile(r"\b(a?(?:sin|cos|tan)h?|atan2|log1p|hypot|copysign|nextafter|ldexp)f\(")
 # Every device can load and store float16, even one that cannot compute in it.
 _HALF_ACCESS = "".join(
     f"#define load_half{lanes}(at, index) vload_half{lanes}(0, (at) + (index))\n"
@@ -38,6 +40,7 @@ def write(kernel: Any, launch: Launch, in_halves: Sequence[bool], target: Any) -
         heading = f"__kernel __attribute__((reqd_work_group_size{launch.block}))"
         return "\n".join([heading, f"void {launch.function}({', '.join(places)}) {{", *pointers])
 
+    text = _C_NAMES.sub(r"\1(", text)
     text = re.sub(r"^(__kernel void .*;|// Function: .*)\n", "", text, flags=re.MULTILINE)
     return re.sub(r"^__kernel void \w+\((.*)\) \{", take_places, text, flags=re.MULTILINE)
 

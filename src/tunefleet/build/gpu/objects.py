@@ -1,0 +1,30 @@
+"""A GPU's kernel as an object file. It is linked and loaded as any other, but holds only data."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tunefleet import toolchain
+from tunefleet.build.gpu.ptx import compile_to_ptx
+from tunefleet.hardware import Profile
+from tunefleet.wire.gpu import Launch, encode_kernel
+
+
+class GpuCode(NamedTuple):
+    source: str  # OpenCL C
+    launches: Sequence[Launch]
+    scratch_size: int = 0
+
+
+def gpu_object(code: GpuCode, profile: Profile, task: str, folder: Path) -> tuple[str, bytes]:
+    """Its symbol and its bytes. Two tasks may come to the same code, and be linked together."""
+    assert profile.gpu
+    text = code.source
+    if profile.gpu.backend == "cuda":
+        text = compile_to_ptx(text, profile.gpu.architecture, code.launches, folder)
+    data = encode_kernel(text, code.scratch_size, code.launches)
+    symbol = f"gpu_task_{hashlib.sha256(task.encode() + data).hexdigest()[:24]}"
+    (folder / "launches").write_bytes(data)
+    lines = f'.section .rodata\n.balign 8\n.globl {symbol}\n{symbol}: .incbin "launches"'
+    return symbol, toolchain.assemble(lines, profile.platform, folder / "gpu.o").read_bytes()

@@ -1,0 +1,216 @@
+/* A stand-in for NVIDIA's driver, compiled against the real cuda.h. It records each call, holds
+ * the caller to the API's rules, and runs PTX through ptx_translation.py.
+ *
+ * FOLDER holds `settings`, the `calls` made, and a file `hung` for as long as the GPU is. */
+#define __CUDA_API_VERSION_INTERNAL /* names mean what they say, and not their latest versions */
+#include <cuda.h>
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MOST_ALLOCATIONS = 4096 };
+struct CUctx_st { int gpu, references; };
+struct CUevent_st { double ms; };
+struct CUfunc_st { int (*run)(void **, unsigned *, unsigned *, int (*)(CUdeviceptr, size_t)); int most_threads; };
+
+static struct CUctx_st contexts[8];
+static __thread CUcontext current;
+static struct { CUdeviceptr start; size_t size; } allocations[MOST_ALLOCATIONS];
+static int gpus, version, architecture, initialised, allocation_count, modules, events;
+static CUresult sticky;
+
+static void record(const char *format, ...) {
+    FILE *calls = fopen(FOLDER "/calls", "a");
+    va_list values;
+    va_start(values, format);
+    fprintf(calls, "%d ", getpid());
+    vfprintf(calls, format, values);
+    fprintf(calls, "\n");
+    va_end(values);
+    fclose(calls);
+}
+
+#define STARTED if (!initialised) return record("MISUSE %s before cuInit", __func__), CUDA_ERROR_NOT_INITIALIZED
+#define IN_CONTEXT(format, ...)                                                               \
+    if (!current) return record("MISUSE %s with no context", __func__), CUDA_ERROR_INVALID_CONTEXT; \
+    record("%s gpu=%d " format, __func__, current->gpu, ##__VA_ARGS__);                       \
+    if (sticky) return sticky
+
+static int owns(CUdeviceptr address, size_t size) {
+    for (int index = 0; index < allocation_count; index++)
+        if (address >= allocations[index].start && address + size <= allocations[index].start + allocations[index].size) return 1;
+    return 0;
+}
+
+CUresult cuDriverGetVersion(int *answer) {
+    FILE *settings = fopen(FOLDER "/settings", "r");
+    if (fscanf(settings, "%d %d %d", &gpus, &version, &architecture) != 3) abort();
+    fclose(settings);
+    *answer = version;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned flags) {
+    record("cuInit %u", flags);
+    cuDriverGetVersion(&version);
+    return (initialised = gpus) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult cuGetErrorName(CUresult error, const char **name) {
+    *name = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : NULL;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGetCount(int *count) { STARTED; *count = gpus; return CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *device, int number) { STARTED; *device = number; return number < gpus ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE; }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) { STARTED; (void)device; snprintf(name, (size_t)size, "Stand-in"); return CUDA_SUCCESS; }
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    STARTED;
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y: *value = 1024; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z: *value = 64; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: *value = 49152; break;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE: *value = 32; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 8; break;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: *value = 0; break;
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: *value = 1 + device; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture % 10; break;
+    default: return record("MISUSE attribute %d", attribute), CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    STARTED;
+    record("cuDevicePrimaryCtxRetain gpu=%d", device);
+    *context = &contexts[device];
+    **context = (struct CUctx_st){device, contexts[device].references + 1};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    if (!contexts[device].references-- || current) record("MISUSE release of a context that is free or current");
+    record("cuDevicePrimaryCtxRelease gpu=%d left=%d", device, allocation_count + modules + events);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext context) {
+    if (current || !context->references) record("MISUSE push");
+    current = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *context) {
+    if (!(*context = current)) record("MISUSE pop");
+    current = NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size) {
+    IN_CONTEXT("size=%zu held=%d", size, allocation_count);
+    if (!size || allocation_count == MOST_ALLOCATIONS) return CUDA_ERROR_INVALID_VALUE;
+    *address = (CUdeviceptr)memset(aligned_alloc(256, (size + 255) / 256 * 256), 0xFF, size);
+    allocations[allocation_count].start = *address;
+    allocations[allocation_count++].size = size;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address) {
+    IN_CONTEXT("");
+    for (int index = 0; index < allocation_count; index++) {
+        if (allocations[index].start != address) continue;
+        allocations[index] = allocations[--allocation_count];
+        free((void *)address);
+        return CUDA_SUCCESS;
+    }
+    return record("MISUSE free"), CUDA_ERROR_INVALID_VALUE;
+}
+
+static CUresult copy(void *to, const void *from, CUdeviceptr there, size_t size) {
+    if (!owns(there, size)) return record("MISUSE copy"), CUDA_ERROR_INVALID_VALUE;
+    memcpy(to, from, size);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t size) { IN_CONTEXT("size=%zu", size); return copy((void *)to, from, to, size); }
+CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t size) { IN_CONTEXT("size=%zu", size); return copy(to, (void *)from, from, size); }
+
+CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options, void **values) {
+    int major, minor, target;
+    if (sscanf(strstr(image, ".version"), ".version %d.%d .target sm_%d", &major, &minor, &target) != 3) abort();
+    IN_CONTEXT("ptx=%d.%d sm_%d", major, minor, target);
+    if ((major + 4) * 1000 + minor * 10 > version + 30) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    if (target > architecture) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    unsigned long hash = 5381;
+    for (const char *at = image; *at; at++) hash = hash * 33 + (unsigned char)*at;
+    char library[1024], command[4096];
+    snprintf(library, sizeof library, FOLDER "/%lx.so", hash);
+    snprintf(command, sizeof command, FOLDER "/translate '%s'", library);
+    if (access(library, F_OK)) {
+        FILE *translator = popen(command, "w");
+        fputs(image, translator);
+        pclose(translator);
+    }
+    if ((*module = dlopen(library, RTLD_NOW))) return modules++, CUDA_SUCCESS;
+    if (count == 2 && options[0] == CU_JIT_ERROR_LOG_BUFFER && options[1] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+        snprintf(values[0], (size_t)values[1], "ptxas fatal: syntax error");
+    return CUDA_ERROR_INVALID_PTX;
+}
+
+CUresult cuModuleUnload(CUmodule module) { IN_CONTEXT(""); modules--; return dlclose(module) ? CUDA_ERROR_INVALID_HANDLE : CUDA_SUCCESS; }
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    static struct CUfunc_st functions[MOST_ALLOCATIONS];
+    static unsigned count;
+    char limit[128];
+    IN_CONTEXT("%s", name);
+    snprintf(limit, sizeof limit, "%s_most_threads", name);
+    *function = &functions[count++ % MOST_ALLOCATIONS];
+    if (!(*(void **)&(*function)->run = dlsym(module, name))) return CUDA_ERROR_NOT_FOUND;
+    (*function)->most_threads = *(int *)dlsym(module, limit);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y,
+                        unsigned block_z, unsigned shared, CUstream stream, void **parameters, void **extra) {
+    IN_CONTEXT("blocks=%u threads=%u", x * y * z, block_x * block_y * block_z);
+    if (shared || stream || extra || block_x * block_y * block_z > (unsigned)function->most_threads)
+        return record("MISUSE launch"), CUDA_ERROR_INVALID_VALUE;
+    /* A single thread on its own is how the tests' faults are launched. */
+    if (x * block_x == 1 && !access(FOLDER "/fragile", F_OK)) fclose(fopen(FOLDER "/hung", "w"));
+    /* As on a real GPU, the fault shows only at a later call, and from then on at all of them. */
+    if (function->run(parameters, (unsigned[]){x, y, z}, (unsigned[]){block_x, block_y, block_z}, owns)) sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) { IN_CONTEXT("%u", flags); events++; *event = calloc(1, sizeof **event); return CUDA_SUCCESS; }
+CUresult cuEventDestroy_v2(CUevent event) { IN_CONTEXT(""); events--; free(event); return CUDA_SUCCESS; }
+
+/* The GPU's clock moves 60 microseconds from each event to the next, whatever the host's does. */
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    static double clock_ms;
+    IN_CONTEXT("%p", (void *)stream);
+    event->ms = clock_ms += 0.06;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    IN_CONTEXT("");
+    while (!access(FOLDER "/hung", F_OK)) sleep(1);
+    return event->ms ? CUDA_SUCCESS : (record("MISUSE wait"), CUDA_ERROR_INVALID_HANDLE);
+}
+
+CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {
+    IN_CONTEXT("");
+    if (!start->ms || end->ms <= start->ms) return record("MISUSE time"), CUDA_ERROR_INVALID_HANDLE;
+    *ms = (float)(end->ms - start->ms);
+    return CUDA_SUCCESS;
+}
