@@ -10,6 +10,7 @@ WRONG = "result[0] = 1;"
 CRASHING = "*(volatile __global float*)(offset & 8) = 1;"
 ENDLESS = "while (result[0] != 12345) result[1] = 1;"
 INVALID = "the driver cannot compile this"
+BY_VERDICT = {"WRONG": WRONG, "CRASHED": CRASHING, "TIMED_OUT": ENDLESS, "NOT_COMPILED": INVALID}
 
 _SOURCE = """__kernel void launch0(__global char* buffer, ulong offset) {{
     volatile __global float* result = (__global float*)(buffer + offset);

@@ -117,3 +117,26 @@ def test_bad_arguments_are_refused_and_create_nothing(matmul, tmp_path, options,
     with pytest.raises(tunefleet.InputError, match=words):
         tune(**{"kernel": matmul, "output": tmp_path / "out", "trials": 1} | options)
     assert not (tmp_path / "out").exists()
+
+
+def on_threads(sch, knobs):
+    i, j, _ = sch.get_loops(sch.get_sblock("C"))
+    blocks, threads = sch.split(sch.fuse(i, j), [None, knobs.choice("threads", [16, 64, 2048])])
+    sch.bind(blocks, "blockIdx.x")
+    sch.bind(threads, "threadIdx.x")
+
+
+def test_a_template_for_a_gpu_and_a_block_that_is_too_large(matmul, cuda, tmp_path):
+    tuned, seen = tune(matmul, tmp_path, space=on_threads, backend="cuda", trials=3)
+    failed = [trial for trial in seen if trial.outcome != "ok"]
+    assert [(trial.knobs, trial.outcome) for trial in failed] == [
+        ({"threads": 2048}, "build_error")
+    ]
+    assert "the GPU allows 1024" in failed[0].detail
+    assert (tuned.verified, "threadIdx.x" in tuned.schedule.mod.script()) == (True, True)
+
+
+def test_metaschedules_space_for_a_gpu(matmul, tmp_path):
+    tuned, seen = tune(matmul, tmp_path / "out", backend="opencl", trials=3)
+    assert (tuned.verified, {trial.outcome for trial in seen}) == (True, {"ok"})
+    assert_multiplies(tuned.kernel)

@@ -91,10 +91,11 @@ class PlantingExecutor:
 
 
 def plant(executor, folder, body, *numbers):
-    """In every task but the test kernel's."""
+    """In every task but the test kernel's. In place of both, a dict may give each number's body."""
+    bodies = body if isinstance(body, dict) else dict.fromkeys(numbers, body)
 
     def choose(job, number):
-        return body if number in numbers and not is_canary(job) else None
+        return None if is_canary(job) else bodies.get(number)
 
     return PlantingExecutor(executor, folder, choose)
 

@@ -45,12 +45,28 @@ int {name}(void **params, u32 *grid, u32 *block, Owns owns) {{
 """
 _ARRAY = re.compile(r"\.(shared|local|global|const) \.align (\d+) \.b8\s+(\S+?)(\[\d+\].*?);", re.S)
 _FORMULAS = {
-    "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "rem": "{} % {}",
-    "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "neg": "-{}", "mov": "{}",
-    "mad": "{} * {} + {}", "fma": "fma({}, {}, {})", "rcp": "1 / {}", "sqrt": "sqrt({})",
-    "rsqrt": "1 / sqrt({})", "ex2": "exp2({})", "lg2": "log2({})", "cvta": "{}",
-    "min": "{1} < {0} || {0} != {0} ? {1} : {0}", "max": "{1} > {0} || {0} != {0} ? {1} : {0}",
-    "abs": "{0} < 0 ? -{0} : {0}", "copysign": "copysign({1}, {0})",
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "rem": "{} % {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "neg": "-{}",
+    "mov": "{}",
+    "mad": "{} * {} + {}",
+    "fma": "fma({}, {}, {})",
+    "rcp": "1 / {}",
+    "sqrt": "sqrt({})",
+    "rsqrt": "1 / sqrt({})",
+    "ex2": "exp2({})",
+    "lg2": "log2({})",
+    "cvta": "{}",
+    "min": "{1} < {0} || {0} != {0} ? {1} : {0}",
+    "max": "{1} > {0} || {0} != {0} ? {1} : {0}",
+    "abs": "{0} < 0 ? -{0} : {0}",
+    "copysign": "copysign({1}, {0})",
 }
 _COMPARISONS = {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ROUNDINGS = {"rmi": "floor", "rpi": "ceil", "rzi": "trunc", "rni": "rint"}
@@ -58,6 +74,7 @@ _ROUNDINGS = {"rmi": "floor", "rpi": "ceil", "rzi": "trunc", "rni": "rint"}
 
 def translate(ptx):
     ptx = re.sub(r"//.*", "", ptx).replace("$", "_")
+    ptx = re.sub(r"(\.shared \.align \d+) \.[fu]\d+ (\w+);", r"\1 .b8 \2[8];", ptx)
     parts = [_PRELUDE]
     for space, alignment, name, rest in _ARRAY.findall(ptx):
         if space != "local":

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import s_tir
 
 from tunefleet.build import metaschedule
-from tunefleet.build.jobs import KnobSpace
+from tunefleet.build.jobs import REJECTED, KnobSpace
 from tunefleet.build.templates import TemplateKnobs, factorisations
 from tunefleet.kernels import Knobs
 
@@ -29,7 +29,7 @@ class AutomaticTemplate:
         decisions = dict(zip(_samplers(design), map(values.get, names), strict=True))
         s_tir.schedule.Trace(design.insts, decisions).apply_to_schedule(schedule, True)
         if not self._space.finish(schedule):
-            raise ValueError(metaschedule.REJECTED)
+            raise ValueError(REJECTED)
 
     def locate(self, trace: Any) -> Knobs | None:
         for number, design in enumerate(self._space.designs):

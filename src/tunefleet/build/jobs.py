@@ -12,6 +12,7 @@ from tunefleet.kernels import Kernel, Knobs, Recipe, Traced
 Answer = TypeVar("Answer")
 # Each knob's values, of which a recipe holds the positions.
 KnobSpace = dict[str, list[Any]]
+REJECTED = "MetaSchedule's post-processing rejected the trace"
 
 
 @dataclass(frozen=True)

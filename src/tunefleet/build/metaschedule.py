@@ -10,8 +10,9 @@ from tvm import s_tir, tirx
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.schedule import Trace
 
+from tunefleet.build.jobs import REJECTED
+
 _ATTEMPTS = 8
-REJECTED = "MetaSchedule's post-processing rejected the trace"
 
 
 def skip_tensor_intrinsics() -> None:

@@ -12,7 +12,7 @@ from tunefleet.kernels import Knobs
 
 _T = TypeVar("_T")
 _MOST_VALUES = 100_000
-_LISTING_ATTEMPTS = 32
+_LISTING_ATTEMPTS = 500
 
 
 class TemplateKnobs:

@@ -84,7 +84,7 @@ class KnobSearch(History):
 
     def _propose(self) -> Proposal:
         # A grid may well begin in a corner where nothing is valid.
-        lost = not self.is_scheduled and self.trial_count >= _FAILURES_TO_LOOK_ELSEWHERE
+        lost = not self.is_scheduled and len(self._claimed) > _FAILURES_TO_LOOK_ELSEWHERE
         warm = self.is_scheduled and self.trial_count >= min(_WARM_UP_TRIALS, 2 * len(self._space))
         proposal: Proposal | None
         if self._strategy == "grid" and not lost:

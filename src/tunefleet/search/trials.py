@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from tunefleet import toolchain
 from tunefleet.build.deadlines import BUILD_DEADLINE_S, SAMPLE_DEADLINE_S, ScaledDeadlines
-from tunefleet.build.jobs import Build, Built, Executor, Job, JobError, Subject
+from tunefleet.build.jobs import REJECTED, Build, Built, Executor, Job, JobError, Subject
+from tunefleet.errors import last_line
 from tunefleet.hardware import Target
 from tunefleet.journal import Journal
-from tunefleet.kernels import Kernel, Recipe, Traced, Untuned, recipe_text
+from tunefleet.kernels import Constructed, Kernel, Recipe, Traced, Untuned, recipe_text
 from tunefleet.measure import policy
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.requests import FleetError, KilledDevicesError, Measured, Request, Suspect
@@ -64,6 +65,9 @@ class TrialRunner:
             try:
                 built = await self._build(search.task, recipe)
             except JobError as error:
+                # On a GPU, most points of MetaSchedule's space are past some limit.
+                if isinstance(recipe, Constructed) and last_line(error).endswith(REJECTED):
+                    return False
                 failed = Trial(recipe, Outcome.BUILD_ERROR, detail=str(error))
                 self.record(search, failed)
                 await self.observe(failed)

@@ -1,0 +1,154 @@
+"""Packs a check that runs on a machine with a GPU and any Python 3.10, and needs no TVM there.
+
+python benchmarks/gpu_check.py gpu-check.pyz --backend cuda    # here; no GPU is needed
+python3 gpu-check.pyz                                          # there
+"""
+
+import argparse
+import asyncio
+import pickle
+import tempfile
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import gpu_faults
+import models
+
+import tunefleet
+from tunefleet.assemble.library import link_model
+from tunefleet.assemble.rehearsal import rehearsal
+from tunefleet.build.jobs import Build
+from tunefleet.build.workers import LocalExecutor
+from tunefleet.constructors import constructors_for
+from tunefleet.graph.importing import import_model
+from tunefleet.graph.samples import model_inputs
+from tunefleet.graph.tasks import extract_tasks
+from tunefleet.hardware import Gpu, Profile, derive_target
+from tunefleet.kernels import Constructed
+from tunefleet.measure.programs import ProgramMaker
+from tunefleet.measure.reference import model_answers
+from tunefleet.platforms import ARCHITECTURES
+from tunefleet.runtime.binaries import binaries_for
+from tunefleet.wire.runner import Blob, Output, Program
+
+# Limits that any GPU of each kind has.
+GPUS = {
+    "cuda": {"architecture": 61, "threads": 1024, "shared_bytes": 48 << 10},
+    "opencl": {"architecture": 0, "threads": 256, "shared_bytes": 16 << 10},
+}
+LIBRARY = ["__init__", "errors", "wire/__init__", "wire/binary", "wire/gpu", "wire/runner"]
+
+
+def nominal_target(backend, processor, units):
+    limits = GPUS[backend] | {"block": (GPUS[backend]["threads"], 1, 1), "units": units}
+    usual = {"warp": 32, "lanes": 4, "is_processor": False, "has_shared_memory": True, "floats": ()}
+    gpu = Gpu(backend, "any", "", **limits, **usual)
+    return derive_target(Profile(processor, processor, (), 1, 0, 0, 0, gpu=gpu))
+
+
+def product(path, rows, terms, columns):
+    m = models.Builder()
+    return m.save(path, m.op("MatMul", m.input(rows, terms), m.normal(terms, columns)))
+
+
+def awkward(path):
+    """No size is a multiple of any tile."""
+    m = models.Builder()
+    x = m.op("Relu", m.conv(m.input(1, 3, 19, 23), 3, 22, stride=2))
+    x = m.conv(m.op("Sigmoid", m.conv(x, 22, 22, group=22)), 22, 37)
+    return m.save(path, m.op("Softmax", m.classify(x, m.normal(9, 37), m.normal(9))))
+
+
+class Packer:
+    def __init__(self, target, executor, folder):
+        self._target, self._executor, self._folder = target, executor, folder
+
+    async def checked_kernels(self, path):
+        """The first choice of every constructor, and the faults that stand in for the last."""
+        programs, maker = [], ProgramMaker(self._target)
+        for task in self._model(path).tasks.values():
+            for name, constructor in constructors_for(task, self._target).items():
+                built = await self._build(task, Constructed(name, constructor.ranked()[0]))
+                programs.append((f"{task.name} [{name}]", maker.make(task, built)))
+        faults = {
+            name: maker.make(
+                task, gpu_faults.faulty_kernel(body, built.kernel, self._target, self._folder)
+            )
+            for name, body in gpu_faults.BY_VERDICT.items()
+        }
+        return programs, faults
+
+    async def heat(self, path, places):
+        """A rehearsal of each task's most promising candidates, and each task's symbols."""
+        model = self._model(path)
+        kernels = {key: await self._leaders(task, places) for key, task in model.tasks.items()}
+        casts = [{k: each[n % len(each)] for k, each in kernels.items()} for n in range(places)]
+        symbols = [[cast[key].symbol for cast in casts] for key in kernels]
+        return rehearsal(model, casts, 1), symbols
+
+    async def whole(self, path):
+        model, inputs = self._model(path), model_inputs(import_model(path, {}))
+        kernels = {key: (await self._leaders(task, 1))[0] for key, task in model.tasks.items()}
+        outputs = [
+            Output(each.nbytes, Blob(each.tobytes()), 32, 2e-4, 2e-4 * float(abs(each).max()))
+            for each in model_answers(path, inputs)
+        ]
+        blobs = [Blob(each.tobytes()) for each in inputs.values()]
+        return Program(Blob(link_model(model, kernels, self._target)), blobs, outputs)
+
+    def _model(self, path):
+        return extract_tasks(import_model(path, {}), self._target.lanes)
+
+    async def _leaders(self, task, count):
+        constructors = list(constructors_for(task, self._target).values())
+        points = [
+            (estimate, Constructed(constructor.name, knobs))
+            for constructor in constructors[:-1] or constructors
+            for estimate, knobs in constructor.estimated()[:count]
+        ]
+        best = sorted(points, key=lambda point: point[0])[:count]
+        return [b.kernel for b in await asyncio.gather(*(self._build(task, r) for _, r in best))]
+
+    async def _build(self, task, recipe):
+        return await self._executor.run(Build(task, self._target, recipe), 600)
+
+
+async def pack(bundle, target, executor, size=4096, places=24, network=models.resnet18):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        packer, model = Packer(target, executor, folder), network(folder / "network.onnx")
+        kernels, faults = await packer.checked_kernels(awkward(folder / "awkward.onnx"))
+        contents = {
+            "backend": target.gpu.backend,
+            "runner": binaries_for(target.profile.platform).runner,
+            "kernels": kernels,
+            "faults": faults,
+            "size": size,
+            "product": await packer.heat(product(folder / "p.onnx", *[size] * 3), 2 * places),
+            "network_name": network.__name__,
+            "network": await packer.heat(model, places),
+            "model": await packer.whole(model),
+        }
+    with zipfile.ZipFile(bundle, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("programs.pickle", pickle.dumps(contents))
+        archive.write(Path(__file__).with_name("gpu_check_main.py"), "__main__.py")
+        archive.write(Path(__file__).with_name("gpu_peers.py"), "gpu_peers.py")
+        for module in LIBRARY:
+            source = Path(tunefleet.__file__).parent / f"{module}.py"
+            archive.write(source, f"tunefleet/{module}.py")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--backend", choices=GPUS, default="cuda")
+    parser.add_argument("--processor", choices=ARCHITECTURES, default="x86_64")
+    parser.add_argument("--units", type=int, default=132, help="the GPU's multiprocessors")
+    parser.add_argument("--size", type=int, default=4096, help="of the square matrices")
+    parser.add_argument("--places", type=int, default=24, help="candidates for each task")
+    given = parser.parse_args()
+    with closing(LocalExecutor()) as workers:
+        nominal = nominal_target(given.backend, given.processor, given.units)
+        asyncio.run(pack(given.bundle, nominal, workers, given.size, given.places))
+    print(f"{given.bundle}: {given.bundle.stat().st_size / 1e6:.1f} MB")

@@ -1,0 +1,120 @@
+"""What gpu_check.py's bundle runs. A wrong answer, or a fault not survived, gives status 1."""
+
+import pickle
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from tunefleet.wire import gpu, runner
+from tunefleet.wire.binary import span
+from tunefleet.wire.runner import Ended, Processor, Timing, Verdict
+
+TARGET = 1.2
+SERVE = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).tunefleet_serve()"
+
+
+class Runner:
+    def __init__(self, library, backend):
+        self._processor = Processor(backend)
+        command = [sys.executable, "-c", SERVE, library]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def list_gpus(self):
+        return gpu.decode_list(
+            self._wait(runner.list_gpus(self._processor.backend, 0, 60)).returned
+        )
+
+    def run(self, program, timing):
+        for part in (part for blob in program.blobs for part in runner.put(blob)):
+            self._ask(part)
+        return self._wait(runner.start(program, timing, self._processor))
+
+    def close(self):
+        self._process.communicate()
+
+    def _wait(self, command):
+        self._ask(command)
+        while not isinstance(reply := self._ask(runner.wait(1)), Ended):
+            pass
+        return reply
+
+    def _ask(self, request):
+        self._process.stdin.write(span(request))
+        self._process.stdin.flush()
+        (size,) = struct.unpack("<Q", self._process.stdout.read(8))
+        if isinstance(
+            reply := runner.decode_reply(self._process.stdout.read(size)), runner.Refused
+        ):
+            sys.exit(reply.reason)
+        return reply
+
+
+def expect(label, ended, verdict):
+    is_right = ended.verdict == verdict
+    print(f"{'ok' if is_right else 'FAILED':<7}{label}", flush=True)
+    if not is_right:
+        print(f"       {ended.verdict.name}: {ended.stderr}")
+    return is_right
+
+
+def best_seconds(device, program, symbols):
+    """The sum of each task's fastest candidate, as it ran inside the whole model."""
+    ended = device.run(program, Timing(600, 2, 2))
+    if ended.verdict != Verdict.OK:
+        sys.exit(f"FAILED the timing: {ended.verdict.name}: {ended.stderr}")
+    count = len(program.symbols)
+    times = {s: statistics.median(ended.seconds[n::count]) for n, s in enumerate(program.symbols)}
+    return sum(min(times[symbol] / each.count(symbol) for symbol in each) for each in symbols)
+
+
+def compare(label, seconds, peer, peer_s):
+    beside = ""
+    if peer_s:
+        verdict = "within" if seconds <= TARGET * peer_s else "OUTSIDE"
+        beside = f"; {peer} {peer_s * 1e3:.3f} ms: {seconds / peer_s:.2f}x, {verdict} {TARGET}x"
+    print(f"{label}: {seconds * 1e3:.3f} ms{beside}")
+
+
+def check(device, bundle):
+    if (listed := device.list_gpus()).fault:
+        print(listed.error, file=sys.stderr)
+        return 2
+    print(f"{listed.gpus[0].name}, driver {listed.gpus[0].driver}")
+    results = [
+        expect(label, device.run(program, Timing(60)), Verdict.OK)
+        for label, program in bundle["kernels"]
+    ]
+    for name, program in bundle["faults"].items():
+        results.append(
+            expect(f"a kernel ends {name}", device.run(program, Timing(1)), Verdict[name])
+        )
+        after = device.run(bundle["kernels"][0][1], Timing(60))
+        results.append(expect("and the next is right", after, Verdict.OK))
+    network, size = bundle["network_name"], bundle["size"]
+    whole = device.run(bundle["model"], Timing(600, 1, 1))
+    if not all([*results, expect(f"{network} matches ONNX Runtime", whole, Verdict.OK)]):
+        return 1
+
+    ours = best_seconds(device, *bundle["product"]), best_seconds(device, *bundle["network"])
+    from gpu_peers import time_peers
+
+    product_s, kernels_s, call_s = time_peers(size, network)
+    compare(f"{size} cubed product", ours[0], "cuBLAS", product_s)
+    compare(f"{network}, its best kernels", ours[1], "PyTorch", kernels_s)
+    compare(f"{network}, untimed first choices, with copies", min(whole.seconds), "PyTorch", call_s)
+    return 0
+
+
+if __name__ == "__main__":
+    with zipfile.ZipFile(sys.argv[0]) as archive, tempfile.TemporaryDirectory() as folder:
+        contents = pickle.loads(archive.read("programs.pickle"))
+        Path(folder, "runner.so").write_bytes(contents["runner"])
+        started = Runner(f"{folder}/runner.so", contents["backend"])
+        try:
+            sys.exit(check(started, contents))
+        finally:
+            started.close()

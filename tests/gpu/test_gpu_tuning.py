@@ -1,0 +1,173 @@
+"""Whole tunes for a GPU. OpenCL is PoCL's, and CUDA is the stand-in."""
+
+import asyncio
+import subprocess
+import sys
+from collections import Counter
+
+import gpu_check
+import gpu_faults
+import numpy as np
+import pytest
+from models import Builder, convnet
+from support.arrays import assert_same_outputs
+from support.networks import depthwise_network, two_layers
+from support.planting import outcomes, plant, read_result, stored_trials, tune_with, until
+from support.processes import tunefleet
+
+from tunefleet.measure.reference import model_answers
+
+pytestmark = pytest.mark.slow
+
+
+def run_on(out, path, shape, *flags):
+    x = np.random.default_rng(7).random(shape, np.float32)
+    np.save(out / "x.npy", x)
+    ran = tunefleet("run", out, "--input", out / "x.npy", "--output", out / "y.npz", *flags)
+    assert ran.returncode == 0, ran.stderr
+    return list(np.load(out / "y.npz").values()), model_answers(path, {"x": x})
+
+
+def test_one_local_gpu_needs_no_tracker_and_a_missing_driver_is_called_that(tmp_path, monkeypatch):
+    model, out = convnet(tmp_path / "m.onnx"), tmp_path / "out"
+    tune = ["tune", model, "-o", out, "--backend", "opencl", "--trials", 7]
+    with monkeypatch.context() as without_driver:
+        without_driver.setenv("OCL_ICD_VENDORS", str(tmp_path))
+        refused = tunefleet(*tune)
+    assert (refused.returncode, out.exists()) == (2, False)
+    assert "there is no OpenCL driver" in refused.stderr
+
+    done = tunefleet(*tune)
+    assert done.returncode == 0, done.stderr
+    assert "tracker" not in refused.stderr + done.stderr + (out / "tune.log").read_text()
+    result = read_result(out)
+    assert (result["verified"], result["backend"], result["trials"]["ok"]) == (True, "opencl", 7)
+    assert result["devices"][0]["gpu"].startswith(("pthread", "cpu"))
+    assert_same_outputs(*run_on(out, model, (1, 3, 64, 64)))
+    assert "tuned for opencl, not cuda" in tunefleet("run", out, "--backend", "cuda").stderr
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    refused = tunefleet("run", out)
+    assert (refused.returncode, "there is no OpenCL driver" in refused.stderr) == (2, True)
+
+
+def test_a_depthwise_network_through_a_stock_server_with_a_tiny_budget(
+    executor, processes, tmp_path
+):
+    model, out = depthwise_network(tmp_path / "m.onnx"), tmp_path / "out"
+    url = f"rpc://127.0.0.1:{processes.stock_server().port}/board"
+    result = tune_with(executor, model, out, 3, url, backend="opencl")
+    assert (outcomes(result), result.verified) == ({"ok": 3}, True)
+    assert_same_outputs(*run_on(out, model, (1, 3, 45, 37), "--device", url))
+
+
+def test_float16_reports_its_error(tmp_path):
+    model, out = two_layers(tmp_path / "m.onnx"), tmp_path / "out"
+    tune = ["tune", model, "-o", out, "--precision", "float16", "--trials", 2]
+    assert "--precision float16 is for GPUs" in tunefleet(*tune).stderr
+    done = tunefleet(*tune, "--backend", "opencl")
+    assert "In float16, the outputs differ from the original's by up to 0.0" in done.stdout
+    (ours,), (theirs,) = run_on(out, model, (24, 64))
+    error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+    assert ours.dtype == np.float32
+    assert 1e-5 < error / 3 < read_result(out)["relative_error"] < 3 * error < 1e-2
+
+
+def test_a_kernel_that_fails_costs_one_trial(executor, one_product, tmp_path):
+    bodies = dict(enumerate(gpu_faults.BY_VERDICT.values(), start=1))
+    planter = plant(executor, tmp_path, bodies)
+    result = tune_with(planter, one_product, out := tmp_path / "out", 7, backend="opencl")
+    failures = dict.fromkeys(["wrong", "crashed", "timed_out", "build_error"], 1)
+    assert (outcomes(result), result.device_losses) == ({"ok": 3, **failures}, 0)
+    assert result.verified
+    assert "oops" in stored_trials(out)[planter.planted[gpu_faults.INVALID]]["detail"]
+
+
+def test_opencl_on_a_phone_that_reboots(executor, adb, new_phone, one_product, tmp_path):
+    phone, out = new_phone(), tmp_path / "out"
+    (phone.tools / "ld").symlink_to("/usr/bin/ld")  # PoCL links each kernel
+
+    async def reboot(_):
+        await until(lambda: stored_trials(out))
+        phone.reboot()
+
+    url = adb.plug_in(phone)
+    result = tune_with(executor, one_product, out, 8, url, beside=reboot, backend="opencl")
+    assert (outcomes(result), result.device_losses, result.verified) == ({"ok": 8}, 1, True)
+    assert f"Latency on {url}" in tunefleet("run", out, "--device", url).stdout
+
+
+def test_a_hung_gpu_is_power_cycled(executor, sshd, cuda, small_model, tmp_path):
+    """The planted kernel leaves it hung for every later program too."""
+    sshd.log_in_through("", f"LD_LIBRARY_PATH={cuda.folder}")
+    (cuda.folder / "fragile").touch()
+    planter, out = plant(executor, tmp_path, gpu_faults.WRONG, 1), tmp_path / "out"
+    result = tune_with(
+        *(planter, small_model, out, 3, sshd.url),
+        backend="cuda",
+        power_cycle=f"rm {cuda.folder}/hung {cuda.folder}/fragile",
+        boot_s=1,
+    )
+    assert (outcomes(result), result.device_losses) == ({"ok": 2, "wrong": 1}, 1)
+    assert result.verified
+    assert f"Power-cycling {sshd.url}" in (out / "tune.log").read_text()
+
+
+def test_two_gpus_are_two_devices_and_a_model_keeps_its_weights_there(cuda, small_model, tmp_path):
+    cuda.become(gpus=2)
+    done = tunefleet(
+        "tune", small_model, "-o", out := tmp_path / "out", "--backend=cuda", "--trials=8"
+    )
+    assert done.returncode == 0, done.stderr
+    used = {each["name"]: each["programs_run"] for each in read_result(out)["devices"]}
+    assert used.keys() == {"local", "local?gpu=1"} and all(used.values())
+
+    cuda.become(gpus=2)
+    script = "import model, numpy; m = model.load(gpu=1); x = {'x': numpy.ones((24, 64))}"
+    subprocess.run(
+        [sys.executable, "-c", f"{script}; m.run(x); m.run(x); del m"], cwd=out, check=True
+    )
+    calls = Counter(
+        (call[1], *call[2:4]) for call in cuda.calls() if call[1].startswith("cuMemcpy")
+    )
+    assert calls.pop(("cuMemcpyHtoD_v2", "gpu=1", f"size={24 * 64 * 4}")) == 2
+    assert calls.pop(("cuMemcpyDtoH_v2", "gpu=1", f"size={24 * 40 * 4}")) == 2
+    assert list(calls.values()) == [1]
+    assert cuda.calls()[-1][1:] == ["cuDevicePrimaryCtxRelease", "gpu=1", "left=0"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "url", "cause"),
+    [
+        ({"gpus": 0}, "local", "the CUDA driver finds no GPU"),
+        ({"version": 9020}, "local", "too old: it has CUDA 9.2, and 10.0 is needed"),
+        ({"architecture": 35}, "local", "too old: it is sm_35"),
+        ({}, "local?gpu=3", "there is no GPU 3: the last is 0"),
+    ],
+)
+def test_each_lack_has_its_own_message(cuda, settings, url, cause):
+    cuda.become(**settings)
+    refused = tunefleet("doctor", "--backend", "cuda", "--device", url)
+    assert (refused.returncode, cause in refused.stdout) == (2, True)
+
+
+def test_a_tune_for_the_cpu_names_the_gpus(executor, cuda, one_product, tmp_path, capfd):
+    tune_with(executor, one_product, tmp_path / "out", 1)
+    said = capfd.readouterr().err
+    assert "local also has Stand-in: --backend cuda uses it" in said
+    assert "--backend opencl uses it" in said
+
+
+def test_a_model_in_a_type_that_the_gpu_lacks(executor, tmp_path):
+    m = Builder()
+    path = m.save(tmp_path / "m.onnx", m.op("Neg", m.input(4, dtype="float16")))
+    with pytest.raises(ValueError, match="computes in float16"):
+        tune_with(executor, path, tmp_path / "out", 1, backend="opencl")
+
+
+def test_the_packed_check_needs_only_python(executor, cuda, tmp_path):
+    bundle, target = tmp_path / "check.pyz", gpu_check.nominal_target("cuda", "x86_64", 8)
+    asyncio.run(gpu_check.pack(bundle, target, executor, 32, 2, two_layers))
+    checked = subprocess.run([sys.executable, "-I", "-S", bundle], capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert "ok     a kernel ends TIMED_OUT\nok     and the next is right" in checked.stdout
+    assert "32 cubed product: 0.060 ms" in checked.stdout
