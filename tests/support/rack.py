@@ -50,9 +50,9 @@ class Rack:
         self._canary = None
         open_device, run = Device.open, Device.run
 
-        async def open_board(link, trail=None):
-            device, board = await open_device(link, trail), self.boards[link.name]
-            device.machine = board.machine
+        async def open_board(link, trail=None, url=None):
+            device, board = await open_device(link, trail, url), self.boards[link.name]
+            device.unit = device.machine = board.machine
             device.profile = msgspec.structs.replace(device.profile, cpu=board.cpu)
             device.sensors = ["made up"] if board.vitals else []
             return device
