@@ -27,6 +27,8 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/logs.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/long_history.py
 	$(BIN)/python benchmarks/fleet.py
 	$(BIN)/python benchmarks/metaschedule.py

@@ -26,6 +26,7 @@ def tune(
     target: str | Mapping[str, Any] | None = None,
     seed: int = 0,
     no_cache: bool = False,
+    ray: str | None = None,
     import_database: PathLike | None = None,
     export_database: PathLike | None = None,
     allow_reboot: bool = False,
@@ -53,6 +54,7 @@ def tune(
         read_remedies(allow_reboot, power_cycle, boot_time),
         use_cache=not no_cache,
         backend=backend,
+        ray=ray,
     )
     return supervise_for_caller(model_goal(model, shapes or {}, precision), options, progress)
 

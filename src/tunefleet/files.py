@@ -27,6 +27,14 @@ def check_room(folder: Path) -> None:
         )
 
 
+def write_for_user(path: Path, content: bytes) -> None:
+    """To a file that they named."""
+    try:
+        replace_file(path.expanduser(), content)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
 def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
     """A program that has the old file open or mapped keeps the old one."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

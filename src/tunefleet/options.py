@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,6 +33,7 @@ class Options:
     export_database: Path | None
     use_cache: bool
     backend: str | None  # None if the user did not say
+    ray: str | None
 
     @property
     def is_local(self) -> bool:
@@ -52,7 +54,10 @@ def read_options(
     remedies: Remedies | None = None,
     use_cache: bool = False,
     backend: str | None = None,
+    ray: str | None = None,
 ) -> Options:
+    if ray is not None and not re.fullmatch(r"auto|(ray://)?[\w.:\[\]-]+:\d{1,5}", ray.strip()):
+        raise InputError(f"cannot read --ray {ray!r}: give HOST:PORT, ray://HOST:PORT or auto")
     check_counts({"--trials": trials, "--threads": threads})
     if not os.fspath(output):
         raise InputError("the output folder's name is empty: give -o a folder")
@@ -74,6 +79,7 @@ def read_options(
         exported,
         use_cache,
         backend,
+        ray and ray.strip(),
     )
 
 

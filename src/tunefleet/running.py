@@ -17,7 +17,7 @@ from tunefleet.devices.device import Device
 from tunefleet.devices.transports import transport_for
 from tunefleet.devices.urls import DeviceUrl
 from tunefleet.errors import InputError
-from tunefleet.files import replace_file
+from tunefleet.files import write_for_user
 from tunefleet.journal import Journal
 from tunefleet.measure import policy
 from tunefleet.measure.fleet import Fleet
@@ -124,10 +124,7 @@ def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
-    try:
-        replace_file(path, content.getvalue())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    write_for_user(path, content.getvalue())
 
 
 def _gather_inputs(

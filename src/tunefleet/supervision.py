@@ -13,9 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tunefleet.build.cluster.executor import RayExecutor
 from tunefleet.build.workers import LocalExecutor
 from tunefleet.errors import TunefleetError
 from tunefleet.files import check_room
+from tunefleet.journal import printable
 from tunefleet.options import Options, PathLike
 from tunefleet.quantities import parse_shape
 from tunefleet.report.progress import Progress
@@ -72,7 +74,11 @@ def supervise(
         with (
             _catching_signals(ending.signals.append),
             OutputFolder(options.output) as output,
-            closing(LocalExecutor()) as executor,
+            closing(
+                RayExecutor(options.ray, lambda text: progress.note(printable(text)))
+                if options.ray
+                else LocalExecutor()
+            ) as executor,
             ThreadPoolExecutor(1, "tunefleet") as thread,
         ):
             # Imported only now, so that the builders load TVM meanwhile.

@@ -2,9 +2,10 @@
 
 import asyncio
 import math
+import sqlite3
 import time
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -17,16 +18,20 @@ from tunefleet.assemble.header import header_text
 from tunefleet.build.jobs import Executor
 from tunefleet.goals.base import Goal
 from tunefleet.hardware import Target, derive_target
-from tunefleet.journal import Journal
+from tunefleet.journal import Journal, printable
 from tunefleet.measure.fleet import Fleet
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.requests import LOSSES_TO_BAN
+from tunefleet.net.tasks import Background
 from tunefleet.options import DEFAULT_BUDGET_S, Options
 from tunefleet.quantities import format_duration
 from tunefleet.report import result
 from tunefleet.report.kernels import kernel_result
+from tunefleet.report.page import report_page
 from tunefleet.report.progress import Progress, Status
 from tunefleet.report.result import DeviceResult, Result, milliseconds
+from tunefleet.report.sections import sections_of
+from tunefleet.report.tunes import Snapshot, read_tune
 from tunefleet.runtime import model as wrapper
 from tunefleet.search import exchange
 from tunefleet.search.allocation import model_seconds
@@ -37,7 +42,7 @@ from tunefleet.store import folder
 from tunefleet.store.database import Context, Store, last_profile
 from tunefleet.trail import Trail
 
-_PROGRESS_PERIOD_S = 0.5
+_PROGRESS_PERIOD_S, _SNAPSHOT_PERIOD_S = 0.5, 2
 _LATENCY_ROUNDS, _LATENCY_TURN_S = 4, 0.1
 _LEAST_PATIENCE_S = 10
 _CHOOSING_SHARE = 0.17
@@ -82,6 +87,8 @@ class Tuning:
             stack.callback(journal.write_to, None)
             stack.push_async_callback(fleet.release)  # its posts write to the store
             self._resume()
+            stack.push_async_callback((writers := Background()).cancel)
+            writers.start(self._keep_snapshot())
             searches = self._searches.values()
 
             trials = TrialRunner(
@@ -100,6 +107,7 @@ class Tuning:
             with journal.phase("assemble"):
                 assembly = await Assembler(goal, self._searches, trials).assemble()
                 await fleet.release()
+                await writers.cancel()
                 outcome = await self._write(assembly, output)
                 await goal.conclude(trials, {k: c.recipe for k, c in assembly.choices.items()})
             if options.export_database:
@@ -129,6 +137,7 @@ class Tuning:
     def _resume(self) -> None:
         store, fleet = self._store, self._fleet
         store.settle_suspects(fleet.machines, LOSSES_TO_BAN)
+        fleet.on_loss = store.add_loss
         self._searches = self._goal.searches(store, self._options)
         fleet.standard.go_on_from(store.standard_s())
         known = sum(search.trial_count for search in self._searches.values())
@@ -171,6 +180,25 @@ class Tuning:
             showing.cancel()
             self._progress.close()
 
+    async def _keep_snapshot(self) -> None:
+        while True:
+            async with self._fleet.host.working():
+                with suppress(sqlite3.Error):  # the next trial will meet the same, and explain it
+                    self._take_snapshot(None)
+            await asyncio.sleep(_SNAPSHOT_PERIOD_S)
+
+    def _take_snapshot(self, outcome: Result | None) -> None:
+        shown = outcome or self._status()
+        snapshot = Snapshot(
+            printable(self._goal.name),
+            self._fleet.profile.summary,
+            time.time(),
+            outcome.seconds_by_phase if outcome else self._journal.seconds_by_phase(),
+            dict(zip(self._searches, shown.kernels, strict=True)),
+            outcome,
+        )
+        self._store.set_snapshot(msgspec.json.encode(snapshot).decode())
+
     def _status(self) -> Status:
         searches = self._searches.values()
         return Status(
@@ -189,6 +217,9 @@ class Tuning:
         output.write(folder.RESULT, self._result(assembly).to_json())
         outcome = self._result(assembly, *await asyncio.to_thread(self._time_here, assembly))
         output.write(folder.RESULT, outcome.to_json())
+        self._take_snapshot(outcome)
+        page = report_page(sections_of(read_tune(output.path / folder.DATABASE)))
+        output.write(folder.REPORT, page.encode(errors="replace"))
         return outcome
 
     def _time_here(self, assembly: Assembly) -> list[float]:
@@ -204,14 +235,14 @@ class Tuning:
         self, assembly: Assembly, seconds: float | None = None, reference_s: float | None = None
     ) -> Result:
         fleet, profile = self._fleet, self._fleet.profile
-        self._store.set_device_losses(fleet.losses)
+        phases = self._journal.seconds_by_phase()
         return Result(
             format=result.FORMAT,
             verified=assembly.problem is None,
             latency_ms=milliseconds(seconds or (assembly.run.seconds if assembly.run else None)),
             untuned_latency_ms=milliseconds(model_seconds(self._searches.values(), untuned=True)),
             onnxruntime_latency_ms=milliseconds(reference_s),
-            wall_s=round(time.monotonic() - self._started, 2),
+            wall_s=round(sum(phases.values()), 2),
             backend=profile.backend,
             precision=self._goal.precision,
             relative_error=self._goal.relative_error(assembly.run.outputs)
@@ -238,7 +269,7 @@ class Tuning:
                 )
                 for name, count in fleet.programs_run.items()
             ],
-            seconds_by_phase=self._journal.seconds_by_phase(),
+            seconds_by_phase=phases,
         )
 
 

@@ -12,7 +12,7 @@ from tunefleet.tracker import state, views
 from tunefleet.tracker.records import Answer, Drop, Health, Peer, Revoke, Stage, Summon
 from tunefleet.tracker.state import Tracker
 from tunefleet.wire.binary import ProtocolError
-from tunefleet.wire.fleet import Beat, Enrolment
+from tunefleet.wire.fleet import Beat, Drain, Enrolment
 from tunefleet.wire.tracker import Grant, Put
 
 KEYS = st.sampled_from(["a", "a", "a", "b"])
@@ -56,6 +56,7 @@ class Fleet(RuleBasedStateMachine):
                         self.matchkeys.append(where)
                 case Summon(peer, ticket):
                     assert peer in self.ours
+                    assert not any(device.is_drained for device in peer.devices.values())
                     self.tickets.append(ticket)
                 case Drop(peer):
                     del self.ours[peer]
@@ -90,6 +91,11 @@ class Fleet(RuleBasedStateMachine):
     def beat(self, which, lendable, direct):
         if peer := pick(self.ours, which):
             self.tracker.beat(peer, Beat(direct, lendable), self.now)
+
+    @rule(which=PICK, drained=st.booleans(), evicts=st.booleans())
+    def drain(self, which, drained, evicts):
+        if device := pick(list(self.tracker.registry), which):
+            self.tracker.drain(Drain(device.name, drained, drained and evicts), self.now)
 
     @rule(which=PICK)
     def leave(self, which):

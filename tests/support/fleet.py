@@ -4,6 +4,7 @@ import json
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import Future
 
 from support.processes import TUNEFLEET, tunefleet, wait_until
@@ -102,6 +103,13 @@ def sized(text):
     return struct.pack("<i", len(data)) + data
 
 
+def enrol(tracker, key, name):
+    """As one of our servers."""
+    peer = RawPeer(tracker.port)
+    assert peer.ask(100, {"key": key, "name": name, "port": 9090}) == 0
+    return peer
+
+
 class RawPeer:
     """Speaks bytes as they are given."""
 
@@ -133,6 +141,15 @@ class RawPeer:
 
     def ask(self, *message):
         return json.loads(self.say(list(message)))
+
+    def keep_beating(self, **facts):
+        """Until the tracker is gone."""
+
+        def beat():
+            while self.say(json.dumps({"type": "beat", **facts})):
+                time.sleep(0.5)
+
+        in_background(beat)
 
     def queue(self, key="board"):
         return self.ask(6)[1]["queue_info"].get(key, {"free": 0, "pending": 0})

@@ -129,7 +129,8 @@ class JobError(TunefleetError):
 
 
 class Executor(Protocol):
-    slots: int
+    @property
+    def slots(self) -> int: ...
 
     async def run(self, job: Job[Answer], deadline_s: float) -> Answer: ...
 

@@ -113,7 +113,7 @@ class LocalExecutor:
                 self._nursery = _Nursery()
 
 
-def _tail(output: IO[bytes]) -> str:
+def tail(output: IO[bytes]) -> str:
     size = os.fstat(output.fileno()).st_size
     start = max(0, size - _KEPT_OUTPUT_BYTES)
     return os.pread(output.fileno(), size - start, start).decode(errors="replace")
@@ -151,7 +151,7 @@ class _Nursery:
         raise _NurseryLost("it did not answer")
 
     def last_words(self) -> str:
-        return _tail(self._output)
+        return tail(self._output)
 
     def kill(self) -> None:
         """With its workers, which share its process group."""
@@ -193,7 +193,7 @@ class _Worker:
         finally:
             self.nursery.busy.discard(self)
         stood_still = self._cpu_s() - worked_before < deadline_s / 10
-        output, status = _tail(self._output), self.retire()
+        output, status = tail(self._output), self.retire()
         cause = signal.Signals(-status).name if status < 0 else f"status {status}"
         ending = f"took over {deadline_s:g} s" if late else f"ended with {cause}"
         again = (stood_still or not late) and not self.is_abandoned

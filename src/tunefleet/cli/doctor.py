@@ -1,12 +1,9 @@
 """`tunefleet doctor`."""
 
-import json
-from typing import Annotated
+from typer import Exit
 
-from typer import Exit, Option
-
-from tunefleet.cli.flags import Backend, Devices, TokenFile, Verbose
-from tunefleet.cli.output import complain, exit_status, say
+from tunefleet.cli.flags import AsJson, Backend, Devices, TokenFile, Verbose
+from tunefleet.cli.output import complain, exit_status, say, say_json
 
 _FORMAT = 1
 
@@ -14,13 +11,11 @@ _FORMAT = 1
 def doctor(
     device: Devices = None,
     backend: Backend = None,
-    as_json: Annotated[bool, Option("--json", help="Print one line of JSON.")] = False,
+    as_json: AsJson = False,
     token_file: TokenFile = None,
     verbose: Verbose = False,
 ) -> None:
     """Check each hop from this install to a right answer on a device, and say what to mend."""
-    import msgspec
-
     from tunefleet.doctor import diagnose
     from tunefleet.options import read_devices
     from tunefleet.trail import Hop
@@ -37,7 +32,7 @@ def doctor(
 
     failure = diagnose(read_devices(device, token_file, backend), show, complain)
     if as_json:
-        print(json.dumps({"format": _FORMAT, "ok": not failure, "hops": msgspec.to_builtins(hops)}))
+        say_json({"format": _FORMAT, "ok": not failure, "hops": hops})
     else:
         say(f"Fix: {failure.fix}" if failure else "All is well.")
     if failure:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show every log line.")]
+AsJson = Annotated[bool, Option("--json", help="Print one line of JSON.")]
 Silent = Annotated[bool, Option("--silent", help="Log only warnings.")]
 NoFork = Annotated[bool, Option("--no-fork", hidden=True)]  # TVM's flag, which changes nothing here
 Devices = Annotated[
@@ -44,5 +45,14 @@ Allow = Annotated[
         metavar="NETWORK", help="Admit this network without a token, and no others. Repeatable."
     ),
 ]
+AllowHost = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="A further name by which browsers reach this machine. Repeatable."),
+]
+AllowOrigin = Annotated[
+    list[str] | None,
+    Option(metavar="URL", help="A site whose pages may connect to the web port. Repeatable."),
+]
+Host = Annotated[str, Option(metavar="ADDRESS", help="Listen here; 0.0.0.0 admits other machines.")]
 Port = Annotated[int, Option(metavar="PORT", min=0, max=65535, help="The first port to try.")]
 PortEnd = Annotated[int, Option(metavar="PORT", min=0, max=65536, help="Try ports below this one.")]

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tunefleet.cli import doctor, keep, run, serve, status, tracker, tune
+from tunefleet.cli import doctor, drain, keep, proxy, report, run, serve, status, tracker, tune
 from tunefleet.cli.output import INTERRUPTED, complain, exit_status
 from tunefleet.errors import TunefleetError
 
@@ -19,12 +19,16 @@ app = typer.Typer(
 for command in (
     tune.tune,
     run.run,
+    report.report,
     doctor.doctor,
     tracker.tracker,
     serve.serve,
+    proxy.proxy,
     keep.lend,
     keep.watch,
     status.status,
+    drain.drain,
+    drain.undrain,
     tracker.token,
 ):
     app.command()(command)
@@ -36,5 +40,8 @@ def main() -> None:
     except TunefleetError as error:
         complain(f"tunefleet: {error}")
         sys.exit(exit_status(error))
+    except ModuleNotFoundError as error:  # as in the light install
+        complain(f"tunefleet: that needs {error.name}, which is missing. Run `pip check`")
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -1,5 +1,6 @@
 """Results go to standard output, and all else to standard error."""
 
+import json
 import os
 import sys
 from typing import TextIO
@@ -16,6 +17,12 @@ def exit_status(error: TunefleetError) -> int:
 
 def say(text: str) -> None:
     _write(sys.stdout, text)
+
+
+def say_json(value: object) -> None:
+    import msgspec
+
+    say(json.dumps(msgspec.to_builtins(value)))
 
 
 def complain(text: str) -> None:

@@ -6,14 +6,22 @@ from typing import Annotated
 
 from typer import Option
 
-from tunefleet.cli.flags import Allow, NoFork, Port, PortEnd, Setup, Silent, TokenFile, Verbose
+from tunefleet.cli.flags import (
+    Allow,
+    Host,
+    NoFork,
+    Port,
+    PortEnd,
+    Setup,
+    Silent,
+    TokenFile,
+    Verbose,
+)
 from tunefleet.errors import InputError
 
 
 def serve(
-    host: Annotated[
-        str, Option(metavar="ADDRESS", help="Listen here; 0.0.0.0 admits other machines.")
-    ] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Port = 9090,
     port_end: PortEnd = 9199,
     tracker: Annotated[str | None, Option(metavar="HOST:PORT", help="Register here.")] = None,

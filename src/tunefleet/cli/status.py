@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tunefleet.cli.flags import TokenFile, Verbose
+from tunefleet.cli.flags import AsJson, TokenFile, Verbose
 from tunefleet.cli.output import complain
 from tunefleet.errors import DeviceError
 from tunefleet.journal import printable
@@ -26,7 +26,7 @@ def status(
             "--port", metavar="PORT", envvar="TVM_TRACKER_PORT", min=1, max=65535, help="Its port."
         ),
     ] = 9190,
-    as_json: Annotated[bool, Option("--json", help="Print one line of JSON.")] = False,
+    as_json: AsJson = False,
     watch: Annotated[bool, Option("--watch", help="Print it again every second.")] = False,
     token_file: TokenFile = None,
     verbose: Verbose = False,

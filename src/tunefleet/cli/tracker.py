@@ -5,14 +5,23 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tunefleet.cli.flags import Allow, NoFork, Port, PortEnd, Silent, TokenFile, Verbose
+from tunefleet.cli.flags import (
+    Allow,
+    AllowHost,
+    AllowOrigin,
+    Host,
+    NoFork,
+    Port,
+    PortEnd,
+    Silent,
+    TokenFile,
+    Verbose,
+)
 from tunefleet.cli.output import say
 
 
 def tracker(
-    host: Annotated[
-        str, Option(metavar="ADDRESS", help="Listen here; 0.0.0.0 admits other machines.")
-    ] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Port = 9190,
     port_end: PortEnd = 9199,
     advertise: Annotated[
@@ -28,7 +37,13 @@ def tracker(
             help="Relay stock servers, and close an idle holder that blocks others.",
         ),
     ] = None,
+    web_port: Annotated[
+        int | None,
+        Option(metavar="PORT", min=1, max=65535, help="Serve the fleet's page and metrics here."),
+    ] = None,
     allow: Allow = None,
+    allow_host: AllowHost = None,
+    allow_origin: AllowOrigin = None,
     token_file: TokenFile = None,
     silent: Silent = False,
     no_fork: NoFork = False,
@@ -39,9 +54,10 @@ def tracker(
     import logging
 
     from tunefleet.cli.daemon import run_until_stopped
-    from tunefleet.net.addresses import parse_address
+    from tunefleet.net.addresses import Address, parse_address
     from tunefleet.net.admission import Admission
     from tunefleet.net.listener import Listener, bind
+    from tunefleet.net.tasks import race
     from tunefleet.net.tokens import read_token
     from tunefleet.quantities import parse_duration
     from tunefleet.tracker.service import MAX_CONNECTIONS, TrackerService
@@ -56,9 +72,20 @@ def tracker(
             parse_address("--advertise", advertise, listener.address.port) if advertise else None
         )
         service = TrackerService(listener, admission, secret, outside, idle_s)
-        logging.getLogger("tunefleet").info("Listening on %s", listener.address)
+        log, duties = logging.getLogger("tunefleet"), []
+        if web_port:
+            from tunefleet.net.web import WebPort, WebRules
+            from tunefleet.tracker.web import FleetPage
+
+            rules = WebRules.from_flags(admission, allow_host or (), allow_origin or ())
+            web = WebPort(bind(host, web_port, web_port, "--web-port"), rules)
+            duties.append(FleetPage(service.state, service.activity).serve(web))
+            log.info("The fleet's page is at http://%s/", Address(host, web_port))
+            if secret and not allow:
+                log.warning("A browser has no token, so the page needs --allow NETWORK")
+        log.info("Listening on %s", listener.address)
         admission.announce(listener.address.host, "boards")
-        await service.run()
+        await race(service.run(), *duties)
 
     # By default the collector walks every connection's objects so often that grants slow down.
     gc.set_threshold(10_000)

@@ -55,6 +55,9 @@ def tune(
         bool,
         Option("--no-cache", help="Use no results from other folders, and search until a limit."),
     ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Build on this Ray cluster, and not here.")
+    ] = None,
     import_database: Annotated[
         str | None,
         Option(metavar="DIR", help="Try the best schedules of a MetaSchedule database first."),
@@ -94,6 +97,7 @@ def tune(
         read_remedies(allow_reboot, power_cycle, boot_time),
         use_cache=not no_cache,
         backend=backend,
+        ray=ray,
     )
     ending = supervise(goal, options, Progress(), verbose, started)
     if ending.result:

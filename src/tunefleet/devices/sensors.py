@@ -1,7 +1,9 @@
 """A device's temperatures and battery, where its files can be read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 _ZONES = [f"/sys/class/thermal/thermal_zone{number}" for number in range(100)]
@@ -12,6 +14,7 @@ _PROCESSOR_ZONE = re.compile(r"cpu|soc|tsens|big|mid|core", re.IGNORECASE)
 _LIMIT_ZONE = re.compile(r"trip|limit|lmh", re.IGNORECASE)  # a threshold, dressed as a sensor
 _PLAUSIBLE_C = (1, 130)
 
+PERIOD_S = 5
 FILES = [*(f"{zone}/type" for zone in _ZONES), _CHARGE, _BATTERY_HEAT]
 
 
@@ -23,6 +26,15 @@ class Vitals(NamedTuple):
     def __str__(self) -> str:
         forms = ("processor at {:.0f} C", "battery at {:.0f} C", "{:.0f}% charged")
         return ", ".join(form.format(each) for form, each in zip(forms, self, strict=True) if each)
+
+
+def read_here(paths: Iterable[str]) -> dict[str, str]:
+    """As the runner would: what cannot be read is empty."""
+    files = dict.fromkeys(paths, "")
+    for path in files:
+        with suppress(OSError, ValueError):
+            files[path] = Path(path).read_text()
+    return files
 
 
 def find_sensors(files: Mapping[str, str]) -> list[str]:

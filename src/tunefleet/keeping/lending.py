@@ -10,6 +10,7 @@ import msgspec
 
 from tunefleet.build.workers import LocalExecutor
 from tunefleet.checkup import build_canary
+from tunefleet.devices import sensors
 from tunefleet.devices.device import Device
 from tunefleet.devices.transports import transport_for
 from tunefleet.errors import DeviceError
@@ -78,12 +79,18 @@ class Lender(Keeper):
                 await device.reset()
                 await examine(device, canary, timed=False)
                 self._ready()
-                await race(self._was_used.wait(), device.watch())
+                await race(self._was_used.wait(), device.watch(), self._read_sensors(device))
         except DeviceError as error:
             self._board.set_aside(str(error))  # at once, because closing can take a while
             raise
         finally:
             await device.close()
+
+    async def _read_sensors(self, device: Device) -> None:
+        while True:
+            if device.sensors:
+                self._board.temperature_c = (await device.vitals()).processor_c
+            await asyncio.sleep(sensors.PERIOD_S)
 
 
 class _Loan:

@@ -48,7 +48,7 @@ class Fleet:
         rescale: Callable[[float], None] | None = None,
     ) -> None:
         """See `Standard` for `rescale`."""
-        self.losses = 0
+        self.on_loss: Callable[[str, str], None] = lambda device, cause: None
         self.standard = Standard(rescale)
         self._journal = journal
         self._transports = {url: transport_for(url, journal.note) for url in urls}
@@ -244,7 +244,7 @@ class Fleet:
                 await post.serve()
             except DeviceError as error:
                 loss = error
-                self.losses += 1
+                self.on_loss(post.device.name, error.cause)
                 self._present.discard(post.device.name)
                 paused = "" if self.online > 1 else "\nPaused: waiting for a device"
                 self._journal.note(f"{error.cause}{paused}")

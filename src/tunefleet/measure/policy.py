@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tunefleet.wire.runner import Ended, Timing, Verdict
 
+NOT_COMPILED = "the GPU's driver cannot compile it"
 _WINDOW_S = 0.02
 _LONG_WINDOW_S = 0.08
 _MODEL_WINDOW_S = 0.5
@@ -76,7 +77,7 @@ def describe_failure(ended: Ended, timing: Timing) -> str:
     elif ended.verdict == Verdict.WRONG:
         headline = "wrong answer"
     elif ended.verdict == Verdict.NOT_COMPILED:
-        headline = "the GPU's driver cannot compile it"
+        headline = NOT_COMPILED
     elif ended.signal in set(signal.Signals):
         headline = f"killed by {signal.Signals(ended.signal).name}"
     else:

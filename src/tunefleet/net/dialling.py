@@ -1,16 +1,22 @@
 """The client's side of a tracker, ours or TVM's."""
 
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tunefleet.errors import ClosedError, DeviceError, InputError
+from tunefleet.errors import ClosedError, DeviceError, InputError, TunefleetError
 from tunefleet.net.addresses import Address
 from tunefleet.net.stream import Stream
 from tunefleet.net.tokens import Token, peer_context
 from tunefleet.wire import fleet, tracker
-from tunefleet.wire.binary import pack
+from tunefleet.wire.binary import ProtocolError, pack
 
 _LONGEST_REPLY = 16 << 20
 _NEW_TOKEN = "Copy the token file that it was started with"
+_RETRY_S = 1.0
+
+log = logging.getLogger("tunefleet")
 
 
 async def dial_tracker_port(address: Address, token: Token | None) -> Stream:
@@ -31,6 +37,24 @@ async def dial_tracker_port(address: Address, token: Token | None) -> Stream:
         stream.abort()
         raise
     return stream
+
+
+async def keep_trying(attempt: Callable[[], Awaitable[None]]) -> None:
+    """Says each reason for failing once, however long it lasts."""
+    last = ""
+    while True:
+        started = asyncio.get_running_loop().time()
+        try:
+            await attempt()
+            last = ""
+        except (TunefleetError, ProtocolError) as error:
+            if (
+                str(error) != last
+                or asyncio.get_running_loop().time() - started > fleet.GIVE_UP_S * 2
+            ):
+                log.warning("%s. Trying again", error)
+            last = str(error)
+            await asyncio.sleep(_RETRY_S)
 
 
 class TrackerClient:
@@ -64,6 +88,10 @@ class TrackerClient:
     async def ask(self, *message: Any) -> bytes:
         await self.stream.send(tracker.frame(message))
         return await self.receive()
+
+    async def ask_to_accept(self, *message: Any) -> None:
+        if (reply := await self.ask(*message)).strip() != b"0":
+            raise DeviceError(f"{self.stream.name} refused: {tracker.decode_refusal(reply)}")
 
     async def is_ours(self) -> bool:
         """TVM's tracker hangs up on a code that it does not know, but ignores more in a ping."""

@@ -54,7 +54,7 @@ class Visitor:
         return greeting
 
 
-def bind(host: str, port: int, port_end: int) -> socket.socket:
+def bind(host: str, port: int, port_end: int, flag: str = "--port") -> socket.socket:
     """The first free port from `port` up to below `port_end`, as TVM's programs take."""
     last = port_end - 1 if port_end > port > 0 else port
     for candidate in range(port, last + 1):
@@ -67,7 +67,7 @@ def bind(host: str, port: int, port_end: int) -> socket.socket:
             if getattr(error, "errno", None) != errno.EADDRINUSE:
                 raise InputError(f"cannot listen on {Address(host, candidate)}: {error}") from None
     ports = f"ports {port} to {last} are" if last > port else f"port {port} is"
-    raise InputError(f"{ports} in use on {host}. Choose another --port")
+    raise InputError(f"{ports} in use on {host}. Choose another {flag}")
 
 
 class Listener:

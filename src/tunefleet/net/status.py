@@ -25,6 +25,10 @@ async def fetch_status(address: Address, token: Token | None) -> Status:
                 status = _from_summary(decode_success(await client.ask(Code.SUMMARY), Summary))
         except ProtocolError as error:
             raise DeviceError(str(error)) from None
+    return explain_waits(status)
+
+
+def explain_waits(status: Status) -> Status:
     for wait in status.waits:
         wait.reason = explain_wait(wait, status.devices)
     return status
@@ -69,6 +73,8 @@ def explain_wait(wait: Wait, devices: Sequence[DeviceStatus]) -> str:
     if aside := [device for device in own if device.state == "set aside"]:
         how_many = "all" if len(aside) == len(own) else str(len(aside))
         parts.append(f"{how_many} set aside: {aside[0].last_fault or 'starting'}")
+    if drained := sum(device.state in ("draining", "drained") for device in own):
+        parts.append(f"{'all' if drained == len(own) else drained} drained")
     for state in ("unresponsive", "offline"):
         if ages := [device.state_s or 0 for device in own if device.state == state]:
             how_many = "all" if len(ages) == len(own) else str(len(ages))

@@ -42,5 +42,8 @@ class Background:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    async def wait(self) -> None:
+        await asyncio.gather(*self._tasks)
+
     async def cancel(self) -> None:
         await _cancel(self._tasks)

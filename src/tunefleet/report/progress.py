@@ -111,7 +111,7 @@ class Progress:
         table = Table(
             Column("task", no_wrap=True, max_width=name_width), *numbers, box=None, pad_edge=False
         )
-        kernels = sorted(status.kernels, key=lambda kernel: -kernel.calls * (kernel.time_ms or 0))
+        kernels = sorted(status.kernels, key=lambda kernel: -kernel.total_ms)
         room = max(1, self._console.height - 4)
         for kernel in kernels[:room]:
             table.add_row(*map(Text, _cells(kernel)))

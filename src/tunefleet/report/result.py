@@ -15,6 +15,10 @@ class KernelResult(msgspec.Struct, frozen=True):
     schedule: str
     fallback_reason: str | None = None
 
+    @property
+    def total_ms(self) -> float:
+        return self.calls * (self.time_ms or 0)
+
 
 class DeviceResult(msgspec.Struct, frozen=True):
     name: str

@@ -6,7 +6,7 @@ from tunefleet.quantities import format_duration, format_time
 from tunefleet.report.result import Result
 
 
-def summary_lines(result: Result, folder: Path) -> list[str]:
+def latency_lines(result: Result) -> list[str]:
     tuned = result.latency_ms
     rows = [("Untuned", result.untuned_latency_ms), ("Tuned", tuned)]
     if result.onnxruntime_latency_ms:
@@ -27,6 +27,11 @@ def summary_lines(result: Result, folder: Path) -> list[str]:
         )
     if any(device.emulated for device in result.devices):
         lines.append("These times are an emulator's, and mean nothing.")
+    return lines
+
+
+def summary_lines(result: Result, folder: Path) -> list[str]:
+    lines = latency_lines(result)
     outcomes = ", ".join(f"{count} {name}" for name, count in result.trials.items() if count)
     lines.append(
         f"Trials in this folder: {outcomes or 'none'}. "

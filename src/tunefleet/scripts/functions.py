@@ -39,11 +39,14 @@ def as_prim_func(kernel: Any) -> Any:
     return kernel
 
 
-def pack_function(prim_func: Any, template: Callable[..., object] | None) -> Function:
+def pack_function(
+    prim_func: Any, template: Callable[..., object] | None, goes_far: bool
+) -> Function:
+    """`goes_far` is to other machines."""
     if not (template is None or callable(template)):
         raise InputError("`space` is not a function", "Give one that takes a schedule and knobs")
     try:
-        pickled = template and _pickle(template)
+        pickled = template and _pickle(template, goes_far)
     except Exception as error:  # whatever an object's own pickling raises
         fix = "It runs in another process: keep files, locks and connections out of it"
         raise InputError(f"cannot send the template to a worker: {error}", fix) from None
@@ -57,11 +60,11 @@ def pack_function(prim_func: Any, template: Callable[..., object] | None) -> Fun
     )
 
 
-def _pickle(template: Callable[..., object]) -> bytes:
+def _pickle(template: Callable[..., object], goes_far: bool) -> bytes:
     """A module that was loaded from a path, not found by its name, has to travel too."""
     module = inspect.getmodule(template)
     with ExitStack() as stack:
-        if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
+        if module and (goes_far or not PathFinder.find_spec(module.__name__.partition(".")[0])):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         return bytes(cloudpickle.dumps(template))

@@ -61,6 +61,7 @@ def tune_kernel(
     threads: int | None = None,
     target: str | Mapping[str, Any] | None = None,
     seed: int = 0,
+    ray: str | None = None,
     import_database: PathLike | None = None,
     export_database: PathLike | None = None,
     token_file: PathLike | None = None,
@@ -82,6 +83,7 @@ def tune_kernel(
         import_database,
         export_database,
         backend=backend,
+        ray=ray,
     )
 
     def report(trial: Trial, knobs: dict[str, Any]) -> None:
@@ -92,7 +94,7 @@ def tune_kernel(
     prim_func = as_prim_func(kernel)
     arguments = read_arguments(prim_func, inputs or {})
     settings = SearchSettings(search, early_stopping, _source(space), report if callback else None)
-    function = pack_function(prim_func, space)
+    function = pack_function(prim_func, space, goes_far=bool(ray))
     goal = FunctionGoal(function, arguments, settings)
     result = supervise_for_caller(lambda: goal, options, progress)
     # A schedule may change its function in place, so it gets a copy of the caller's.

@@ -4,11 +4,13 @@ import re
 
 from tunefleet.errors import TunefleetError
 from tunefleet.kernels import Untuned
+from tunefleet.measure.policy import NOT_COMPILED
 from tunefleet.search.history import History
 from tunefleet.store.database import Outcome, Store, Trial
 
 _ENOUGH = 12
 _SHOWN_LINES = 6
+_LONGEST_CAUSE = 200
 
 
 class CommonFailure:
@@ -42,8 +44,12 @@ class CommonFailure:
         )
 
 
+def cause_of(outcome: Outcome, detail: str) -> str:
+    """TVM says what went wrong last, and the runner first. Numbers differ by the way."""
+    lines = detail.splitlines() or [""]
+    is_from_tvm = outcome == Outcome.BUILD_ERROR and lines[0] != NOT_COMPILED
+    return re.sub(r"\d+(\.\d+)?", "N", lines[-1 if is_from_tvm else 0])[:_LONGEST_CAUSE]
+
+
 def _signature(trial: Trial) -> tuple[Outcome, str]:
-    """A compiler says what went wrong last, and the runner first. Numbers differ by the way."""
-    lines = trial.detail.splitlines() or [""]
-    line = lines[-1 if trial.outcome == Outcome.BUILD_ERROR else 0]
-    return trial.outcome, re.sub(r"\d+", "", line)
+    return trial.outcome, cause_of(trial.outcome, trial.detail)

@@ -103,7 +103,6 @@ class TrialRunner:
 
     def record(self, search: History, trial: Trial, kernel: Kernel | None = None) -> None:
         self.store.add(search.task.key, trial, kernel, self.fleet.standard.seconds)
-        self.store.set_device_losses(self.fleet.losses)
         search.record(trial)
         time = f" {trial.seconds * 1e6:.2f} us" if trial.seconds else ""
         place = f" on {trial.device}" if trial.device else ""

@@ -34,6 +34,7 @@ class Board:
         """It has a name if it is not this machine."""
         self.key, self.name = key, name
         self.is_aside = False
+        self.temperature_c: float | None = None
         self.after_session: Callable[[Ending], None] = lambda _: None
         # Called when what `beat` would say has changed.
         self.on_change: Callable[[], None] = lambda: None
@@ -64,7 +65,8 @@ class Board:
         direct = [guest.host for guest in (*self._guests, *self._waiting) if not guest.relayed]
         soon, fault, self._fault = self.lendable_in_s, self._fault, None
         self._said_lendable = soon is not None and soon <= 0
-        return fleet.Beat(direct[0] if direct else None, self._said_lendable, fault, self.is_aside)
+        holder = direct[0] if direct else None
+        return fleet.Beat(holder, self._said_lendable, fault, self.is_aside, self.temperature_c)
 
     def set_aside(self, failure: str | None = None) -> None:
         """Clients wait out a routine spell, and are turned away after a failure."""

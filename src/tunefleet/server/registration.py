@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import secrets
-from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from tunefleet.errors import DeviceError, TunefleetError
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient, dial_tracker_port
+from tunefleet.net.offers import Offer
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import Background, race
 from tunefleet.net.tokens import Token
@@ -18,30 +17,7 @@ from tunefleet.wire import fleet, rpc, tracker
 from tunefleet.wire.binary import ProtocolError
 from tunefleet.wire.tracker import Code
 
-_RETRY_S = 1.0
-_POLL_S = 1.0
-_UNCLAIMED_POLLS = 5
-_MATCHKEY_BYTES = 16
-
 log = logging.getLogger("tunefleet")
-
-
-async def keep_trying(attempt: Callable[[], Awaitable[None]]) -> None:
-    """Says each reason for failing once, however long it lasts."""
-    last = ""
-    while True:
-        started = asyncio.get_running_loop().time()
-        try:
-            await attempt()
-            last = ""
-        except (TunefleetError, ProtocolError) as error:
-            if (
-                str(error) != last
-                or asyncio.get_running_loop().time() - started > fleet.GIVE_UP_S * 2
-            ):
-                log.warning("%s. Trying again", error)
-            last = str(error)
-            await asyncio.sleep(_RETRY_S)
 
 
 @dataclass(frozen=True)
@@ -60,16 +36,9 @@ class Registration:
         self._identity = identity
         self._address = address
         self._token = token
-        self._matchkey: str | None = None
+        self.offer = Offer(board.key, identity.port, identity.custom_address)
         self._changed = asyncio.Event()
         board.on_change = self._changed.set
-
-    def use_matchkey(self, matchkey: str) -> bool:
-        """Whether it is the one on offer at a stock tracker. It works once."""
-        if not secrets.compare_digest(matchkey.encode(), (self._matchkey or " ").encode()):
-            return False
-        self._matchkey = None
-        return True
 
     async def attempt(self) -> None:
         with closing(await TrackerClient.connect(self._address, self._token)) as client:
@@ -80,19 +49,13 @@ class Registration:
             await asyncio.wait_for(self._changed.wait(), seconds)
         self._changed.clear()
 
-    async def _ask_to_accept(self, client: TrackerClient, *message: object) -> None:
-        if (reply := await client.ask(*message)).strip() != b"0":
-            raise DeviceError(
-                f"{client.stream.name} refused: {reply[:300].decode(errors='replace')}"
-            )
-
     # Our tracker
 
     async def _stay_enrolled(self, client: TrackerClient) -> None:
         enrolment = fleet.Enrolment(
             self._board.key, self._identity.name, self._identity.port, self._board.is_aside
         )
-        await self._ask_to_accept(client, Code.ENROL, enrolment)
+        await client.ask_to_accept(Code.ENROL, enrolment)
         log.info("Registered with %s under the key %r", client.stream.name, self._board.key)
         client.stream.silence_limit_s = fleet.GIVE_UP_S
         sessions = Background()
@@ -128,21 +91,11 @@ class Registration:
 
     async def _stay_offered(self, client: TrackerClient) -> None:
         key, identity = self._board.key, self._identity
-        info = {"key": f"server:{key}", "addr": [identity.custom_address, identity.port]}
-        await self._ask_to_accept(client, Code.UPDATE_INFO, info)
+        await self.offer.introduce(client)
         log.info("Registered with %s, a stock one, under the key %r", client.stream.name, key)
         if identity.is_local_only:
             log.warning("Its clients dial this server, so for those elsewhere add --host 0.0.0.0")
-        self._matchkey, unclaimed = None, 0
-        while True:
-            if self._board.is_vacant and (not self._matchkey or unclaimed >= _UNCLAIMED_POLLS):
-                self._matchkey, unclaimed = f"{key}:{secrets.token_hex(_MATCHKEY_BYTES)}", 0
-                offer = [identity.port, self._matchkey]
-                await self._ask_to_accept(client, Code.PUT, key, offer, identity.custom_address)
-            await self._pause(_POLL_S)
-            if self._matchkey or not self._board.is_vacant:
-                pending = fleet.decode(await client.ask(Code.GET_PENDING_MATCHKEYS), list[str])
-                unclaimed = 0 if self._matchkey in pending else unclaimed + 1
+        await self.offer.keep_up(client, lambda: self._board.is_vacant, self._pause)
 
 
 async def serve_through_proxy(board: Board, proxy: Address) -> None:

@@ -1,5 +1,6 @@
 """`tunefleet serve`: a board, its own port, and its registration."""
 
+import asyncio
 import logging
 import socket
 from collections.abc import Awaitable
@@ -7,13 +8,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
+from tunefleet.devices import sensors
 from tunefleet.net.addresses import Address, plain_ip
 from tunefleet.net.admission import Admission
+from tunefleet.net.dialling import keep_trying
 from tunefleet.net.listener import Listener, Visitor, bind
 from tunefleet.net.tasks import race
 from tunefleet.net.tokens import Token
 from tunefleet.server.board import Board, Guest
-from tunefleet.server.registration import Identity, Registration, keep_trying, serve_through_proxy
+from tunefleet.server.registration import Identity, Registration, serve_through_proxy
 from tunefleet.server.setup import keep_set_up
 from tunefleet.server.workers import WorkerSettings, WorkerSupply
 from tunefleet.wire import rpc
@@ -50,7 +53,7 @@ async def serve(settings: ServerSettings) -> None:
     with closing(WorkerSupply(settings.workers)) as supply:
         log.info("Workers run TVM %s", await supply.start())
         board, door = Board(settings.key, supply, settings.shares), settings.door
-        duties: list[Awaitable[None]] = []
+        duties: list[Awaitable[None]] = [_read_own_sensors(board)]
         if settings.setup:
             board.set_aside()
             duties.append(keep_set_up(board, settings.setup))
@@ -60,6 +63,14 @@ async def serve(settings: ServerSettings) -> None:
         else:
             duties.append(offer(board, door))
         await race(*duties)
+
+
+async def _read_own_sensors(board: Board) -> None:
+    paths = sensors.find_sensors(await asyncio.to_thread(sensors.read_here, sensors.FILES))
+    while True:
+        files = await asyncio.to_thread(sensors.read_here, paths)
+        board.temperature_c = sensors.read_vitals(files).processor_c
+        await asyncio.sleep(sensors.PERIOD_S)
 
 
 async def offer(board: Board, door: Door) -> None:
@@ -84,7 +95,7 @@ async def _attend(board: Board, registration: Registration | None, visitor: Visi
     stream = visitor.stream
     if (greeting := await visitor.read_greeting()) is None:
         raise ProtocolError("it takes this server for a tracker")
-    known = greeting.key == board.key or (registration and registration.use_matchkey(greeting.key))
+    known = greeting.key == board.key or (registration and registration.offer.use(greeting.key))
     if greeting.role != "client" or not known:
         stream.post(pack("i", rpc.WRONG_KEY))
         raise ProtocolError("it asked for another key")

@@ -32,7 +32,13 @@ CREATE TABLE runs (
     id INTEGER PRIMARY KEY,
     context INTEGER NOT NULL REFERENCES contexts,
     started_at REAL NOT NULL,
-    device_losses INTEGER NOT NULL DEFAULT 0
+    snapshot TEXT
+);
+CREATE TABLE losses (
+    run INTEGER NOT NULL REFERENCES runs,
+    at REAL NOT NULL,
+    device TEXT NOT NULL,
+    cause TEXT NOT NULL
 );
 CREATE TABLE trials (
     id INTEGER PRIMARY KEY,
@@ -105,17 +111,20 @@ def last_profile(path: Path) -> Profile | None:
     return None
 
 
+def check_format(database: sqlite3.Connection, path: Path) -> int:
+    """Zero for a new file."""
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise InputError(f"{path} is from a newer tunefleet. Upgrade, or use another folder")
+    return version
+
+
 class Store:
     def __init__(self, path: Path, context: Context) -> None:
         self.context = context
         self._database = database = sqlite3.connect(path, isolation_level=None)
         try:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
-                raise InputError(
-                    f"{path} is from a newer tunefleet. Upgrade, or use another folder"
-                )
-            if not version:
+            if not check_format(database, path):
                 database.executescript(_SCHEMA)
             database.execute("PRAGMA journal_mode = WAL")
             values = msgspec.structs.astuple(context)
@@ -134,6 +143,10 @@ class Store:
             raise
 
     def close(self) -> None:
+        # Without its write-ahead log, it can be read from a folder that is not writable.
+        with suppress(sqlite3.Error):  # a report is reading it
+            self._database.execute("PRAGMA busy_timeout = 0")
+            self._database.execute("PRAGMA journal_mode = DELETE")
         self._database.close()
 
     def add(
@@ -238,14 +251,15 @@ class Store:
         )
         return {outcome.value: 0 for outcome in Outcome} | dict(rows.fetchall())
 
-    def set_device_losses(self, count: int) -> None:
-        self._database.execute(
-            "UPDATE runs SET device_losses = ? WHERE id = ? AND device_losses != ?",
-            (count, self._run, count),
-        )
+    def set_snapshot(self, text: str) -> None:
+        self._database.execute("UPDATE runs SET snapshot = ? WHERE id = ?", (text, self._run))
+
+    def add_loss(self, device: str, cause: str) -> None:
+        row = (self._run, time.time(), device, cause)
+        self._database.execute("INSERT INTO losses VALUES (?, ?, ?, ?)", row)
 
     def device_losses(self) -> int:
-        return int(self._database.execute("SELECT sum(device_losses) FROM runs").fetchone()[0])
+        return int(self._database.execute("SELECT count(*) FROM losses").fetchone()[0])
 
     def _identify(self, task: str, recipe: Recipe) -> tuple[int, str, str]:
         return self._context, task, recipe_text(recipe)

@@ -19,6 +19,7 @@ LIBRARY = "model.so"
 HEADER = "model.h"
 WRAPPER = "model.py"
 RESULT = "result.json"
+REPORT = "report.html"
 
 _SIGNATURE = "Made by tunefleet."
 # What marks each file as ours, and within how many bytes of its start.
@@ -27,6 +28,7 @@ _MARKS = {
     LOG: (_SIGNATURE.encode(), 32),
     HEADER: (_SIGNATURE.encode(), 32),
     WRAPPER: (_SIGNATURE.encode(), 32),
+    REPORT: (_SIGNATURE.encode(), 64),
     RESULT: (b'"untuned_latency_ms"', 1 << 30),
     LIBRARY: (MARKER, 1 << 30),
 }

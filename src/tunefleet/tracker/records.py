@@ -41,6 +41,8 @@ class Device:
     last_fault: tuple[str, float] | None = None
     unreported_loss: str | None = None
     grants: int = 0
+    faults: int = 0
+    temperature_c: float | None = None
     leases: list["Lease"] = field(default_factory=list)
     # Stock servers: what they have offered, by matchkey, and who took the last offer.
     offers: dict[str, Grant] = field(default_factory=dict)
@@ -48,11 +50,19 @@ class Device:
     direct_holder: tuple[str, float] | None = None
     lendable: bool = False
     is_aside: bool = False  # its server is setting it up, or bringing it back
+    is_drained: bool = False
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.leases or self.direct_holder) if self.ours else not self.offers
+
+    @property
+    def is_in_service(self) -> bool:
+        return self.health == Health.RESPONSIVE and not (self.is_aside or self.is_drained)
 
     @property
     def is_free(self) -> bool:
-        vacant = not (self.leases or self.direct_holder) if self.ours else bool(self.offers)
-        return vacant and self.health == Health.RESPONSIVE and not self.is_aside
+        return self.is_in_service and not self.is_held
 
 
 @dataclass(eq=False, slots=True)

@@ -39,6 +39,7 @@ class Registry:
         )
         device = known[0] if known else Device(key, peer.host, str(name), ours)
         if not known:
+            device.is_drained = any(d.is_drained and d.name == device.name for d in alike)
             alike.append(device)
         if not device.unreported_loss:
             self._note(f"{name} joined under the key {key!r}")
@@ -50,6 +51,7 @@ class Registry:
 
     def detach(self, device: Device, fault: str, now: float) -> None:
         device.peer, device.direct_holder, device.lendable = None, None, False
+        device.temperature_c = None
         device.offers.clear()
         device.health, device.health_since = Health.OFFLINE, now
         self._offline[device] = None
@@ -66,7 +68,7 @@ class Registry:
             self._forget(next(iter(self._offline)))
 
     def blame(self, device: Device, fault: str, when: float) -> None:
-        device.last_fault = (fault, when)
+        device.last_fault, device.faults = (fault, when), device.faults + 1
         self._note(f"{device.name}: {fault}")
 
     def age_absences(self, now: float) -> None:
@@ -74,7 +76,7 @@ class Registry:
             if device.unreported_loss and now - device.health_since > _RECONNECT_GRACE_S:
                 self.blame(device, device.unreported_loss, device.health_since)
                 device.unreported_loss = None
-            if now - device.health_since > _FORGOTTEN_AFTER_S:
+            if now - device.health_since > _FORGOTTEN_AFTER_S and not device.is_drained:
                 self._forget(device)
 
     def _forget(self, device: Device) -> None:

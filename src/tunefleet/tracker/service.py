@@ -11,12 +11,13 @@ from tunefleet.errors import DeviceError
 from tunefleet.net.addresses import Address, plain_ip
 from tunefleet.net.admission import Admission
 from tunefleet.net.listener import Listener, Visitor
+from tunefleet.net.relay import Relay
 from tunefleet.net.stream import SILENCE_LIMIT_S, Stream
 from tunefleet.net.tasks import race
 from tunefleet.net.tokens import Token
 from tunefleet.tracker import protected_keys, views
+from tunefleet.tracker.activity import Activity
 from tunefleet.tracker.records import Answer, Drop, Lease, Note, Peer, Revoke, Summon
-from tunefleet.tracker.relay import Relay
 from tunefleet.tracker.state import Tracker
 from tunefleet.wire import fleet, rpc, tracker
 from tunefleet.wire.binary import ProtocolError, pack
@@ -55,9 +56,10 @@ class TrackerService:
         self._admission = admission
         self._token = token
         self._advertise = advertise
-        self._state = Tracker(
+        self.state = Tracker(
             lambda: secrets.token_hex(_SECRET_BYTES), evict_idle_s, protected_keys.load(token)
         )
+        self.activity = Activity(now())
         self._streams: dict[Peer, Stream] = {}
         self._meetings: dict[Lease, _Meeting] = {}
 
@@ -67,11 +69,11 @@ class TrackerService:
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            self._state.tick(now())
+            self.state.tick(now())
             self._obey()
 
     def _obey(self) -> None:
-        for instruction in self._state.take_instructions():
+        for instruction in self.state.take_instructions():
             match instruction:
                 case Answer(peer, where):
                     stream = self._streams[peer]
@@ -84,9 +86,11 @@ class TrackerService:
                     self._meetings[lease].end(reason)
                 case Drop(peer, reason):
                     self._listener.log_drop(peer.host, reason)
+                    self.activity.note(f"Dropped {peer.host}: {reason}", now())
                     self._streams[peer].abort()
                 case Note(text):
                     log.info("%s", text)
+                    self.activity.note(text, now())
 
     def _own_address(self, stream: Stream) -> Address:
         """Unless told otherwise, whichever of our addresses this client has reached."""
@@ -98,7 +102,7 @@ class TrackerService:
         if (greeting := await visitor.read_greeting()) is None:
             stream.post(pack("i", tracker.MAGIC))
             return await self._converse(visitor)
-        take = self._state.acknowledge if greeting.role == "server" else self._state.redeem
+        take = self.state.acknowledge if greeting.role == "server" else self.state.redeem
         if not (lease := take(greeting.key, visitor.trusted, now())):
             stream.post(pack("i", rpc.WRONG_KEY))
             raise ProtocolError(f"the {greeting.role}'s ticket is unknown, used or expired")
@@ -117,7 +121,7 @@ class TrackerService:
                 stream.silence_limit_s = None
                 body = await stream.receive_sized("i", tracker.MAX_FRAME_BYTES)
                 if enrolled:
-                    self._state.beat(peer, fleet.decode(body, fleet.Beat), now())
+                    self.state.beat(peer, fleet.decode(body, fleet.Beat), now())
                     reply: Any = fleet.Beat()
                 else:
                     code, arguments = tracker.decode_message(body)
@@ -127,19 +131,18 @@ class TrackerService:
                     stream.post(frame(reply))
                 self._obey()
                 await stream.flush()
-                await asyncio.sleep(
-                    0
-                )  # or a peer that never pauses would have the tracker to itself
+                # Or a peer that never pauses would have the tracker to itself.
+                await asyncio.sleep(0)
         except ProtocolError as error:
             stream.post(frame([Code.FAIL, str(error)]))  # TVM's clients show the text
             raise
         finally:
-            self._state.disconnect(peer, now())
+            self.state.disconnect(peer, now())
             self._obey()
             del self._streams[peer]
 
     def _reply(self, peer: Peer, code: Code, arguments: list[Any]) -> Any:
-        state = self._state
+        state = self.state
         match code:
             case Code.PING:
                 return fleet.WELCOME if arguments == [fleet.NAME] else Code.SUCCESS
@@ -158,6 +161,11 @@ class TrackerService:
             case Code.UPDATE_INFO:
                 (info,) = tracker.convert(arguments, tuple[tracker.Info])
                 state.describe(peer, info, now())
+            case Code.DRAIN:
+                if self._token and not peer.trusted:
+                    raise ProtocolError("only a holder of the token may drain a device")
+                (order,) = tracker.convert(arguments, tuple[fleet.Drain])
+                state.drain(order, now())
             case Code.ENROL:
                 known = len(state.registry.protected_keys)
                 (enrolment,) = tracker.convert(arguments, tuple[fleet.Enrolment])
@@ -187,7 +195,7 @@ class TrackerService:
             server = server or await self._dial_stock(lease)
             key = lease.offer.matchkey if lease.offer else lease.device.key
             server.post(rpc.greeting(" ".join([f"client:{key}", *greeting.options])))
-            relay = Relay(client, server, lambda idle: self._state.set_idle(lease, idle, now()))
+            relay = Relay(client, server, lambda idle: self.state.set_idle(lease, idle, now()))
             if reason := await race(relay.run(), meeting.over):
                 relay.explain(reason)
         except DeviceError as error:
@@ -213,5 +221,5 @@ class TrackerService:
     def _finish(self, lease: Lease, fault: str | None = None) -> None:
         if meeting := self._meetings.pop(lease, None):
             meeting.end()
-        self._state.finish(lease, now(), fault)
+        self.state.finish(lease, now(), fault)
         self._obey()

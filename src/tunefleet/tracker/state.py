@@ -129,6 +129,20 @@ class Tracker:
         for key in {device.key for device in (*devices, *freed)}:
             self._match(key, now)
 
+    def drain(self, order: fleet.Drain, now: float) -> None:
+        if not (devices := [device for device in self.registry if device.name == order.device]):
+            raise ProtocolError(f"no device is named {order.device[:200]!r}")
+        self._outbox.append(Note(f"{order.device} is {'' if order.drained else 'un'}drained"))
+        for device in devices:
+            device.is_drained = order.drained
+            for lease in list(device.leases) if order.evicts else ():
+                self._revoke(
+                    lease, f"the tracker closed this RPC session: {device.name} is drained"
+                )
+            self._file(device)
+        for key in {device.key for device in devices}:
+            self._match(key, now)
+
     # Stock servers
 
     def describe(self, peer: Peer, info: Info, now: float) -> None:
@@ -189,6 +203,7 @@ class Tracker:
             if beat.direct_client != (device.direct_holder or (None,))[0]:
                 device.direct_holder = (beat.direct_client, now) if beat.direct_client else None
             device.lendable, device.is_aside = beat.lendable and not beat.aside, beat.aside
+            device.temperature_c = beat.temperature_c
             self._hear(peer, now)
             self._refresh(device, now)
 
@@ -247,12 +262,14 @@ class Tracker:
             for device in self.registry
             for lease in device.leases
             if lease.offer and lease.idle_since is not None and now - lease.idle_since >= limit_s
+            if not device.is_drained
         ]
         # A server that has just been freed is about to offer itself again.
         coming = Counter(
             device.key
             for device in self.registry
             if device.peer
+            and not device.is_drained
             and not (device.ours or device.offers or device.leases or device.direct_holder)
         )
         for lease in sorted(idle, key=lambda lease: lease.idle_since or 0):
@@ -357,7 +374,7 @@ class Tracker:
         pool = self._pool(device.key)
         lends = (
             device.lendable
-            and device.health == Health.RESPONSIVE
+            and device.is_in_service
             and not device.direct_holder
             and [lease.stage for lease in device.leases] == [Stage.ACTIVE]
         )

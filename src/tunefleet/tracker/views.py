@@ -34,7 +34,6 @@ def _server_info(peer: Peer) -> Info:
 
 
 def status(tracker: Tracker, now: float) -> Status:
-    devices = sorted((_device(d, now) for d in tracker.registry), key=lambda d: (d.key, d.name))
     totals: Counter[str] = Counter()
     for device in tracker.registry:
         totals[device.key] += max(device.peer is not None, len(device.offers))
@@ -47,7 +46,15 @@ def status(tracker: Tracker, now: float) -> Status:
         for key, pool in tracker.pools.items()
         for host, requests in pool.waiting.by_host.items()
     )
-    return Status(keys, devices, heapq.nlargest(_MOST_WAITS, waits, key=lambda w: w.longest_s or 0))
+    described = [shown for _, shown in devices(tracker, now)]
+    return Status(
+        keys, described, heapq.nlargest(_MOST_WAITS, waits, key=lambda w: w.longest_s or 0)
+    )
+
+
+def devices(tracker: Tracker, now: float) -> list[tuple[Device, DeviceStatus]]:
+    ordered = sorted(tracker.registry, key=lambda device: (device.key, device.name))
+    return [(device, _device(device, now)) for device in ordered]
 
 
 def _device(device: Device, now: float) -> DeviceStatus:
@@ -55,6 +62,8 @@ def _device(device: Device, now: float) -> DeviceStatus:
     holders += [device.direct_holder] if device.direct_holder else []
     responsive = device.health == Health.RESPONSIVE
     use = "set aside" if device.is_aside else "free" if device.is_free else "held"
+    if device.is_drained:
+        use = "draining" if device.is_held else "drained"
     fault, fault_at = device.last_fault or (None, None)
     return DeviceStatus(
         name=device.name,
@@ -67,4 +76,6 @@ def _device(device: Device, now: float) -> DeviceStatus:
         grants=device.grants,
         last_fault=fault,
         last_fault_s=None if fault_at is None else round(now - fault_at, 1),
+        temperature_c=device.temperature_c,
+        drained=device.is_drained,
     )

@@ -38,6 +38,13 @@ class Beat(msgspec.Struct, tag="beat"):
     lendable: bool = False  # its one client is idle, and another may be served meanwhile
     fault: Annotated[str, msgspec.Meta(max_length=MAX_FAULT_LENGTH)] | None = None
     aside: bool = False  # it is being set up or brought back, and takes no client
+    temperature_c: Annotated[float, msgspec.Meta(gt=-274, lt=1000)] | None = None
+
+
+class Drain(msgspec.Struct):
+    device: str
+    drained: bool
+    evicts: bool = False
 
 
 class Loan(msgspec.Struct):
@@ -55,13 +62,15 @@ class DeviceStatus(msgspec.Struct):
     name: str
     key: str
     kind: str  # tunefleet or stock
-    state: str  # free, held, set aside, unresponsive or offline
+    state: str  # free, held, set aside, draining, drained, unresponsive or offline
     state_s: float | None = None
     holders: list[str] = []
     held_s: float | None = None
     grants: int = 0
     last_fault: str | None = None
     last_fault_s: float | None = None
+    temperature_c: float | None = None
+    drained: bool = False
 
 
 class KeyStatus(msgspec.Struct):

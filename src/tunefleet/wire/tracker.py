@@ -36,6 +36,7 @@ class Code(IntEnum):
     # Ours; see wire/fleet.py.
     ENROL = 100
     STATUS = 101
+    DRAIN = 102
 
 
 class Grant(NamedTuple):
@@ -123,6 +124,13 @@ def decode_success(body: bytes, kind: Any) -> Any:
     except DECODING_ERRORS:
         pass
     raise ProtocolError(f"the tracker answered {body[:200].decode(errors='replace')!r}")
+
+
+def decode_refusal(body: bytes) -> str:
+    try:
+        return msgspec.json.decode(body, type=tuple[int, str])[1][:300]
+    except DECODING_ERRORS:
+        return body[:300].decode(errors="replace")
 
 
 def decode_grant(body: bytes) -> Grant:

@@ -1,4 +1,4 @@
-"""Carries one RPC session between a client and a server, through the tracker."""
+"""Carries one RPC session between a client and a server, through the tracker or the proxy."""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,0 +1,175 @@
+"""Trials a second as devices are added.
+
+    python benchmarks/scaling.py [DEVICES]...
+
+The search, the store, the test data and the runner's client are real, and tune MobileNetV2's
+layers. The devices and the builders are simulated: they only take time. It prints a Markdown table,
+and exits 1 below 80% of linear at up to 64 devices.
+"""
+
+import asyncio
+import itertools
+import math
+import random
+import struct
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import patch
+
+from models import mobilenet
+
+from tunefleet.build.jobs import Build, Built, Propose
+from tunefleet.constructors import LoopConstructor, constructors_for
+from tunefleet.devices.transports import Link
+from tunefleet.goals.model import ModelGoal
+from tunefleet.hardware import derive_target
+from tunefleet.journal import Journal
+from tunefleet.kernels import Constructed, InputOperand, Kernel, Traced
+from tunefleet.measure.fleet import Fleet
+from tunefleet.options import read_options
+from tunefleet.platforms import Platform
+from tunefleet.search.loop import SearchLoop
+from tunefleet.search.trials import TrialRunner
+from tunefleet.store.database import Context, Store
+from tunefleet.wire.binary import Cursor, pack, span
+from tunefleet.wire.runner import Blob, Output, Program
+
+# A board's; docs/scaling.md says where they come from.
+TRIAL_S, TEST_KERNEL_S, ROUND_TRIP_S, BUILD_S = 0.2, 0.02, 0.001, 0.4
+CODE_BYTES, WARM_UP_S, TIMED_S = 15_000, 12, 15
+LEAST_SHARE, UP_TO = 0.8, 64
+CANARY = Program(Blob(b"the test kernel"), [], [Output(0, discarded=True)])
+
+
+class Board(Link):
+    """Reads the runner's commands, and answers a program's start after the time that it takes."""
+
+    platform = Platform("aarch64")
+
+    def __init__(self, number):
+        self.name = f"board-{number}"
+
+    async def exchange(self, request):
+        await asyncio.sleep(ROUND_TRIP_S)
+        at = 0
+        while at < len(request):
+            (command,) = struct.unpack_from("<I", request, at)
+            if command == 1:
+                return self._survey(Cursor(request[at + 4 :]))
+            if command == 4:
+                is_canary = pack("Q", CANARY.image.id) in request[at : at + 80]
+                await asyncio.sleep(TEST_KERNEL_S if is_canary else TRIAL_S)
+                seconds = 1e-3 if is_canary else random.lognormvariate(-6, 0.3)
+                return pack("III", 4, 0, 0) + span(pack("d", seconds)) + span(b"") * 2
+            is_put = command == 2
+            at += 36 + struct.unpack_from("<Q", request, at + 28)[0] if is_put else 12
+        return pack("I", 0)
+
+    def _survey(self, request):
+        paths = [request.text() for _ in range(request.number("I"))]
+        known = {"boot_id\0": self.name, "meminfo\0": "MemAvailable: 3000000 kB"}
+        files = [known.get(path.rpartition("/")[2], "") for path in paths]
+        return pack("IIIQI", 2, 4, 0, 0, len(files)) + b"".join(span(f.encode()) for f in files)
+
+    async def close(self):
+        pass
+
+
+class Rack:
+    shell = None
+
+    def __init__(self, size):
+        self._size, self._numbers = size, itertools.count()
+
+    async def count(self, trail):
+        return self._size
+
+    async def connect(self, trail, patience_s=None):
+        return Board(next(self._numbers))
+
+
+class Builders:
+    def __init__(self, slots):
+        self.slots, self._free = slots, asyncio.Semaphore(slots)
+        self._constructors = {}
+
+    async def run(self, job, deadline_s):
+        if not isinstance(job, Build | Propose):
+            return None
+        async with self._free:
+            await asyncio.sleep(BUILD_S if isinstance(job, Build) else BUILD_S / 8)
+        if isinstance(job, Propose):
+            return Traced(f"[[], [{job.seed}]]")
+        task, recipe, packing = job.task, job.recipe, None
+        if isinstance(recipe, Constructed):
+            if task.key not in self._constructors:
+                self._constructors[task.key] = constructors_for(task, job.target)
+            constructor = self._constructors[task.key][recipe.constructor]
+            if isinstance(constructor, LoopConstructor):
+                packing = constructor.packing(recipe.knobs)
+        weights = task.anchor and task.anchor.inputs[1]
+        operands = tuple(
+            InputOperand(at, packing if name == weights else None)
+            for at, name in enumerate(task.inputs)
+        )
+        code = random.randbytes(CODE_BYTES)
+        return Built(Kernel("kernel", code, operands), code)
+
+
+async def trials_a_second(model, devices, folder):
+    options = read_options(folder, "tracker://127.0.0.1:9/rack", None, None)  # never dialled
+    journal = Journal(lambda _: None, time.monotonic())
+    with patch("tunefleet.measure.fleet.transport_for", lambda *_: Rack(devices)):
+        fleet = Fleet(options.devices, journal)
+    builders, goal = Builders(math.ceil(1.25 * devices * BUILD_S / TRIAL_S)), ModelGoal(model, {})
+    goal.read()
+    await fleet.connect(10)
+    await fleet.vet(CANARY)
+    await goal.prepare(derive_target(fleet.profile), builders, journal)
+    fleet.engage()
+    with (
+        closing(Store(folder / "tuning.db", Context("", "", 0))) as store,
+        (folder / "log").open("w") as log,
+    ):
+        journal.write_to(log)
+        searches = goal.searches(store, options).values()
+        trials = TrialRunner(
+            goal.target, builders, goal.make_program, goal.observe, fleet, store, journal
+        )
+        loop = SearchLoop(searches, trials, math.inf, lambda: math.inf, stops_stalled=False)
+        searching, marks = asyncio.create_task(loop.run()), []
+        for seconds in (WARM_UP_S, TIMED_S):
+            await asyncio.sleep(seconds)
+            marks.append((time.monotonic(), time.process_time(), fleet.programs_run.total()))
+        searching.cancel()
+        await asyncio.gather(searching, return_exceptions=True)
+        await fleet.release()
+    wall_s, cpu_s, count = (last - first for first, last in zip(*marks, strict=True))
+    return count / wall_s, cpu_s / count
+
+
+def main():
+    print(
+        "| Devices | Trials a second | Of linear | The tuner's CPU for each |\n"
+        + "| --- " * 4
+        + "|"
+    )
+    alone, is_met = None, True
+    with tempfile.TemporaryDirectory() as name:
+        model = mobilenet(Path(name, "m.onnx"))
+        for devices in (1, *map(int, sys.argv[1:] or (8, 64, 256))):
+            (folder := Path(name, str(devices))).mkdir()
+            rate, cpu_s = asyncio.run(trials_a_second(model, devices, folder))
+            alone = alone or rate
+            print(
+                f"| {devices} | {rate:.1f} | {rate / devices / alone:.0%} | {cpu_s * 1e3:.1f} ms |"
+            )
+            is_met &= devices > UP_TO or rate >= LEAST_SHARE * devices * alone
+    sys.exit(not is_met)
+
+
+if __name__ == "__main__":
+    main()

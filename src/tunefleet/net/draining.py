@@ -1,0 +1,60 @@
+"""Asks our tracker to take a device out of service, or to put it back."""
+
+import asyncio
+import difflib
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+import msgspec
+
+from tunefleet.errors import DeviceError, InputError
+from tunefleet.net.addresses import Address
+from tunefleet.net.dialling import TrackerClient
+from tunefleet.net.status import fetch_status
+from tunefleet.net.tokens import Token
+from tunefleet.wire.fleet import DeviceStatus, Drain
+from tunefleet.wire.tracker import Code
+
+_POLL_S = 0.5
+
+
+async def change_drain(
+    address: Address, token: Token | None, order: Drain, waits: bool, say: Callable[[str], None]
+) -> None:
+    name = _full_name(order.device, (await fetch_status(address, token)).devices)
+    with closing(await TrackerClient.connect(address, token)) as client:
+        if not await client.is_ours():
+            raise InputError(f"{client.stream.name} is TVM's", "Only `tunefleet tracker` can drain")
+        try:
+            await client.ask_to_accept(Code.DRAIN, msgspec.structs.replace(order, device=name))
+        except DeviceError as error:
+            raise InputError(error.cause) from None
+    said = None
+    while True:
+        devices = [d for d in (await fetch_status(address, token)).devices if d.name == name]
+        if (lines := "\n".join(map(_describe, devices))) != said:
+            say(said := lines)
+        if not (waits and any(device.state == "draining" for device in devices)):
+            return
+        await asyncio.sleep(_POLL_S)
+
+
+def _full_name(given: str, devices: Sequence[DeviceStatus]) -> str:
+    """The port, or the lender's host, may be left out where that leaves no doubt."""
+    names = sorted({device.name for device in devices})
+    short = [n for n in names if given in (n.rpartition(":")[0], n.rpartition("@")[0])]
+    if len(found := [given] if given in names else short) == 1:
+        return found[0]
+    if found:
+        raise InputError(f"{given} could be {' or '.join(found)}", "Give the whole name")
+    nearest = difflib.get_close_matches(given, names, 1, cutoff=0)
+    hint = f"The nearest is {nearest[0]}" if nearest else "It has none"
+    raise InputError(f"the tracker has no device named {given!r}", hint)
+
+
+def _describe(device: DeviceStatus) -> str:
+    if device.state == "draining":
+        return (
+            f"{device.name} is draining: {', '.join(device.holders) or 'a client'} still holds it"
+        )
+    return f"{device.name} is {'drained' if device.drained else device.state}"

@@ -1,0 +1,1 @@
+"""`tunefleet proxy`: where clients meet servers that cannot listen."""
