@@ -155,6 +155,9 @@ class Fleet(RuleBasedStateMachine):
         views.status(self.tracker, self.now)
 
     def teardown(self):
+        for device in self.tracker.registry:
+            self.tracker.drain(Drain(device.name, drained=False), self.now)
+        self.settle()
         for lease in self.sessions:
             self.tracker.finish(lease, self.now)
         for peer in [*self.waiting, *self.ours, *self.stock]:

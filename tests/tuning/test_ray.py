@@ -1,6 +1,7 @@
 """A real Ray cluster, in a network namespace from which nothing else can be reached."""
 
 import os
+import secrets
 import sys
 import tempfile
 from pathlib import Path
@@ -40,12 +41,14 @@ class Cluster:
         command = [*hiding, self._hidden, *ray, *size, f"--node-ip-address=10.78.0.{number}"]
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1", **_QUICK_TO_MISS_A_NODE}
         node = self._processes.start([*self.inside, *command], env=os.environ | quiet | environment)
-        wait_for_log(node, "Ray runtime started", timeout_s=120)
+        wait_for_log(node, "Ray runtime started", timeout_s=60)
         return node
 
 
 @pytest.fixture
-def cluster(processes, tmp_path):
+def cluster(processes, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))
     (hidden := tmp_path / "host").mkdir()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as sockets:  # a path short enough
         yield Cluster(processes, sockets, hidden)

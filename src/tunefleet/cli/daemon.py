@@ -4,11 +4,33 @@ import asyncio
 import logging
 import signal
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from typer import Exit
 
 from tunefleet.cli.output import INTERRUPTED, complain
 from tunefleet.net.tasks import race
+
+if TYPE_CHECKING:
+    from tunefleet.net.admission import Admission
+    from tunefleet.net.web import WebPort
+
+
+def open_web_port(
+    host: str,
+    port: int | None,
+    admission: "Admission",
+    hosts: list[str] | None,
+    origins: list[str] | None,
+) -> "WebPort | None":
+    """Without a port it imports nothing, which the light install relies on."""
+    if not port:
+        return None
+    from tunefleet.net.listener import bind
+    from tunefleet.net.web import WebPort, WebRules
+
+    rules = WebRules.from_flags(admission, hosts or (), origins or ())
+    return WebPort(bind(host, port, port, "--web-port"), rules)
 
 
 class _Lines(logging.Handler):

@@ -43,7 +43,7 @@ def proxy(
     """Let clients reach servers that can only dial out, in place of TVM's rpc_proxy."""
     import logging
 
-    from tunefleet.cli.daemon import run_until_stopped
+    from tunefleet.cli.daemon import open_web_port, run_until_stopped
     from tunefleet.net.addresses import TRACKER_PORT, Address, parse_address
     from tunefleet.net.admission import Admission
     from tunefleet.net.listener import Listener, bind
@@ -65,15 +65,13 @@ def proxy(
     admission = Admission.from_flags(allow or (), token is not None)
 
     async def serve() -> None:
+        web = open_web_port(host, web_port, admission, allow_host, allow_origin)
         listener = Listener(bind(host, port, port_end), admission, _MAX_CONNECTIONS)
         pairing = Proxy(listener.address.port, address, token)
         duties = []
-        if web_port:
-            from tunefleet.net.web import WebPort, WebRules
+        if web:
             from tunefleet.proxy.websockets import serve_websockets
 
-            rules = WebRules.from_flags(admission, allow_host or (), allow_origin or ())
-            web = WebPort(bind(host, web_port, web_port, "--web-port"), rules)
             duties.append(serve_websockets(web, pairing))
             log.info("WebSockets at ws://%s/ws", Address(host, web_port))
         log.info("Listening on %s", listener.address)

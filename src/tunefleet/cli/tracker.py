@@ -53,7 +53,7 @@ def tracker(
     import gc
     import logging
 
-    from tunefleet.cli.daemon import run_until_stopped
+    from tunefleet.cli.daemon import open_web_port, run_until_stopped
     from tunefleet.net.addresses import Address, parse_address
     from tunefleet.net.admission import Admission
     from tunefleet.net.listener import Listener, bind
@@ -67,18 +67,16 @@ def tracker(
     idle_s = None if evict_idle is None else parse_duration(evict_idle, "--evict-idle")
 
     async def serve() -> None:
+        web = open_web_port(host, web_port, admission, allow_host, allow_origin)
         listener = Listener(bind(host, port, port_end), admission, MAX_CONNECTIONS, secret)
         outside = (
             parse_address("--advertise", advertise, listener.address.port) if advertise else None
         )
         service = TrackerService(listener, admission, secret, outside, idle_s)
         log, duties = logging.getLogger("tunefleet"), []
-        if web_port:
-            from tunefleet.net.web import WebPort, WebRules
+        if web and web_port:
             from tunefleet.tracker.web import FleetPage
 
-            rules = WebRules.from_flags(admission, allow_host or (), allow_origin or ())
-            web = WebPort(bind(host, web_port, web_port, "--web-port"), rules)
             duties.append(FleetPage(service.state, service.activity).serve(web))
             log.info("The fleet's page is at http://%s/", Address(host, web_port))
             if secret and not allow:

@@ -8,7 +8,7 @@ import msgspec
 
 from tunefleet.kernels import Recipe, recipe_label
 from tunefleet.report.result import KernelResult, Result, milliseconds
-from tunefleet.search.common_failure import cause_of
+from tunefleet.search.causes import cause_of
 from tunefleet.store.database import Outcome
 from tunefleet.store.snapshots import StoredTrial, reading_snapshot
 

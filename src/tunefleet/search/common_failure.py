@@ -1,16 +1,13 @@
 """Notices when every trial fails in the same way, which is then no fault of the candidates."""
 
-import re
-
 from tunefleet.errors import TunefleetError
 from tunefleet.kernels import Untuned
-from tunefleet.measure.policy import NOT_COMPILED
+from tunefleet.search.causes import cause_of
 from tunefleet.search.history import History
 from tunefleet.store.database import Outcome, Store, Trial
 
 _ENOUGH = 12
 _SHOWN_LINES = 6
-_LONGEST_CAUSE = 200
 
 
 class CommonFailure:
@@ -42,13 +39,6 @@ class CommonFailure:
             f"For {search.task.name} [{search.label(first.recipe)}]:\n{example}",
             "Mend that, and the same command tries them again. tune.log has each in full",
         )
-
-
-def cause_of(outcome: Outcome, detail: str) -> str:
-    """TVM says what went wrong last, and the runner first. Numbers differ by the way."""
-    lines = detail.splitlines() or [""]
-    is_from_tvm = outcome == Outcome.BUILD_ERROR and lines[0] != NOT_COMPILED
-    return re.sub(r"\d+(\.\d+)?", "N", lines[-1 if is_from_tvm else 0])[:_LONGEST_CAUSE]
 
 
 def _signature(trial: Trial) -> tuple[Outcome, str]:
