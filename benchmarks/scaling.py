@@ -48,13 +48,14 @@ class Board(Link):
     """Reads the runner's commands, and answers a program's start after the time that it takes."""
 
     platform = Platform("aarch64")
+    bytes_sent = 0  # to all of them
 
     def __init__(self, number):
         self.name = f"board-{number}"
 
     async def exchange(self, request):
         await asyncio.sleep(ROUND_TRIP_S)
-        at = 0
+        at, Board.bytes_sent = 0, Board.bytes_sent + len(request)
         while at < len(request):
             (command,) = struct.unpack_from("<I", request, at)
             if command == 1:
@@ -143,30 +144,27 @@ async def trials_a_second(model, devices, folder):
         searching, marks = asyncio.create_task(loop.run()), []
         for seconds in (WARM_UP_S, TIMED_S):
             await asyncio.sleep(seconds)
-            marks.append((time.monotonic(), time.process_time(), fleet.programs_run.total()))
+            clocks = time.monotonic(), time.process_time()
+            marks.append((*clocks, fleet.programs_run.total(), Board.bytes_sent))
         searching.cancel()
         await asyncio.gather(searching, return_exceptions=True)
         await fleet.release()
-    wall_s, cpu_s, count = (last - first for first, last in zip(*marks, strict=True))
-    return count / wall_s, cpu_s / count
+    wall_s, cpu_s, count, sent = (last - first for first, last in zip(*marks, strict=True))
+    return count / wall_s, cpu_s / count, sent / count
 
 
 def main():
-    print(
-        "| Devices | Trials a second | Of linear | The tuner's CPU for each |\n"
-        + "| --- " * 4
-        + "|"
-    )
+    print("| Devices | Trials a second | Of linear | The tuner's CPU for each | Upload for each |")
+    print("| --- " * 5 + "|")
     alone, is_met = None, True
     with tempfile.TemporaryDirectory() as name:
         model = mobilenet(Path(name, "m.onnx"))
         for devices in (1, *map(int, sys.argv[1:] or (8, 64, 256))):
             (folder := Path(name, str(devices))).mkdir()
-            rate, cpu_s = asyncio.run(trials_a_second(model, devices, folder))
+            rate, cpu_s, sent = asyncio.run(trials_a_second(model, devices, folder))
             alone = alone or rate
-            print(
-                f"| {devices} | {rate:.1f} | {rate / devices / alone:.0%} | {cpu_s * 1e3:.1f} ms |"
-            )
+            costs = f"{cpu_s * 1e3:.1f} ms | {sent / 1e3:.0f} kB"
+            print(f"| {devices} | {rate:.1f} | {rate / devices / alone:.0%} | {costs} |")
             is_met &= devices > UP_TO or rate >= LEAST_SHARE * devices * alone
     sys.exit(not is_met)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -88,6 +88,9 @@ class Device:
             return gpu.decode_list(ended.returned)
         except ProtocolError as error:
             raise DeviceError(f"{self.name}: {error}") from None
+
+    def missing_bytes(self, blobs: Iterable[Blob]) -> int:
+        return sum(len(blob.data) for blob in blobs if blob.id not in self._kept)
 
     async def upload(self, *programs: Program) -> None:
         """When it returns, the device has just answered. If it is cancelled, call `reset`."""
@@ -180,10 +183,11 @@ class Device:
 
     def _make_present(self, blobs: list[Blob]) -> Iterator[bytes]:
         wanted = {blob.id: blob for blob in blobs}
-        total = sum(self._kept.values())
-        total += sum(len(blob.data) for blob in wanted.values() if blob.id not in self._kept)
-        for blob_id in [blob_id for blob_id in self._kept if blob_id not in wanted]:
-            if total > self._room or len(self._kept) > _MOST_KEPT_BLOBS:
+        total = sum(self._kept.values()) + self.missing_bytes(wanted.values())
+        for blob_id in list(self._kept):
+            if total <= self._room and len(self._kept) <= _MOST_KEPT_BLOBS:
+                break
+            if blob_id not in wanted:
                 total -= self._kept.pop(blob_id)
                 yield runner.drop(blob_id)
         for blob_id, blob in wanted.items():

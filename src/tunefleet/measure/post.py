@@ -122,7 +122,7 @@ class Post:
             await self._read()
         ends_at = time.monotonic() + _BATCH_S
         while len(self._held) < _BATCH_SIZE and time.monotonic() < ends_at:
-            if (request := self.queue.take(suspects_too=not self._resting)) is None:
+            if (request := self.queue.take(self.device.missing_bytes, not self._resting)) is None:
                 break
             self._current = request
             await race(self._attend(request), asyncio.wait([request.answer]))

@@ -41,10 +41,7 @@ def kernel_program(
             tensors.append(Placed(first_output + len(outputs), 0, kind))
             outputs.append(value)
     plan = encode_plan(tensors, [Call(0, range(len(tensors)))])
-    program = Program(Blob(image), inputs, outputs, threads, plan, [symbol], cold)
-    for blob in program.blobs:
-        _ = blob.id  # hashed now, not while a kernel is being timed
-    return program
+    return Program(Blob(image), inputs, outputs, threads, plan, [symbol], cold)
 
 
 class ProgramMaker:
@@ -53,6 +50,7 @@ class ProgramMaker:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._kept: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._kept_bytes = 0
         self._lock = Lock()
 
     def make(self, task: Task, built: Built) -> Program:
@@ -103,8 +101,9 @@ class ProgramMaker:
     def _keep(self, key: Hashable, make: Callable[[], tuple[_T, int]]) -> _T:
         if key not in self._kept:
             self._kept[key] = make()
+            self._kept_bytes += self._kept[key][1]
         self._kept.move_to_end(key)
         value: _T = self._kept[key][0]
-        while sum(size for _, size in self._kept.values()) > _MOST_KEPT_BYTES:
-            self._kept.popitem(last=False)
+        while self._kept_bytes > _MOST_KEPT_BYTES:
+            self._kept_bytes -= self._kept.popitem(last=False)[1][1]
         return value

@@ -4,13 +4,16 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 
 from tunefleet.errors import TunefleetError
-from tunefleet.wire.runner import Ended, Program, Timing
+from tunefleet.wire.runner import Blob, Ended, Program, Timing
 
 LOSSES_TO_BAN = 2
 # Work that cannot be blamed is still not tried without end.
 _SETBACKS_TO_GIVE_UP = 5
+_LONG_QUEUE, _CHOICES, _SMALL_UPLOAD_BYTES = 12, 24, 128 << 10
 
 
 class FleetError(TunefleetError):
@@ -47,7 +50,12 @@ class Request:
     is_wanted: Callable[[], bool] = lambda: True  # asked when its turn comes
     setbacks: int = 0
     drifts: int = 0
+    passed_over: int = 0
     answer: asyncio.Future[Measured] = field(default_factory=asyncio.Future)
+
+    @cached_property
+    def blobs(self) -> list[Blob]:
+        return [blob for program, _ in self.runs for blob in program.blobs]
 
     def finish(self, outcome: Measured | TunefleetError) -> None:
         if self.answer.done():
@@ -74,8 +82,10 @@ class RequestQueue:
         self._waiting.appendleft(request)
         self._filled.set()
 
-    def take(self, suspects_too: bool = True) -> Request | None:
-        for request in [each for each in self._waiting if suspects_too or not each.suspect]:
+    def take(
+        self, missing_bytes: Callable[[Sequence[Blob]], int], suspects_too: bool
+    ) -> Request | None:
+        while request := self._choose(missing_bytes, suspects_too):
             self._waiting.remove(request)
             if not request.is_wanted():
                 request.finish(FleetError("it is no longer wanted"))
@@ -84,6 +94,19 @@ class RequestQueue:
         if not self._waiting:
             self._filled.clear()
         return None
+
+    def _choose(
+        self, missing_bytes: Callable[[Sequence[Blob]], int], suspects_too: bool
+    ) -> Request | None:
+        """From a long queue, one whose data the device has, or a fleet would spend its time
+        uploading every task to every device."""
+        allowed = (each for each in self._waiting if suspects_too or not each.suspect)
+        if len(front := list(islice(allowed, _CHOICES))) < _LONG_QUEUE:
+            return next(iter(front), None)
+        front[0].passed_over += 1
+        if front[0].setbacks or front[0].passed_over > _CHOICES:
+            return front[0]
+        return min(front, key=lambda each: missing_bytes(each.blobs) // _SMALL_UPLOAD_BYTES)
 
     def has_more_than_suspects(self) -> bool:
         return not all(request.suspect for request in self._waiting)

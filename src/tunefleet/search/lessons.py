@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 from tunefleet.constructors import Constructor
 from tunefleet.graph.tasks import Task
@@ -21,19 +22,17 @@ def sizes_of(task: Task) -> Shape:
 class Lessons:
     def __init__(self) -> None:
         self._winners: dict[str, tuple[Shape, Constructed]] = {}
+        self._orders: dict[str, list[str]] = {}
 
     def learn(self, key: str, sizes: Shape, winner: Constructed) -> None:
+        if key not in self._winners:
+            self._orders.clear()
         self._winners[key] = sizes, winner
 
     def suggest(self, task: Task, constructors: Mapping[str, Constructor]) -> Iterator[Constructed]:
         """The nearest tasks' winners, with each knob at the nearest value that this task has."""
-        own = sizes_of(task)
-        others = [
-            (sum(abs(math.log(a / b)) for a, b in zip(own, sizes, strict=True) if a and b), winner)
-            for key, (sizes, winner) in self._winners.items()
-            if key != task.key and len(sizes) == len(own) and winner.constructor in constructors
-        ]
-        for _, winner in sorted(others, key=lambda other: other[0])[:_NEAREST]:
+        winners = (self._winners[key][1] for key in self._by_distance(task))
+        for winner in islice((w for w in winners if w.constructor in constructors), _NEAREST):
             constructor = constructors[winner.constructor]
             knobs = {
                 name: min(values, key=lambda value: abs(value - winner.knobs.get(name, 0)))
@@ -41,3 +40,14 @@ class Lessons:
             }
             if constructor.estimate(knobs) < math.inf:
                 yield Constructed(winner.constructor, knobs)
+
+    def _by_distance(self, task: Task) -> list[str]:
+        if task.key not in self._orders:
+            own = sizes_of(task)
+            distances = {
+                key: sum(abs(math.log(a / b)) for a, b in zip(own, sizes, strict=True) if a and b)
+                for key, (sizes, _) in self._winners.items()
+                if key != task.key and len(sizes) == len(own)
+            }
+            self._orders[task.key] = sorted(distances, key=distances.__getitem__)
+        return self._orders[task.key]

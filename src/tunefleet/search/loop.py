@@ -11,6 +11,7 @@ from tunefleet.search.trials import TrialRunner
 
 _TRIALS_PER_BUILDER = 3
 _TRIALS_PER_DEVICE = 2
+_MOST_BUILDERS_PER_DEVICE = 16  # more would only queue candidates that were chosen in ignorance
 _CHECK_S = 0.1
 # Untuned kernels are timed only to be reported, so they get a bounded share of the time.
 _UNTUNED_SHARE = 0.25
@@ -56,7 +57,8 @@ class SearchLoop:
 
     def _start_trials(self) -> None:
         executor, fleet = self._trials.executor, self._trials.fleet
-        room = _TRIALS_PER_BUILDER * executor.slots + _TRIALS_PER_DEVICE * fleet.size
+        builders = min(executor.slots, _MOST_BUILDERS_PER_DEVICE * fleet.size)
+        room = _TRIALS_PER_BUILDER * builders + _TRIALS_PER_DEVICE * fleet.size
         while len(self._running) < room and (chosen := self._choose()):
             search, proposal = chosen
             if not isinstance(proposal, Job):

@@ -18,10 +18,12 @@ from tunefleet.search.history import History, Proposal
 from tunefleet.search.lessons import Lessons, sizes_of
 from tunefleet.search.surrogate import Surrogate
 from tunefleet.store.database import Outcome, Trial
+from tunefleet.tensors import Array
 
 _LEADERS = 3
 _DESCENDING_SHARE = 0.4
 _LEARNED_TRIALS = 48  # the best and the latest, so that a proposal's cost has a bound
+_FEW_PENDING = 4
 _FIRST_SAMPLES = 3
 _WITHIN_REACH = 1.5
 _EMPTY_SAMPLES_TO_GIVE_UP = 8
@@ -45,6 +47,8 @@ class TaskSearch(History):
         self._samples = self._empty_samples = 0
         self.is_known = False  # from another folder, and so not searched in this run
         self._latest: deque[str] = deque(maxlen=_LEARNED_TRIALS)
+        self._forecasts: Array | None = None
+        self._forecast_uses = 0
         self._traced_leaders: list[Trial] = []
         self._constructors = constructors_for(task, target)
         written = {n: c for n, c in self._constructors.items() if isinstance(c, LoopConstructor)}
@@ -149,10 +153,14 @@ class TaskSearch(History):
         """By the learned model: anywhere, or one knob away from one of the leaders."""
         surrogate = self._surrogate
         best = [recipe_text(trial.recipe) for trial in islice(self._ranking, _LEARNED_TRIALS)]
-        times = {text: self._trials[text].seconds for text in (*best, *self._latest)}
-        forecasts = surrogate.forecast([(t, s) for t, s in times.items() if s], self._random)
+        # With many trials under way, the evidence hardly changes from one proposal to the next.
+        if self._forecasts is None or self._forecast_uses > self.pending - _FEW_PENDING:
+            times = {text: self._trials[text].seconds for text in (*best, *self._latest)}
+            timed = [(text, seconds) for text, seconds in times.items() if seconds]
+            self._forecasts, self._forecast_uses = surrogate.forecast(timed, self._random), 0
+        self._forecast_uses += 1
         allowed = surrogate.is_open
         if self._random.random() < _DESCENDING_SHARE:
             near = allowed & surrogate.neighbours(self._random.choice(best[:_LEADERS]))
             allowed = near if near.any() else allowed
-        return surrogate.recipes[int(np.argmin(np.where(allowed, forecasts, np.inf)))]
+        return surrogate.recipes[int(np.argmin(np.where(allowed, self._forecasts, np.inf)))]

@@ -51,6 +51,8 @@ class TrialRunner:
     common_failure: CommonFailure = field(init=False)
 
     def __post_init__(self) -> None:
+        # Only there can a candidate take the store's own machine down.
+        self.store.outlast_power_cuts(self.fleet.shares_host)
         self.common_failure = CommonFailure(self.store)
         self._jobs = ScaledDeadlines(self.executor)
         self._first_trials: dict[Hashable, asyncio.Future[Trial | None]] = {}

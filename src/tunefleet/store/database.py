@@ -142,6 +142,10 @@ class Store:
                 raise InputError(f"{path} is damaged ({error}). Delete it to start again") from None
             raise
 
+    def outlast_power_cuts(self, wanted: bool) -> None:
+        """A commit always outlasts the process. Waiting for the disk too takes a millisecond."""
+        self._database.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
+
     def close(self) -> None:
         # Without its write-ahead log, it can be read from a folder that is not writable.
         with suppress(sqlite3.Error):  # a report is reading it

@@ -9,7 +9,6 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
 
 from tunefleet.wire.binary import Cursor, ProtocolError, pack, span
 from tunefleet.wire.gpu import BACKENDS
@@ -48,15 +47,15 @@ class Processor:
 CPU = Processor()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Blob:
     """Bytes that a device keeps between jobs, under a name that follows from them."""
 
     data: bytes = field(repr=False)
 
-    @cached_property
-    def id(self) -> int:
-        return int.from_bytes(hashlib.sha256(self.data).digest()[:8], "little") | 1
+    def __post_init__(self) -> None:
+        """Hashed now, and not while a kernel is being timed."""
+        self.id = int.from_bytes(hashlib.sha256(self.data).digest()[:8], "little") | 1
 
 
 @dataclass(frozen=True)
@@ -151,8 +150,8 @@ def survey(paths: Sequence[str]) -> bytes:
 
 def put(blob: Blob) -> Iterator[bytes]:
     for offset in range(0, len(blob.data) or 1, PART_BYTES):
-        header = pack("IQQQ", _Command.PUT, blob.id, len(blob.data), offset)
-        yield header + span(blob.data[offset : offset + PART_BYTES])
+        part = memoryview(blob.data)[offset : offset + PART_BYTES]
+        yield pack("IQQQQ", _Command.PUT, blob.id, len(blob.data), offset, len(part)) + part
 
 
 def drop(blob_id: int) -> bytes:
