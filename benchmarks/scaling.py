@@ -52,6 +52,9 @@ class Board(Link):
 
     def __init__(self, number):
         self.name = f"board-{number}"
+        # Uneven, or all boards would answer in step.
+        lengths = itertools.cycle(TRIAL_S * share for share in (0.5, 1.25, 1, 1.5, 0.75))
+        self._trials_s = itertools.islice(lengths, number % 5, None)
 
     async def exchange(self, request):
         await asyncio.sleep(ROUND_TRIP_S)
@@ -62,7 +65,7 @@ class Board(Link):
                 return self._survey(Cursor(request[at + 4 :]))
             if command == 4:
                 is_canary = pack("Q", CANARY.image.id) in request[at : at + 80]
-                await asyncio.sleep(TEST_KERNEL_S if is_canary else TRIAL_S)
+                await asyncio.sleep(TEST_KERNEL_S if is_canary else next(self._trials_s))
                 seconds = 1e-3 if is_canary else random.lognormvariate(-6, 0.3)
                 return pack("III", 4, 0, 0) + span(pack("d", seconds)) + span(b"") * 2
             is_put = command == 2
@@ -116,7 +119,7 @@ class Builders:
             InputOperand(at, packing if name == weights else None)
             for at, name in enumerate(task.inputs)
         )
-        code = random.randbytes(CODE_BYTES)
+        code = random.randbytes(16).ljust(CODE_BYTES)
         return Built(Kernel("kernel", code, operands), code)
 
 

@@ -15,6 +15,7 @@ from tunefleet.graph.tasks import extract_tasks
 from tunefleet.hardware import Profile, derive_target
 from tunefleet.kernels import Constructed, Traced, Untuned, recipe_text
 from tunefleet.measure.turns import Turns
+from tunefleet.net.tasks import within
 from tunefleet.search.allocation import next_task
 from tunefleet.search.lessons import Lessons
 from tunefleet.search.task_search import TaskSearch
@@ -135,7 +136,7 @@ def test_timing_never_overlaps_anything(plans):
             await asyncio.sleep(0)
             if plan[3]:
                 actor.cancel()
-        results = await asyncio.wait_for(asyncio.gather(*actors, return_exceptions=True), 10)
+        results = await within(asyncio.gather(*actors, return_exceptions=True), 10)
         assert not any(isinstance(result, AssertionError) for result in results)
         assert len(finished) >= sum(not plan[3] for plan in plans)
 

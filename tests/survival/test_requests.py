@@ -13,6 +13,7 @@ from tunefleet.measure.requests import (
     RequestQueue,
     Suspect,
 )
+from tunefleet.wire.runner import Blob, Program
 
 EVENTS = st.lists(
     st.tuples(
@@ -20,6 +21,10 @@ EVENTS = st.lists(
     ),
     max_size=80,
 )
+
+
+def take(queue, missing_bytes=len):
+    return queue.take(missing_bytes, suspects_too=True)
 
 
 @given(EVENTS, st.integers(1, 4))
@@ -32,7 +37,7 @@ def test_no_request_is_dropped_doubled_or_blamed_unfairly(events, count):
             queue.add(request)
         for event, device in events:
             if device not in running:
-                if request := queue.take():
+                if request := take(queue):
                     assert request not in running.values()
                     running[device] = request
             elif event == "finish":
@@ -43,12 +48,24 @@ def test_no_request_is_dropped_doubled_or_blamed_unfairly(events, count):
                 losses[running[device]].append(event)
                 queue.lose(running.pop(device), "gone", blamed=event == "blame")
 
-        waiting = [*iter(queue.take, None), *running.values()]
+        waiting = [*iter(lambda: take(queue), None), *running.values()]
         for request in requests:
             assert waiting.count(request) == (not request.answer.done())
             error = request.answer.done() and request.answer.exception()
             banned = losses[request].count("blame") == 2
             assert isinstance(error, KilledDevicesError) == banned
             assert isinstance(error, FleetError) == (len(losses[request]) == 5 and not banned)
+
+    asyncio.run(play())
+
+
+def test_a_device_prefers_work_whose_data_it_has_and_none_waits_for_ever():
+    async def play():
+        queue, large = RequestQueue(), Blob(bytes(1 << 20))
+        queue.add(far := Request([(Program(large, [], []), None)]))
+        for _ in range(50):
+            queue.add(Request([]))
+        taken = iter(lambda: take(queue, lambda blobs: sum(len(b.data) for b in blobs)), None)
+        assert list(taken).index(far) == 24
 
     asyncio.run(play())

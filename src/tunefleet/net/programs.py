@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from tunefleet.net.stream import Stream, WatchedReader
+from tunefleet.net.tasks import within
 
 _EXIT_DEADLINE_S = 2
 _KEPT_BYTES = 4096
@@ -102,7 +103,7 @@ async def run_program(
 
 async def _end(process: asyncio.subprocess.Process, deadline_s: float) -> int | None:
     try:
-        return await asyncio.wait_for(process.wait(), deadline_s)
+        return await within(process.wait(), deadline_s)
     except asyncio.TimeoutError:
         return None
     finally:
@@ -110,7 +111,7 @@ async def _end(process: asyncio.subprocess.Process, deadline_s: float) -> int | 
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(process.wait(), _EXIT_DEADLINE_S)
+                await within(process.wait(), _EXIT_DEADLINE_S)
 
 
 def _tail(file: IO[bytes], most: int) -> str:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tunefleet.errors import ClosedError, DeviceError
+from tunefleet.net.tasks import within
 from tunefleet.wire.binary import Cursor
 
 SILENCE_LIMIT_S = 15.0
@@ -87,7 +88,7 @@ class Stream:
         protocol = _Protocol(reader)
         try:
             connecting = loop.create_connection(lambda: protocol, host, port, ssl=tls)
-            transport, _ = await asyncio.wait_for(connecting, SILENCE_LIMIT_S)
+            transport, _ = await within(connecting, SILENCE_LIMIT_S)
         except (OSError, OverflowError, ValueError, asyncio.TimeoutError) as error:
             advice = "Check that it is running and that this machine can reach it"
             if isinstance(error, ssl.SSLError | ConnectionResetError) and tls:
@@ -174,14 +175,14 @@ class Stream:
         try:
             with suppress(DeviceError, OSError, asyncio.TimeoutError):
                 if not self._writer.is_closing() and self._writer.can_write_eof():
-                    await asyncio.wait_for(discard(), _LINGER_S)
+                    await within(discard(), _LINGER_S)
         finally:
             self.close()
 
     async def _guard(self, operation: Awaitable[_T]) -> _T:
         try:
             limit = self.silence_limit_s
-            return await (operation if limit is None else asyncio.wait_for(operation, limit))
+            return await (operation if limit is None else within(operation, limit))
         except (OSError, asyncio.TimeoutError) as error:
             error.__traceback__ = None  # the reader keeps the error, so this would be a cycle
             kind = ClosedError if isinstance(error, ConnectionError) else DeviceError

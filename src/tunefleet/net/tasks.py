@@ -20,6 +20,21 @@ async def race(*rivals: Awaitable[_T]) -> _T:
         del futures, owned, rivals
 
 
+async def within(operation: Awaitable[_T], seconds: float | None) -> _T:
+    """As `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
+    future = asyncio.ensure_future(operation)
+    try:
+        if not (await asyncio.wait([future], timeout=seconds))[0]:
+            raise asyncio.TimeoutError
+    except BaseException:
+        await _cancel([future])
+        raise
+    try:
+        return future.result()
+    finally:
+        del future, operation  # as in `race`
+
+
 async def _cancel(futures: Collection[asyncio.Future[Any]]) -> None:
     for future in futures:
         future.cancel()

@@ -12,7 +12,7 @@ from tunefleet.net.listener import Visitor
 from tunefleet.net.offers import Offer
 from tunefleet.net.relay import Relay
 from tunefleet.net.stream import Stream
-from tunefleet.net.tasks import race
+from tunefleet.net.tasks import race, within
 from tunefleet.net.tokens import Token
 from tunefleet.wire import rpc
 from tunefleet.wire.binary import ProtocolError, pack
@@ -76,7 +76,7 @@ class Proxy:
         patience_s = CLIENT_PATIENCE_S if role == "client" else None
         try:
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(party.wait_for_partner(), patience_s)
+                await within(party.wait_for_partner(), patience_s)
         finally:
             if self._waiting.get((role, key)) is party:
                 del self._waiting[role, key]

@@ -17,7 +17,8 @@ def next_task(searches: Iterable[History]) -> History | None:
     if unscheduled:
         idle = [search for search in unscheduled if not search.pending]
         return max(idle, key=lambda search: search.calls * search.task.flops, default=None)
-    return max((s for s in searches if not s.is_exhausted), key=_promise, default=None)
+    by_promise = sorted(searches, key=_promise, reverse=True)
+    return next((search for search in by_promise if not search.is_exhausted), None)
 
 
 def has_stalled(search: History, trials_this_run: int, model_s: float | None) -> bool:

@@ -19,6 +19,7 @@ Proposal = Recipe | Job[Any]
 
 CONTENDING = 1.15  # times the best time: near enough that noise may have decided the order
 TWIN = "the same code as an earlier trial, so not run again"
+_UNTUNED = recipe_text(Untuned())
 _REAL_GAIN = 0.98
 _MOST_BANS = 3
 _MOST_FINALISTS = 3
@@ -63,7 +64,7 @@ class History(ABC):
 
     @property
     def untuned(self) -> Trial | None:
-        return self._trials.get(recipe_text(Untuned()))
+        return self._trials.get(_UNTUNED)
 
     @property
     def trial_count(self) -> int:
@@ -71,7 +72,7 @@ class History(ABC):
 
     @property
     def is_scheduled(self) -> bool:
-        return any(trial.recipe != Untuned() for trial in self._ranking)
+        return len(self._ranking) > 1 or any(each.recipe != Untuned() for each in self._ranking)
 
     @property
     def is_dangerous(self) -> bool:

@@ -10,7 +10,7 @@ from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient, dial_tracker_port
 from tunefleet.net.offers import Offer
 from tunefleet.net.stream import Stream
-from tunefleet.net.tasks import Background, race
+from tunefleet.net.tasks import Background, race, within
 from tunefleet.net.tokens import Token
 from tunefleet.server.board import Board, Guest
 from tunefleet.wire import fleet, rpc, tracker
@@ -46,7 +46,7 @@ class Registration:
 
     async def _pause(self, seconds: float) -> None:
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), seconds)
+            await within(self._changed.wait(), seconds)
         self._changed.clear()
 
     # Our tracker

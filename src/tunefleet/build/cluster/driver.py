@@ -13,6 +13,7 @@ from typing import Any
 import ray
 
 from tunefleet.build.cluster.messages import Cancel, Done, Nodes, Order
+from tunefleet.net.tasks import within
 
 _SURVEY_S = 1
 _PROBE_DEADLINE_S = 40
@@ -84,7 +85,7 @@ class Driver:
         self._names[identity] = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
         try:
             asking = self._versions.options(label_selector={_NODE: identity}).remote()
-            theirs = await asyncio.wait_for(asyncio.wrap_future(asking.future()), _PROBE_DEADLINE_S)
+            theirs = await within(asyncio.wrap_future(asking.future()), _PROBE_DEADLINE_S)
         except (ray.exceptions.RayError, asyncio.TimeoutError):
             self._refuse(identity, "it cannot say which versions it has")
             return
