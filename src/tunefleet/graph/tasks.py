@@ -58,7 +58,7 @@ class Task:
 
     @cached_property
     def name(self) -> str:
-        words = list(dict.fromkeys(node.op.lower() for node in self.graph.nodes))
+        words = [node.op.lower() for node in self.graph.nodes]
         first, shape = self.graph.nodes[0], self.output_type.shape
         if first.op == BLOCKED_CONV:
             outputs, inputs, *taps = self.graph.shape(first.inputs[1])

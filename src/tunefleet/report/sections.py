@@ -9,7 +9,7 @@ from tunefleet.quantities import format_duration, format_time
 from tunefleet.report.log_records import META_SCHEDULE
 from tunefleet.report.logs import LogReport, Streak
 from tunefleet.report.result import KernelResult
-from tunefleet.report.summary import latency_lines
+from tunefleet.report.summary import remarks
 from tunefleet.report.tunes import TuneReport
 
 _PHASES = {
@@ -41,20 +41,11 @@ def sections_of(report: TuneReport | LogReport) -> list[Section]:
 
 
 def _of_tune(report: TuneReport) -> list[Section]:
-    result, total_ms = report.result, sum(kernel.total_ms for kernel in report.kernels)
-    state = f"Still running, or stopped. As of {_moment(report.written_at)}:"
-    if result:
-        state = "Verified." if result.verified else f"NOT verified: {result.unverified_reason}"
-    sums = f"{report.trials} trials. The kernels' times add up to {_time(total_ms)}."
+    total_ms = sum(kernel.total_ms for kernel in report.kernels)
     shares = [kernel.total_ms / (total_ms or 1) for kernel in report.kernels]
     phases = sorted(report.seconds_by_phase.items(), key=lambda phase: -phase[1])
     return [
-        Section(
-            f"{report.model} for {report.device}",
-            [state, *(" ".join(line.split()) for line in latency_lines(result)), sums]
-            if result
-            else [state, sums],
-        ),
+        Section(f"Tuning {report.model}", _overview(report, total_ms)),
         Section("Would more tuning pay?", [report.outlook], curve=report.curve),
         Section(
             "Where the model's time goes",
@@ -72,6 +63,21 @@ def _of_tune(report: TuneReport) -> list[Section]:
             shares=[seconds / report.wall_s for _, seconds in phases],
         ),
     ]
+
+
+def _overview(report: TuneReport, total_ms: float) -> list[str]:
+    sums = f"After {report.trials} trials, the kernels' times add up to {_time(total_ms)}."
+    if not (result := report.result):
+        state = f"It is still running, or was stopped. This is as of {_moment(report.written_at)}."
+        return [f"For {report.device}.", state, sums]
+    state = "verified" if result.verified else f"NOT verified ({result.unverified_reason})"
+    peers = {
+        "Untuned, it": result.untuned_latency_ms,
+        "ONNX Runtime": result.onnxruntime_latency_ms,
+    }
+    times = [f"The model takes {_time(result.latency_ms)}, and is {state}."]
+    times += [f"{name} takes {_time(ms)}." for name, ms in peers.items() if ms]
+    return [f"For {report.device}.", " ".join(times), *remarks(result), sums]
 
 
 def _kernel_row(kernel: KernelResult, share: float) -> tuple[str, ...]:

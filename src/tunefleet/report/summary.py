@@ -6,7 +6,7 @@ from tunefleet.quantities import format_duration, format_time
 from tunefleet.report.result import Result
 
 
-def latency_lines(result: Result) -> list[str]:
+def _latency_lines(result: Result) -> list[str]:
     tuned = result.latency_ms
     rows = [("Untuned", result.untuned_latency_ms), ("Tuned", tuned)]
     if result.onnxruntime_latency_ms:
@@ -18,6 +18,11 @@ def latency_lines(result: Result) -> list[str]:
         )
         lines.append(f"{label:<13}{format_time(time) if time else 'not measured':>12}{ratio}")
 
+    return lines
+
+
+def remarks(result: Result) -> list[str]:
+    lines = []
     if result.onnxruntime_latency_ms and result.backend != "cpu":
         lines.append("ONNX Runtime ran on the CPU.")
     if result.precision != "float32" and result.relative_error is not None:
@@ -31,7 +36,7 @@ def latency_lines(result: Result) -> list[str]:
 
 
 def summary_lines(result: Result, folder: Path) -> list[str]:
-    lines = latency_lines(result)
+    lines = [*_latency_lines(result), *remarks(result)]
     outcomes = ", ".join(f"{count} {name}" for name, count in result.trials.items() if count)
     lines.append(
         f"Trials in this folder: {outcomes or 'none'}. "
