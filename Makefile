@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 # Many tests wait for real timeouts, so even two cores keep three busy.
 IN_PARALLEL := --numprocesses 3 --dist worksteal
 
-.PHONY: demo test quick lint bench
+.PHONY: demo test quick lint bench checks
 
 demo: $(READY)
 	$(BIN)/python benchmarks/models.py build/demo convnet
@@ -35,6 +35,15 @@ bench: $(READY)
 	$(BIN)/python benchmarks/ssh.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/chaos.py
+
+checks: $(READY)
+	$(BIN)/python checks/onnx_suite.py operators
+	$(BIN)/python checks/onnx_suite.py models
+	$(BIN)/python checks/limits.py
+	prlimit --data=2000000000 $(BIN)/pytest tests/fleet/test_admission.py tests/fleet/test_page.py -k "not follows_the_fleet"
+	$(BIN)/python -m pip install --quiet atheris
+	$(BIN)/python checks/fuzz.py wire
+	$(BIN)/python checks/fuzz.py runner
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from models import convnet
@@ -12,10 +13,12 @@ from support.processes import TUNEFLEET, family, tunefleet, wait_until
 from support.sshd import write_script
 from support.workbench import Workbench
 
-from tunefleet.devices.transports import transport_for
+from tunefleet.devices.transports import bare, transport_for
 from tunefleet.devices.urls import parse_url
 from tunefleet.errors import InputError
 from tunefleet.measure import canary
+from tunefleet.platforms import elf_loader
+from tunefleet.runtime.binaries import dynamic_program_for
 from tunefleet.trail import Trail
 
 pytestmark = pytest.mark.slow
@@ -64,6 +67,22 @@ def test_busyboxs_shell_and_a_runner_that_a_power_cut_emptied(executor, sshd):
     (runner.parent / "runner-of-an-older-version").touch()
     connect(executor, sshd.url)
     assert list(runner.parent.iterdir()) == [runner]
+
+
+def test_a_runner_that_will_not_load_gives_way_to_the_static_one(executor, sshd, monkeypatch):
+    """The real static one takes a minute to compile, and the tests under qemu cover it."""
+    asked = []
+
+    async def static(platform, note):
+        asked.append(platform)
+        return dynamic_program_for(platform, elf_loader(Path("/bin/sh").read_bytes()))
+
+    monkeypatch.setattr(bare, "program_for", static)
+    connect(executor, sshd.url)
+    assert not asked
+    monkeypatch.setattr(bare, "dynamic_program_for", lambda p, _: dynamic_program_for(p, "/none"))
+    connect(executor, sshd.url)
+    assert len(asked) == 1
 
 
 @pytest.mark.parametrize("last_resort", ["size=1m", "noexec"])

@@ -33,6 +33,6 @@ def complaints(api, declarations):
     ],
 )
 def test_they_match(api, right, wrong):
-    declarations = (SOURCES / f"{api}_api.h").read_text()
+    declarations = (SOURCES / f"backends/{api}_api.h").read_text()
     assert complaints(api, declarations) == ""
     assert "static assertion failed" in complaints(api, declarations.replace(right, wrong))

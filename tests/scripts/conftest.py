@@ -2,6 +2,8 @@ import pytest
 from support.planting import PlantingExecutor
 from tvm import te
 
+from tunefleet.build.metaschedule import skip_tensor_intrinsics
+
 
 @pytest.fixture(autouse=True)
 def warm_workers(executor, tmp_path, monkeypatch):
@@ -10,6 +12,12 @@ def warm_workers(executor, tmp_path, monkeypatch):
     monkeypatch.setattr("tunefleet.supervision.LocalExecutor", lambda: lent)
     for module in ("builder", "runner"):
         monkeypatch.setattr(f"tunefleet.scripts.{module}.shared_executor", lambda: executor)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_tensor_intrinsics():
+    """Stock MetaSchedule would spend a minute on them. One of the examples runs with them."""
+    skip_tensor_intrinsics()
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The knobs that a user's template turns. docs/scripts.md describes them for its author."""
+"""The knobs that a user's template turns. docs/python.md describes them for its author."""
 
 import itertools
 import json

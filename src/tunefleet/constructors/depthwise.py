@@ -8,7 +8,7 @@ from tunefleet.constructors import tiling
 from tunefleet.constructors.base import LoopConstructor
 from tunefleet.constructors.blocking import Blocking
 from tunefleet.constructors.tiling import TileRun
-from tunefleet.constructors.window import Window, is_conv, place_in_image
+from tunefleet.constructors.window import Window, is_depthwise, place_in_image
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 from tunefleet.kernels import Knobs, Packing
@@ -28,7 +28,7 @@ class DepthwiseConv(LoopConstructor["KernelWriter"]):
 
     @classmethod
     def applies(cls, task: Task) -> bool:
-        return is_conv(task) and Window.of(task).is_depthwise
+        return is_depthwise(task)
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)

@@ -108,5 +108,9 @@ def place_in_image(image: Any, block: Any, row: Any, column: Any) -> list[tuple[
     return [(index, 1) for index in (image, block, row, column, 0)]
 
 
+def is_depthwise(task: Task) -> bool:
+    return is_conv(task) and Window.of(task).is_depthwise
+
+
 def is_conv(task: Task) -> bool:
     return task.graph.nodes[0].op == BLOCKED_CONV

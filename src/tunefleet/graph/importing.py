@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tunefleet.errors import InputError
 from tunefleet.graph import operators, reading, support
-from tunefleet.graph.ir import Graph, infer_types
+from tunefleet.graph.ir import Graph, infer_types, type_proto
 from tunefleet.graph.rewriting import simplify
 from tunefleet.graph.shapes import bind_shapes
 from tunefleet.tensors import Array, Shape, TensorType, shape_text
@@ -23,8 +23,8 @@ MAX_ELEMENTS = 2**31 - 1
 def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
     model = reading.read_model(path)
     try:
+        support.refuse_unsupported(model.graph)
         inputs = bind_shapes(model, shapes)
-        support.refuse_unsupported(model.graph, inputs)
         weights = reading.detach_weights(model)
         model = reading.upgrade(model)
         importer = _Importer(reading.default_opset(model), inputs, weights)
@@ -40,7 +40,9 @@ class _Importer:
         self, opset: int, inputs: Mapping[str, TensorType], weights: Mapping[str, Array]
     ) -> None:
         self.graph = graph = Graph(opset)
-        graph.inputs = {name: graph.tensor(_checked(kind, name)) for name, kind in inputs.items()}
+        graph.inputs = {
+            name: graph.tensor(_checked(kind, repr(name))) for name, kind in inputs.items()
+        }
         self._tensors = {"": "", **graph.inputs}
         self._tensors.update({name: graph.constant(value) for name, value in weights.items()})
 
@@ -82,6 +84,8 @@ class _Importer:
                 f"{support.describe(node)} is unsupported. Export the model without it"
             )
 
+        if op in operators.EXPANDED:
+            return self._expand(node, inputs)
         kinds = self._infer(node, inputs)
         if op == "Split":
             axis, start, parts = attributes.get("axis", 0), 0, []
@@ -93,6 +97,26 @@ class _Importer:
             return [graph.constant(np.zeros(kinds[0].shape, kinds[0].dtype))]
         return [graph.append(op, inputs, kinds[0], **attributes)]
 
+    def _expand(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
+        graph, outer = self.graph, self._tensors
+        own = helper.make_node(node.op_type, inputs, node.output)
+        own.attribute.extend(node.attribute)
+        given = dict.fromkeys(filter(None, inputs))
+        alone = helper.make_graph(
+            [own],
+            "expand",
+            [helper.make_value_info(name, type_proto(graph.types[name])) for name in given],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        self._tensors = {name: name for name in ("", *given)}
+        try:
+            results = iter(self.visit(reading.spell_out(alone, graph.opset)))
+            return [next(results) if name else "" for name in node.output]
+        except InputError as error:
+            raise InputError(f"in {support.describe(node)}: {error}") from None
+        finally:
+            self._tensors = outer
+
     def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> list[TensorType]:
         graph = self.graph
         renamed = helper.make_node(node.op_type, inputs, node.output)
@@ -102,7 +126,9 @@ class _Importer:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise self._misfit(node, inputs, error) from None
         wanted = kinds if node.op_type == "Split" else kinds[:1]
-        static = [_checked(kind, node.output[0]) for kind in wanted if kind]
+        static = [
+            _checked(kind, f"the output of {support.describe(node)}") for kind in wanted if kind
+        ]
         if len(static) < len(wanted):
             raise InputError(support.data_dependent_shapes([support.describe(node)]))
         if node.op_type in operators.RESHAPING and static[0].size != graph.types[inputs[0]].size:
@@ -145,10 +171,10 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 def _checked(kind: TensorType, name: str) -> TensorType:
     if kind.dtype not in operators.DTYPES:
-        raise InputError(f"{name!r} has the unsupported type {kind.dtype}. Export it as float32")
+        raise InputError(f"{name} has the unsupported type {kind.dtype}. Export it as float32")
     if len(kind.shape) > MAX_RANK or kind.size > MAX_ELEMENTS:
         raise InputError(
-            f"{name!r} is {shape_text(kind.shape)}, past the limit of {MAX_RANK} dimensions and "
+            f"{name} is {shape_text(kind.shape)}, past the limit of {MAX_RANK} dimensions and "
             f"{MAX_ELEMENTS:,} elements. Use a smaller --shape"
         )
     return kind

@@ -38,11 +38,14 @@ COMPOUND = _names(
 )
 RESHAPING = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
 REWRITTEN = _names(
-    "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool Mean Split Sum"
+    "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool LpNormalization Mean Split "
+    "Sum"
 )
 # Upgrading the opset replaces these.
 RETIRED = _names("Scatter Upsample")
-SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN
+# ONNX itself defines these in terms of others.
+EXPANDED = _names("Attention Celu MeanVarianceNormalization RotaryEmbedding Swish")
+SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN | EXPANDED
 
 # Only the type of their input matters, so they always fold into constants.
 TYPE_READING = _names("EyeLike Shape Size")

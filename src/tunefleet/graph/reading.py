@@ -40,7 +40,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         ) from None
     except DecodeError:
         model = onnx.ModelProto()
-    if not (model.graph.output and default_opset(model)):
+    if not (model.graph.output and model.opset_import):
         raise InputError(f"{path} is cut off or is not an ONNX model. Download or export it again")
     _load_external_weights(model, path)
     return model
@@ -94,6 +94,19 @@ def upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
     if opset < 11:
         _keep_old_resize_rules(model)
     return model
+
+
+def spell_out(graph: onnx.GraphProto, opset: int) -> onnx.GraphProto:
+    """With its one node replaced by ONNX's own definition of that operator."""
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    wanted = [("", op := graph.node[0].op_type)]
+    try:
+        spelt = onnx.inliner.inline_selected_functions(model, wanted, inline_schema_functions=True)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(f"it is unsupported in this form: {error}") from None
+    if any(node.op_type == op for node in spelt.graph.node):
+        raise InputError("it is unsupported in this form. Export the model without it")
+    return spelt.graph
 
 
 def _keep_old_resize_rules(model: onnx.ModelProto) -> None:

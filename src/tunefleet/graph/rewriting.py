@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from tunefleet.errors import InputError
 from tunefleet.graph import operators
@@ -50,8 +50,7 @@ def _cast(graph: Graph, tensor: str, dtype: str) -> str:
         return graph.apply("Not", graph.apply("Equal", tensor, zero))
     if dtype == "float16":  # TVM supplies only this conversion to half precision
         tensor = _cast(graph, tensor, "float32")
-    element: TensorProto.DataType = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return graph.apply("Cast", tensor, to=element)
+    return graph.apply("Cast", tensor, to=_element(dtype))
 
 
 def _keep(graph: Graph, node: Node, kind: TensorType) -> str:
@@ -176,6 +175,11 @@ def _pool(graph: Graph, node: Node, kind: TensorType) -> str:
     attributes = _window(node, sizes, tuple(node.attributes["kernel_shape"]), kind.shape[2:])
     if set(attributes["dilations"]) == {1}:  # AveragePool gained the attribute only in opset 19
         del attributes["dilations"]
+    elif node.attributes.get("auto_pad", "").startswith("SAME"):
+        raise InputError(
+            f"{node.op} with both dilations and auto_pad is unsupported, as ONNX Runtime and the "
+            "standard disagree on its size. Export it with explicit pads"
+        )
     return graph.append(node.op, node.inputs, _widened(kind), **attributes)
 
 
@@ -194,6 +198,47 @@ def _clamp_indices(graph: Graph, node: Node, kind: TensorType) -> str:
     return graph.append(node.op, [data, indices, *rest], _widened(kind), **node.attributes)
 
 
+def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
+    """A shift out of range moves every bit out, where a processor would wrap it round."""
+    (value, amount), width = node.inputs, 8 * np.dtype(kind.dtype).itemsize
+    zero, last = (graph.constant(np.array(each, kind.dtype)) for each in (0, width - 1))
+    fits = graph.apply("Equal", graph.apply("Max", graph.apply("Min", amount, last), zero), amount)
+    shifted = graph.apply(
+        node.op, value, graph.apply("Where", fits, amount, last), **node.attributes
+    )
+    keeps_sign = node.attributes["direction"] == "RIGHT" and kind.dtype.startswith("int")
+    return shifted if keeps_sign else graph.apply("Where", fits, shifted, zero)
+
+
+def _dropout(graph: Graph, node: Node, kind: TensorType) -> str:
+    if (training := _optional(node, 2)) and graph.constants.get(training, True):
+        raise InputError("Dropout in training mode is unsupported. Export the model for inference")
+    return _view(graph, node, kind)
+
+
+def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str:
+    """TVM's importer ignores which signs are asked for."""
+    data = node.inputs[0]
+    signs = (("detect_positive", np.inf), ("detect_negative", -np.inf))
+    sought = [value for name, value in signs if node.attributes.get(name, 1)]
+    if len(sought) == 2:
+        return _keep(graph, node, kind)
+    value = np.array(sought[0] if sought else np.nan, graph.types[data].dtype)
+    return graph.apply("Equal", data, graph.constant(value))
+
+
+def _lp_normalisation(graph: Graph, node: Node, kind: TensorType) -> str:
+    """As in ONNX Runtime, zeros stay zeros."""
+    data, axes = node.inputs[0], graph.integers([node.attributes.get("axis", -1)])
+    norm = graph.apply(f"ReduceL{node.attributes.get('p', 2)}", data, axes)
+    least = graph.constant(np.array(np.finfo(np.float32).tiny, graph.types[data].dtype))
+    return graph.apply("Div", data, graph.apply("Max", norm, least))
+
+
+def _element(dtype: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
 def _optional(node: Node, position: int) -> str:
     return node.inputs[position] if position < len(node.inputs) else ""
 
@@ -207,9 +252,13 @@ _RULES: dict[str, Callable[[Graph, Node, TensorType], str]] = {
     **dict.fromkeys(("AveragePool", "MaxPool"), _pool),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     "BatchNormalization": _batch_normalisation,
+    "BitShift": _bit_shift,
     "Concat": _concat,
     "Conv": _conv,
+    "Dropout": _dropout,
     "Gemm": _gemm,
+    "IsInf": _is_infinite,
+    "LpNormalization": _lp_normalisation,
     "Pow": _power,
     "Transpose": _transpose,
 }

@@ -19,7 +19,7 @@ def bind_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str
     """Make every input static, and return their types. The empty name stands for the only input."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = {value.name: value for value in model.graph.input if value.name not in weights}
-    declared = {name: _declared(value) for name, value in inputs.items()}
+    declared = {name: _declared(value, model.graph) for name, value in inputs.items()}
     given = {next(iter(inputs)) if not name and len(inputs) == 1 else name: shape
              for name, shape in shapes.items()}  # fmt: skip
     for name, shape in given.items():
@@ -47,11 +47,15 @@ def bind_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str
     return types
 
 
-def _declared(value: onnx.ValueInfoProto) -> Dimensions | None:
+def _declared(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Dimensions | None:
     tensor = value.type.tensor_type
     if not tensor.elem_type or helper.tensor_dtype_to_np_dtype(tensor.elem_type).name not in DTYPES:
+        element = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+        kind = element if tensor.elem_type else value.type.WhichOneof("value")
+        readers = sorted({node.op_type for node in graph.node if value.name in node.input})
         raise InputError(
-            f"the input {value.name!r} has an unsupported type. "
+            f"the input {value.name!r} of {', '.join(readers) or 'the model'} has an "
+            f"unsupported type, {kind}. "
             "Export the model with float, integer or boolean tensors"
         )
     if not tensor.HasField("shape"):

@@ -1,7 +1,6 @@
 """Finds, all at once, the operators that stop a model from being compiled."""
 
 from collections import Counter
-from collections.abc import Iterable
 
 import onnx
 
@@ -9,9 +8,9 @@ from tunefleet.errors import InputError
 from tunefleet.graph import operators
 
 
-def refuse_unsupported(graph: onnx.GraphProto, inputs: Iterable[str]) -> None:
+def refuse_unsupported(graph: onnx.GraphProto) -> None:
     """Operators over constants alone are folded away, so only those that data reaches count."""
-    from_data = set(inputs)
+    from_data = {value.name for value in graph.input} - {each.name for each in graph.initializer}
     unsupported: Counter[str] = Counter()
     data_shaped = []
     for node in needed_nodes(graph):

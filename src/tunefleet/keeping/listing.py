@@ -63,7 +63,10 @@ def _read_file(file: Path) -> list[Entry]:
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise ValueError("it is over 1 MiB")
-        listing = msgspec.toml.decode(file.read_text(encoding="utf-8-sig"), type=_File)
+        text = file.read_text(encoding="utf-8-sig")
+        if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:  # as web pages leave in what is copied
+            raise ValueError(f"line {text.count(chr(10), 0, place) + 1} has a no-break space")
+        listing = msgspec.toml.decode(text, type=_File)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

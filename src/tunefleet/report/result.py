@@ -1,4 +1,4 @@
-"""result.json. docs/output.md describes the format."""
+"""result.json. docs/formats.md describes the format."""
 
 import msgspec
 

@@ -23,7 +23,7 @@ from tunefleet.platforms import Platform
 SOURCES = Path(__file__).with_name("c")
 _MODEL = ("model", "model_python", "bytes", "plan", "system")
 _ON_CPU = ("engine_cpu", "cores", "pool", "workspace")
-_ON_GPU = ("engine_gpu", "gpu", "gpu_cuda", "gpu_opencl", "gpu_plan")
+_ON_GPU = ("engine_gpu", "gpu", "gpu_plan", *(path.stem for path in SOURCES.glob("backends/*.c")))
 _NOT_IN_RUNNER = ("model", "model_python", "engine_cpu", "engine_gpu", "main", "start", "serve_tvm")
 _ONE_BUILD = Lock()  # several devices may ask for the same at once
 _T = TypeVar("_T")
@@ -45,7 +45,7 @@ class Binaries(msgspec.Struct, frozen=True):
 def runner_sources(entry: str) -> list[Path]:
     """With the one that says how the runner is started."""
     return [
-        p for p in sorted(SOURCES.glob("*.c")) if p.stem not in _NOT_IN_RUNNER or p.stem == entry
+        p for p in sorted(SOURCES.rglob("*.c")) if p.stem not in _NOT_IN_RUNNER or p.stem == entry
     ]
 
 
@@ -95,7 +95,7 @@ def probe_for(platform: Platform) -> bytes:
 def _cached(
     name: str, platform: Platform, kind: type[_T], build: Callable[[Platform, Path], _T]
 ) -> _T:
-    recipe = [*sorted(SOURCES.glob("*.[ch]")), Path(__file__), Path(toolchain.__file__)]
+    recipe = [*sorted(SOURCES.rglob("*.[ch]")), Path(__file__), Path(toolchain.__file__)]
     digest = hashlib.sha256(b"".join([version("ziglang").encode(), *map(Path.read_bytes, recipe)]))
     folder, system = (
         platformdirs.user_cache_path("tunefleet") / "runners",
@@ -120,7 +120,7 @@ def _build_libraries(platform: Platform, scratch: Path) -> Binaries:
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         helping = threads.submit(toolchain.arithmetic_helpers, platform, scratch)
-        sources = [path for path in SOURCES.glob("*.c") if path.stem != "main"]
+        sources = [path for path in SOURCES.rglob("*.c") if path.stem != "main"]
         objects = {path.stem: path for path in threads.map(compile_one, sources)}
     common = [*helping.result(), *toolchain.system_library_stubs(platform, scratch)]
     of_runner = [objects[path.stem] for path in runner_sources("serve_tvm")]

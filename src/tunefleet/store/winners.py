@@ -1,4 +1,4 @@
-"""The best kernel of every task that this user has tuned. docs/output.md describes the format."""
+"""The best kernel of every task that this user has tuned. docs/formats.md describes the format."""
 
 import hashlib
 from contextlib import suppress

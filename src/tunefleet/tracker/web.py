@@ -20,6 +20,7 @@ from tunefleet.tracker import views
 from tunefleet.tracker.activity import PERIOD_S, PERIODS, Activity, Use
 from tunefleet.tracker.state import Tracker
 
+ROUTES = ("/status.json", "/metrics", "/healthz")
 _SAMPLE_S = 0.5
 _FILES = {
     "/": ("tracker/page/fleet.html", "text/html"),
@@ -37,11 +38,7 @@ class FleetPage:
 
     async def serve(self, port: WebPort) -> None:
         routes = [web.get(path, _file(*source)) for path, source in _FILES.items()]
-        routes += [
-            web.get("/status.json", self._status),
-            web.get("/metrics", self._metrics),
-            web.get("/healthz", self._health),
-        ]
+        routes += map(web.get, ROUTES, (self._status, self._metrics, self._health))
         await race(port.serve(routes), self._keep_sampling())
 
     async def _keep_sampling(self) -> None:

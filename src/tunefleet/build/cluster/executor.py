@@ -118,7 +118,10 @@ class RayExecutor:
         if self._connected.done():
             self._hear(messages.Nodes(0, 0, []))
         else:
-            said = tail(self._output).strip().rpartition("\n")[2][:300] or "it does not answer"
+            said = (
+                tail(self._output).strip().rpartition("\n")[2].rstrip(".")[:300]
+                or "it does not answer"
+            )
             problem = f"cannot join the Ray cluster at {self._address}: {said}"
             self._connected.set_exception(TunefleetError(problem, _FIX))
 

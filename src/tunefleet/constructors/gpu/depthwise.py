@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tunefleet.constructors.base import LoopConstructor
 from tunefleet.constructors.gpu.fallback import block_sizes
-from tunefleet.constructors.window import Window, is_conv, place_in_image
+from tunefleet.constructors.window import Window, is_depthwise, place_in_image
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 from tunefleet.kernels import Knobs, Packing
@@ -25,7 +25,7 @@ class GpuDepthwise(LoopConstructor["GpuWriter"]):
 
     @classmethod
     def applies(cls, task: Task) -> bool:
-        return is_conv(task) and Window.of(task).is_depthwise
+        return is_depthwise(task)
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunefleet.constructors.base import LoopConstructor
 from tunefleet.constructors.gpu.products import product_of
-from tunefleet.constructors.window import Window, is_conv
+from tunefleet.constructors.window import is_depthwise
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Gpu, Target
 from tunefleet.kernels import Knobs, Packing
@@ -74,7 +74,7 @@ class TiledProduct(LoopConstructor["GpuWriter"]):
 
     @classmethod
     def applies(cls, task: Task) -> bool:
-        return task.anchor is not None and not (is_conv(task) and Window.of(task).is_depthwise)
+        return task.anchor is not None and not is_depthwise(task)
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)

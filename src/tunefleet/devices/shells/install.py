@@ -17,7 +17,7 @@ from tunefleet.platforms import (
 )
 
 RUNNER_GREETING = "tunefleet:runner"  # as in runtime/c/main.c
-_END = "tunefleet:end"
+_END, _UNLOADABLE = "tunefleet:end", "tunefleet:unloadable"
 # The first that is ours alone, has room and allows execution is taken.
 _PLACES = (
     '"${XDG_CACHE_HOME:-$HOME/.cache}"',
@@ -53,8 +53,12 @@ _RECEIVE = """
 part="$folder/part-$$"; {{ echo {end}; dd bs=1 count={size} 2>/dev/null | {{
     cat > "$part"; stored=$?; cat > /dev/null; exit $stored
 }} && chmod 700 "$part" && runs "$part" && mv -f "$part" "$file" && echo installed ||
-{{ rm -f "$part"; rmdir "$folder"; }}; echo {end}; }} 2>&1
+{{ [ -x "$part" ] && echo {unloadable}; rm -f "$part"; rmdir "$folder"; }}; echo {end}; }} 2>&1
 """
+
+
+class UnloadableError(InputError):
+    """It was stored where programs may run, and did not."""
 
 
 async def find_platform(shell: Child) -> tuple[Platform, str | None]:
@@ -89,15 +93,20 @@ async def _push(shell: Child, program: bytes) -> None:
     limit_s, stream.silence_limit_s = stream.silence_limit_s, COMMAND_DEADLINE_S
     for place in _PLACES:
         if await _ask(shell, _PREPARE.format(place=place)):
-            await stream.send(_RECEIVE.format(size=len(program), end=_END).encode())
+            await stream.send(
+                _RECEIVE.format(size=len(program), end=_END, unloadable=_UNLOADABLE).encode()
+            )
             await read_until(stream, _END)  # only now has the shell stopped reading ahead
             await stream.send(program)
             if (said := (await read_until(stream, _END)).strip()) == b"installed":
                 stream.silence_limit_s = limit_s
                 return
-            refusals.append(f"  {said.decode(errors='replace').partition(chr(10))[0][:200]}")
+            refusals.append(said.decode(errors="replace").partition("\n")[0][:200])
+            if said.endswith(_UNLOADABLE.encode()):
+                stream.silence_limit_s = limit_s
+                raise UnloadableError(f"{stream.name} cannot start the runner: {refusals[-1]}")
     raise InputError(
-        "\n".join([f"{stream.name} has no folder that the runner can run from", *refusals]),
+        "\n  ".join([f"{stream.name} has no folder that the runner can run from", *refusals]),
         f"It needs {len(program) >> 10} KiB, not mounted noexec, in ~/.cache or $TMPDIR",
     )
 

@@ -8,7 +8,6 @@ from tunefleet.devices.shells import Shell, install, shell_for
 from tunefleet.devices.transports.base import Transport
 from tunefleet.devices.transports.pipe import PipeLink
 from tunefleet.devices.urls import DeviceUrl
-from tunefleet.errors import InputError
 from tunefleet.net.programs import Child
 from tunefleet.platforms import Platform
 from tunefleet.runtime.binaries import dynamic_program_for, program_for
@@ -49,7 +48,7 @@ class BareTransport(Transport):
             return False
         with trail.hop("build"):
             program = await asyncio.to_thread(dynamic_program_for, platform, loader)
-        with trail.hop("upload"), suppress(InputError):
+        with trail.hop("upload"), suppress(install.UnloadableError):
             await install.start_runner(shell, program)
             return True
         return False

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { ON_CPU, ON_OPENCL, ON_CUDA } Backend;
+typedef enum { ON_CPU, ON_OPENCL, ON_CUDA, BACKEND_COUNT } Backend;
 /* As wire/gpu.py names them. */
 typedef enum { GPU_FINE, GPU_NO_DRIVER, GPU_NO_DEVICE, GPU_OLD_DRIVER, GPU_NOT_COMPILED, GPU_FAILED } GpuFault;
 enum { MAX_GPUS = 32, MAX_LAUNCH_ARGUMENTS = 128, GPU_NAME_BYTES = 128, GPU_ERROR_BYTES = 3072 };

@@ -36,7 +36,7 @@ const char *job_read(Job *job, Reader encoded) {
     job->rival_ns = read_u64(&encoded);
     job->threads = read_u32(&encoded);
     job->by_kernel = read_u32(&encoded);
-    if ((job->backend = read_u32(&encoded)) > ON_CUDA) return "the job has an unknown back end";
+    if ((job->backend = read_u32(&encoded)) >= BACKEND_COUNT) return "the job has an unknown back end";
     job->gpu_number = read_u32(&encoded);
     if (!(job->image = use_blob(job, read_u64(&encoded)))) return "the job's program is missing";
     job->plan = read_span(&encoded);

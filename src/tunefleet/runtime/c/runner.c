@@ -60,7 +60,7 @@ static const char *list_gpus(Reader *request) {
     job.backend = read_u32(request);
     job.gpu_number = read_u32(request);
     job.deadline_ns = read_u64(request);
-    return job.backend == ON_OPENCL || job.backend == ON_CUDA ? child_start(&job) : "the back end is unknown";
+    return job.backend != ON_CPU && job.backend < BACKEND_COUNT ? child_start(&job) : "the back end is unknown";
 }
 
 static const char *wait_for_job(Reader *request, Writer *reply) {

@@ -1,8 +1,8 @@
 #include <stdio.h>
 
 #include "cuda_api.h"
-#include "gpu.h"
-#include "gpu_api.h"
+#include "../gpu.h"
+#include "declaring.h"
 
 CUDA_TYPES(AS_TYPE)
 enum { CUDA_CONSTANTS(AS_CONSTANT) };

@@ -1,8 +1,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "gpu.h"
-#include "gpu_api.h"
+#include "../gpu.h"
+#include "declaring.h"
 #include "opencl_api.h"
 
 OPENCL_TYPES(AS_TYPE)

@@ -1,0 +1,140 @@
+"""Tunes what the `onnx` package ships: its operator cases, and its nine light models.
+
+    python checks/onnx_suite.py operators|models [PATTERN]
+
+Each must give ONNX Runtime's answer, or be refused. It exits 1 after any crash or wrong answer.
+"""
+
+import asyncio
+import math
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import tunefleet
+from tunefleet.build.workers import LocalExecutor
+from tunefleet.goals.model import ModelGoal
+from tunefleet.graph.operators import SETTINGS
+from tunefleet.measure.reference import model_answers
+from tunefleet.options import read_options
+from tunefleet.report.progress import Progress
+from tunefleet.store.folder import OutputFolder
+from tunefleet.tuning import Tuning
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+
+
+def operator_cases():
+    """Settings such as axes become constants, as they are in an exported model."""
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases(None)
+    for case in cases:
+        graph, inputs = case.model.graph, {}
+        settings = {
+            name
+            for node in graph.node
+            for position, name in enumerate(node.input)
+            if position in SETTINGS.get(node.op_type, ())
+        }
+        for entry, value in zip(list(graph.input), case.data_sets[0][0], strict=False):
+            value = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+            if entry.name in settings and len(graph.input) > 1:
+                graph.initializer.append(numpy_helper.from_array(np.asarray(value), entry.name))
+                graph.input.remove(entry)
+            else:
+                inputs[entry.name] = value
+        yield case.name, case.model.SerializeToString(), inputs, 1
+
+
+def light_models():
+    """With random weights, and without the Softmax that would hide their differences."""
+    random = np.random.default_rng(0)
+    for path in sorted(LIGHT.glob("*.onnx")):
+        graph = (model := onnx.load(path)).graph
+        given = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+        positive = {
+            n.input[at] for n in graph.node if n.op_type.startswith("Batch") for at in (1, 4)
+        }
+        for node in [each for each in graph.node if each.op_type == "ConstantOfShape"]:
+            shape, name = tuple(given[node.input[0]]), node.output[0]
+            scale = math.sqrt(1.5 / math.prod(shape[1:])) if len(shape) > 1 else 0.1
+            values = scale * random.standard_normal(shape, np.float32) + (name in positive)
+            graph.initializer.append(numpy_helper.from_array(values, name))
+            graph.node.remove(node)
+        if graph.node[-1].op_type == "Softmax":
+            graph.output[0].name = graph.node.pop().input[0]
+        model.ir_version = max(model.ir_version, 4)  # which lets weights stay out of the inputs
+        (image,) = (each for each in graph.input if each.name not in given)
+        shape = [size.dim_value for size in image.type.tensor_type.shape.dim]
+        yield path.stem, model.SerializeToString(), {image.name: random.random(shape, "f")}, 8
+
+
+@cache
+def executor():
+    return LocalExecutor(1)
+
+
+def tune(path, out, trials):
+    options = read_options(out, None, 20 * trials, trials)
+    with OutputFolder(out) as folder, patch.object(Tuning, "_time_here", lambda *_: []):
+        tuning = Tuning(ModelGoal(path, {}), options, Progress(quiet=True), False, time.monotonic())
+        with patch.object(ModelGoal, "choose", lambda *_: asyncio.sleep(0)):
+            return asyncio.run(tuning.run(executor(), folder))
+
+
+def judge(case):
+    name, content, inputs, trials = case
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "m.onnx")).write_bytes(content)
+        try:
+            if not (result := tune(path, out := Path(folder, "out"), trials)).verified:
+                return name, "WRONG", result.unverified_reason
+            inputs = {key: np.asarray(value) for key, value in inputs.items()}
+            pairs = zip(tunefleet.load(out).run(inputs), model_answers(path, inputs), strict=True)
+            for ours, theirs in pairs:
+                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+                share = {"float16": 1e-2}.get(theirs.dtype.name, 2e-4 * (theirs.dtype.kind == "f"))
+                scale = np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0)
+                np.testing.assert_allclose(ours, theirs, share, share * scale)
+        except tunefleet.InputError as error:
+            return name, "refused", " ".join(str(error).replace(str(path), "").split())
+        except AssertionError:
+            return name, "WRONG", traceback.format_exc(0)
+        except Exception:
+            return name, "CRASHED", traceback.format_exc(-3)
+    return name, "right", ""
+
+
+if __name__ == "__main__":
+    kinds = {"operators": operator_cases, "models": light_models}
+    if len(sys.argv) < 2 or sys.argv[1] not in kinds:
+        sys.exit(__doc__)
+    chosen = (case for case in kinds[sys.argv[1]]() if re.search("".join(sys.argv[2:]), case[0]))
+    counts = Counter()
+    starting = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as cache_folder,
+        patch.dict(os.environ, XDG_CACHE_HOME=cache_folder),
+        starting.Pool(len(os.sched_getaffinity(0)) + 1) as pool,
+    ):
+        for case_name, verdict, detail in pool.imap_unordered(judge, chosen):
+            counts[verdict] += 1
+            print(f"{verdict:<8}{case_name} {detail}", flush=True)
+    print(dict(counts))
+    sys.exit(bool(counts["WRONG"] or counts["CRASHED"]))

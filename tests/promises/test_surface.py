@@ -1,0 +1,65 @@
+"""What programs may rely on. A line of surface.txt is never taken away or changed."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import typer
+
+import tunefleet
+from tunefleet.assemble.header import header_text
+from tunefleet.cli.main import app
+from tunefleet.report import logs, result, tunes
+from tunefleet.runtime import model
+from tunefleet.scripts.kernel import KernelTrial, TunedKernel
+from tunefleet.tracker import web
+from tunefleet.trail import Hop
+from tunefleet.wire import fleet
+
+
+def signature(name, function):
+    for position, each in enumerate(inspect.signature(function).parameters.values()):
+        default = "" if each.default is each.empty else f"={each.default!r}"
+        place = "" if each.kind == each.KEYWORD_ONLY else f" at {position}"
+        yield f"{name}({each.name}{default}){place}"
+
+
+def surface():
+    yield from (f"tunefleet.{name}" for name in tunefleet.__all__)
+    from tunefleet.build.templates import TemplateKnobs
+
+    functions = {
+        **{name: getattr(tunefleet, name) for name in ("load", "tune", "tune_kernel")},
+        "Runner": tunefleet.Runner._cls.__init__,
+        "Model.run": model.Model.run,
+        **{f"model.{name}": getattr(model, name) for name in ("load", "run")},
+        **{f"knobs.{n}": getattr(TemplateKnobs, n) for n in ("choice", "order", "split")},
+    }
+    for name, function in functions.items():
+        yield from signature(name, function)
+    for kind in (KernelTrial, TunedKernel):
+        yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
+    for kind in (
+        *(result.Result, result.KernelResult, result.DeviceResult, Hop),
+        *(
+            tunes.TuneReport,
+            tunes.Failure,
+            tunes.Loss,
+            logs.LogReport,
+            logs.LoggedTask,
+            logs.Streak,
+        ),
+        *(fleet.Status, fleet.DeviceStatus, fleet.KeyStatus, fleet.Wait),
+    ):
+        yield from (f"{kind.__name__}.{name}" for name in kind.__struct_fields__)
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"tunefleet {name} {flag}" for each in command.params for flag in each.opts)
+    yield from (f"GET {route}" for route in ["/", *web.ROUTES])
+    empty = {"inputs": [], "outputs": [], "architecture": "", "threads": 1, "backend": "cpu"}
+    yield from re.findall(r"^\w.*\);$", header_text(empty), re.MULTILINE)
+
+
+def test_it_is_as_promised():
+    promised = Path(__file__).with_name("surface.txt").read_text().splitlines()
+    assert sorted(surface()) == promised
