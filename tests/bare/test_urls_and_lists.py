@@ -95,6 +95,7 @@ power-cycle = 'hub off "port 2"'
         ('[[device]]\nurl = "ssh://pi"\nkey = "my pi"', "one short word"),
         ('[[device]]\nurl = "ssh://pi"\nkey = "pi"\n' * 2, "device 2: ssh://pi is listed twice"),
         ("format = 2", "Upgrade"),
+        ('[[device]]\nurl\N{NO-BREAK SPACE}= "ssh://pi"', "line 2 has a no-break space"),
         pytest.param("a = " + "[" * 100_000, "cannot read", id="nested"),
     ],
 )

@@ -248,6 +248,47 @@ def shapes_and_constants(m):
     return [m.op("Add", flat, ramp), chosen, ramp, m.op("Flatten", x), m.op("Identity", x)]
 
 
+@case(opset=19)
+def resize_to_no_whole_size(m):
+    x = image(m)
+    methods = (
+        {"mode": "linear"},
+        {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+        {"mode": "cubic", "exclude_outside": 1},
+        {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"},
+    )
+    return [
+        *(m.op("Resize", x, "", np.float32([1, 1, 0.5, 1.7]), **each) for each in methods),
+        m.op("Resize", m.input(1, 2, 101), "", np.float32([0.07]), axes=[2], mode="linear"),
+    ]
+
+
+@case(opset=24)
+def defined_by_other_operators(m):
+    x, keys = m.op("Sub", m.input(1, 4, 3, 8), 0.5), m.input(1, 2, 3, 8)
+    turned = m.op("RotaryEmbedding", x, m.normal(1, 3, 4), m.normal(1, 3, 4))
+    return [
+        m.op("Attention", turned, keys, m.input(1, 2, 3, 8), is_causal=1),
+        m.op("Celu", x, alpha=2.0),
+        m.op("Swish", x),
+        m.op("MeanVarianceNormalization", x),
+        m.op("LpNormalization", m.op("Relu", x), axis=2),
+    ]
+
+
+@case()
+def extreme_values(m):
+    endless = m.op("Mul", m.input(4), np.float32([np.inf, -np.inf, 1, np.nan]))
+    bits = m.op("Cast", m.op("Mul", m.input(4), 200.0), to=TensorProto.UINT8)
+    return [
+        *(m.op("IsInf", endless, **{sign: 0}) for sign in ("detect_positive", "detect_negative")),
+        *(
+            m.op("BitShift", bits, np.uint8([1, 8, 33, 255]), direction=way)
+            for way in ("LEFT", "RIGHT")
+        ),
+    ]
+
+
 @case(opset=9)
 def opset_9(m):
     x = image(m)

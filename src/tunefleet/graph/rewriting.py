@@ -11,6 +11,7 @@ from onnx import helper
 from tunefleet.errors import InputError
 from tunefleet.graph import operators
 from tunefleet.graph.ir import Graph, Node
+from tunefleet.graph.resizing import resize
 from tunefleet.tensors import Shape, TensorType, ceil_div
 
 
@@ -211,7 +212,8 @@ def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
 
 
 def _dropout(graph: Graph, node: Node, kind: TensorType) -> str:
-    if (training := _optional(node, 2)) and graph.constants.get(training, True):
+    training = _optional(node, 2)
+    if training and (training not in graph.constants or graph.constants[training]):
         raise InputError("Dropout in training mode is unsupported. Export the model for inference")
     return _view(graph, node, kind)
 
@@ -225,6 +227,22 @@ def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str:
         return _keep(graph, node, kind)
     value = np.array(sought[0] if sought else np.nan, graph.types[data].dtype)
     return graph.apply("Equal", data, graph.constant(value))
+
+
+def _modulo(graph: Graph, node: Node, kind: TensorType) -> str:
+    """TVM's flooring form divides, which makes NaN of an infinite divisor."""
+    if node.attributes.get("fmod") or not kind.dtype.startswith("float"):
+        return _keep(graph, node, kind)
+    divisor, zero = node.inputs[1], graph.constant(np.zeros((), _widened(kind).dtype))
+    rest = graph.apply("Mod", *node.inputs, fmod=1)
+    opposed = graph.apply("Less", graph.apply("Mul", graph.apply("Sign", divisor), rest), zero)
+    return graph.apply("Where", opposed, graph.apply("Add", rest, divisor), rest)
+
+
+def _pad(graph: Graph, node: Node, kind: TensorType) -> str:
+    if node.attributes.get("mode") == "wrap" and (graph.constants[node.inputs[1]] < 0).any():
+        raise InputError("Pad that both wraps and crops is unsupported. Crop with Slice instead")
+    return _keep(graph, node, kind)
 
 
 def _lp_normalisation(graph: Graph, node: Node, kind: TensorType) -> str:
@@ -259,6 +277,9 @@ _RULES: dict[str, Callable[[Graph, Node, TensorType], str]] = {
     "Gemm": _gemm,
     "IsInf": _is_infinite,
     "LpNormalization": _lp_normalisation,
+    "Mod": _modulo,
+    "Pad": _pad,
     "Pow": _power,
+    "Resize": resize,
     "Transpose": _transpose,
 }
