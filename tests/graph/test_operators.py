@@ -271,6 +271,7 @@ def defined_by_other_operators(m):
         m.op("Attention", turned, keys, m.input(1, 2, 3, 8), is_causal=1),
         m.op("Celu", x, alpha=2.0),
         m.op("Swish", x),
+        m.op("Div", x, m.op("Sqrt", m.op("CastLike", np.int64(2), x))),
         m.op("MeanVarianceNormalization", x),
         m.op("LpNormalization", m.op("Relu", x), axis=2),
     ]

@@ -77,7 +77,8 @@ class _Importer:
         if op == "If" and inputs[0] in graph.constants:
             taken = graph.constants[inputs[0]].item()
             return self.visit(attributes["then_branch" if taken else "else_branch"])
-        if op in operators.TYPE_READING or all(n in graph.constants for n in inputs if n):
+        read = inputs[:1] if op == "CastLike" else inputs
+        if op in operators.TYPE_READING or all(n in graph.constants for n in read if n):
             return self._fold(node, inputs)
         if op not in operators.SUPPORTED:
             raise InputError(
