@@ -1,8 +1,9 @@
-"""Writes that a reader never sees half done, and the room for them."""
+"""Files: writes that a reader never sees half done, the room for them, and their ends."""
 
 import os
 import shutil
 from pathlib import Path
+from typing import IO
 
 from tunefleet.errors import InputError, TunefleetError
 
@@ -46,3 +47,9 @@ def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def tail(file: IO[bytes], most_bytes: int) -> str:
+    """Of a file that another process may still be writing."""
+    start = max(0, os.fstat(file.fileno()).st_size - most_bytes)
+    return os.pread(file.fileno(), most_bytes, start).decode(errors="replace").strip()

@@ -334,3 +334,14 @@ def test_float16_keeps_its_type_at_the_edges(bench, tmp_path):
     ours, theirs = bench.compare(path)
     assert ours[0].dtype == np.float16
     assert_same_outputs(ours, theirs, tolerance=3e-3)
+
+
+def test_a_models_own_functions_are_inlined(bench, tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17, "layers" : 1]>
+        main (float[2, 3] x) => (float[2, 3] y) { y = layers.Gate(x) }
+        <domain: "layers", opset_import: ["" : 17]>
+        Gate (a) => (b) { open = Sigmoid(a) b = Mul(a, open) }
+    """)
+    onnx.save(model, path := tmp_path / "functions.onnx")
+    assert_same_outputs(*bench.compare(path))

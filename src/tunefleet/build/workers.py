@@ -14,14 +14,14 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from threading import Lock
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
 from tunefleet.build.jobs import Answer, Job, JobError
 from tunefleet.build.nursery import NUMBER, SPAWN
 from tunefleet.errors import TunefleetError
-from tunefleet.files import check_room
+from tunefleet.files import check_room, tail
 
 _JOBS_PER_WORKER = 200
 _WORKER_BYTES = 600 << 20
@@ -113,12 +113,6 @@ class LocalExecutor:
                 self._nursery = _Nursery()
 
 
-def tail(output: IO[bytes]) -> str:
-    size = os.fstat(output.fileno()).st_size
-    start = max(0, size - _KEPT_OUTPUT_BYTES)
-    return os.pread(output.fileno(), size - start, start).decode(errors="replace")
-
-
 class _Nursery:
     def __init__(self) -> None:
         self.busy: set[_Worker] = set()
@@ -151,7 +145,7 @@ class _Nursery:
         raise _NurseryLost("it did not answer")
 
     def last_words(self) -> str:
-        return tail(self._output)
+        return tail(self._output, _KEPT_OUTPUT_BYTES)
 
     def kill(self) -> None:
         """With its workers, which share its process group."""
@@ -193,7 +187,7 @@ class _Worker:
         finally:
             self.nursery.busy.discard(self)
         stood_still = self._cpu_s() - worked_before < deadline_s / 10
-        output, status = tail(self._output), self.retire()
+        output, status = tail(self._output, _KEPT_OUTPUT_BYTES), self.retire()
         cause = signal.Signals(-status).name if status < 0 else f"status {status}"
         ending = f"took over {deadline_s:g} s" if late else f"ended with {cause}"
         again = (stood_still or not late) and not self.is_abandoned

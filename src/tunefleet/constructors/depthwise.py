@@ -54,14 +54,7 @@ class DepthwiseConv(LoopConstructor["KernelWriter"]):
         return 1 + 0.02 * misfit - 0.03 * knobs["unroll"]
 
     def packing(self, knobs: Knobs) -> Packing:
-        """[block, row tap, column tap, channel]"""
-        window = self._window
-        taps = (window.rows.taps, window.columns.taps)
-        return Packing(
-            (window.output_blocks * window.lanes, 1, *taps),
-            (window.output_blocks, window.lanes, *taps),
-            (0, 2, 3, 1),
-        )
+        return self._window.depthwise_packing
 
     def write(self, knobs: Knobs, code: "KernelWriter") -> None:
         window = self._window

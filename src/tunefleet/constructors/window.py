@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tunefleet.constructors.tiling import TileRun, even_tiles
 from tunefleet.graph.ir import BLOCKED_CONV
 from tunefleet.graph.tasks import Task
+from tunefleet.kernels import Packing
 from tunefleet.tensors import Shape
 
 if TYPE_CHECKING:
@@ -102,6 +103,12 @@ class Window:
     @property
     def is_depthwise(self) -> bool:
         return self.groups == self.outputs > 1 and self.group_inputs == 1
+
+    @property
+    def depthwise_packing(self) -> Packing:
+        """[block, row tap, column tap, lane]"""
+        blocks, taps = self.output_blocks, (self.rows.taps, self.columns.taps)
+        return Packing((blocks * self.lanes, 1, *taps), (blocks, self.lanes, *taps), (0, 2, 3, 1))
 
 
 def place_in_image(image: Any, block: Any, row: Any, column: Any) -> list[tuple[Any, int]]:

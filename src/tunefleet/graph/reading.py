@@ -23,7 +23,7 @@ _OTHER_FORMATS = {
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The model, with its external weights."""
+    """The model, with its external weights, and with its own functions inlined."""
     try:
         with path.open("rb") as file:
             start = file.read(200)
@@ -43,7 +43,10 @@ def read_model(path: Path) -> onnx.ModelProto:
     if not (model.graph.output and model.opset_import):
         raise InputError(f"{path} is cut off or is not an ONNX model. Download or export it again")
     _load_external_weights(model, path)
-    return model
+    try:
+        return onnx.inliner.inline_local_functions(model, True) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"cannot inline the functions in {path}: {error}") from None
 
 
 def default_opset(model: onnx.ModelProto) -> int:
@@ -77,9 +80,7 @@ def detach_weights(model: onnx.ModelProto) -> dict[str, Array]:
 
 
 def upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same model without local functions, at `OLDEST_OPSET` or newer."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+    """The same model at `OLDEST_OPSET` or newer."""
     opset = default_opset(model)
     if opset >= OLDEST_OPSET:
         return model

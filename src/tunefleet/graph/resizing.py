@@ -12,22 +12,22 @@ from tunefleet.tensors import Array, TensorType
 _PERIOD = 8  # further than any method reaches, so a comb meets each result with one tooth
 
 
-def resize(graph: Graph, node: Node, kind: TensorType) -> str:
+def resize(graph: Graph, node: Node, kind: TensorType) -> str | None:
     """As a weighted sum of gathered neighbours, one axis at a time."""
     data, rank = node.inputs[0], len(kind.shape)
     given = graph.constants.get((*node.inputs, "", "")[2], np.array([]))
     axes = [axis % rank for axis in node.attributes.get("axes", range(rank))]
     scales = {axis: scale for axis, scale in zip(axes, given, strict=False) if scale != 1}
-    sizes, dtype = graph.shape(data), graph.types[data].dtype
+    sizes = graph.shape(data)
     whole = all(sizes[axis] * scale == kind.shape[axis] for axis, scale in scales.items())
     crops = node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if whole or crops or not dtype.startswith("float"):
-        return graph.append(node.op, node.inputs, TensorType(kind.shape, dtype), **node.attributes)
+    if whole or crops or not kind.is_float:
+        return None
     for axis, scale in scales.items():
         terms = []
         for indices, weights in _taps(node, sizes[axis], scale):
             term = graph.apply("Gather", data, graph.constant(indices), axis=axis)
-            spread = weights.astype(dtype).reshape(-1, *[1] * (rank - axis - 1))
+            spread = weights.astype(kind.dtype).reshape(-1, *[1] * (rank - axis - 1))
             terms.append(graph.apply("Mul", term, graph.constant(spread)))
         data = reduce(partial(graph.apply, "Add"), terms)
     return data

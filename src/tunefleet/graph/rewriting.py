@@ -10,8 +10,8 @@ from onnx import helper
 
 from tunefleet.errors import InputError
 from tunefleet.graph import operators
+from tunefleet.graph.corrections import correct
 from tunefleet.graph.ir import Graph, Node
-from tunefleet.graph.resizing import resize
 from tunefleet.tensors import Shape, TensorType, ceil_div
 
 
@@ -55,7 +55,8 @@ def _cast(graph: Graph, tensor: str, dtype: str) -> str:
 
 
 def _keep(graph: Graph, node: Node, kind: TensorType) -> str:
-    return graph.append(node.op, node.inputs, _widened(kind), **node.attributes)
+    wide = _widened(kind)
+    return correct(graph, node, wide) or graph.append(node.op, node.inputs, wide, **node.attributes)
 
 
 def _view(graph: Graph, node: Node, kind: TensorType) -> str:
@@ -189,60 +190,11 @@ def _global_pool(graph: Graph, node: Node, kind: TensorType) -> str:
     return graph.apply(op, node.inputs[0], graph.integers(range(2, len(kind.shape))))
 
 
-def _clamp_indices(graph: Graph, node: Node, kind: TensorType) -> str:
-    """Compiled code checks no bounds, and a bad index must not crash the caller's program."""
-    data, indices, *rest = node.inputs
-    if indices not in graph.constants:
-        limits = operators.index_limits(node, graph.types)
-        indices = graph.apply("Min", indices, graph.constant(np.asarray(limits - 1)))
-        indices = graph.apply("Max", indices, graph.constant(np.asarray(-limits)))
-    return graph.append(node.op, [data, indices, *rest], _widened(kind), **node.attributes)
-
-
-def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
-    """A shift out of range moves every bit out, where a processor would wrap it round."""
-    (value, amount), width = node.inputs, 8 * np.dtype(kind.dtype).itemsize
-    zero, last = (graph.constant(np.array(each, kind.dtype)) for each in (0, width - 1))
-    fits = graph.apply("Equal", graph.apply("Max", graph.apply("Min", amount, last), zero), amount)
-    shifted = graph.apply(
-        node.op, value, graph.apply("Where", fits, amount, last), **node.attributes
-    )
-    keeps_sign = node.attributes["direction"] == "RIGHT" and kind.dtype.startswith("int")
-    return shifted if keeps_sign else graph.apply("Where", fits, shifted, zero)
-
-
 def _dropout(graph: Graph, node: Node, kind: TensorType) -> str:
     training = _optional(node, 2)
     if training and (training not in graph.constants or graph.constants[training]):
         raise InputError("Dropout in training mode is unsupported. Export the model for inference")
     return _view(graph, node, kind)
-
-
-def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str:
-    """TVM's importer ignores which signs are asked for."""
-    data = node.inputs[0]
-    signs = (("detect_positive", np.inf), ("detect_negative", -np.inf))
-    sought = [value for name, value in signs if node.attributes.get(name, 1)]
-    if len(sought) == 2:
-        return _keep(graph, node, kind)
-    value = np.array(sought[0] if sought else np.nan, graph.types[data].dtype)
-    return graph.apply("Equal", data, graph.constant(value))
-
-
-def _modulo(graph: Graph, node: Node, kind: TensorType) -> str:
-    """TVM's flooring form divides, which makes NaN of an infinite divisor."""
-    if node.attributes.get("fmod") or not kind.dtype.startswith("float"):
-        return _keep(graph, node, kind)
-    divisor, zero = node.inputs[1], graph.constant(np.zeros((), _widened(kind).dtype))
-    rest = graph.apply("Mod", *node.inputs, fmod=1)
-    opposed = graph.apply("Less", graph.apply("Mul", graph.apply("Sign", divisor), rest), zero)
-    return graph.apply("Where", opposed, graph.apply("Add", rest, divisor), rest)
-
-
-def _pad(graph: Graph, node: Node, kind: TensorType) -> str:
-    if node.attributes.get("mode") == "wrap" and (graph.constants[node.inputs[1]] < 0).any():
-        raise InputError("Pad that both wraps and crops is unsupported. Crop with Slice instead")
-    return _keep(graph, node, kind)
 
 
 def _lp_normalisation(graph: Graph, node: Node, kind: TensorType) -> str:
@@ -263,23 +215,17 @@ def _optional(node: Node, position: int) -> str:
 
 _RULES: dict[str, Callable[[Graph, Node, TensorType], str]] = {
     **dict.fromkeys(operators.RESHAPING, _view),
-    **dict.fromkeys(operators.INDEXING, _clamp_indices),
     **dict.fromkeys(("Cast", "CastLike"), _explicit_cast),
     **dict.fromkeys(("Expand", "Tile"), _view_if_same_size),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), _pairwise),
     **dict.fromkeys(("AveragePool", "MaxPool"), _pool),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     "BatchNormalization": _batch_normalisation,
-    "BitShift": _bit_shift,
     "Concat": _concat,
     "Conv": _conv,
     "Dropout": _dropout,
     "Gemm": _gemm,
-    "IsInf": _is_infinite,
     "LpNormalization": _lp_normalisation,
-    "Mod": _modulo,
-    "Pad": _pad,
     "Pow": _power,
-    "Resize": resize,
     "Transpose": _transpose,
 }

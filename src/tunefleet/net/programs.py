@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
+from tunefleet.files import tail
 from tunefleet.net.stream import Stream, WatchedReader
 from tunefleet.net.tasks import within
 
@@ -63,7 +64,7 @@ class Child:
 
     def last_words(self) -> str:
         """The end of its standard error."""
-        return "" if self._errors.closed else _tail(self._errors, _KEPT_BYTES)
+        return "" if self._errors.closed else tail(self._errors, _KEPT_BYTES)
 
     async def close(self) -> str:
         """Ends its input, and then the program itself. Returns its last words."""
@@ -98,7 +99,7 @@ async def run_program(
             start_new_session=True,
         )
         status = await _end(process, deadline_s)
-        return Finished(status, _tail(output, _MOST_OUTPUT_BYTES), _tail(errors, _KEPT_BYTES))
+        return Finished(status, tail(output, _MOST_OUTPUT_BYTES), tail(errors, _KEPT_BYTES))
 
 
 async def _end(process: asyncio.subprocess.Process, deadline_s: float) -> int | None:
@@ -112,8 +113,3 @@ async def _end(process: asyncio.subprocess.Process, deadline_s: float) -> int | 
                 os.killpg(process.pid, signal.SIGKILL)
             with suppress(asyncio.TimeoutError):
                 await within(process.wait(), _EXIT_DEADLINE_S)
-
-
-def _tail(file: IO[bytes], most: int) -> str:
-    start = max(0, os.fstat(file.fileno()).st_size - most)
-    return os.pread(file.fileno(), most, start).decode(errors="replace").strip()

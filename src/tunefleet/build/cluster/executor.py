@@ -21,11 +21,13 @@ from typing import Any
 
 from tunefleet.build.cluster import messages
 from tunefleet.build.jobs import Answer, Job, JobError
-from tunefleet.build.workers import LocalExecutor, tail
+from tunefleet.build.workers import LocalExecutor
 from tunefleet.errors import InputError, TunefleetError
+from tunefleet.files import tail
 
 _CONNECT_DEADLINE_S = 60
 _EXIT_DEADLINE_S = 5
+_KEPT_OUTPUT_BYTES = 4096
 _FIX = "Give the address that `ray start --head` printed, or from elsewhere ray://HOST:10001"
 
 
@@ -119,7 +121,7 @@ class RayExecutor:
             self._hear(messages.Nodes(0, 0, []))
         else:
             said = (
-                tail(self._output).strip().rpartition("\n")[2].rstrip(".")[:300]
+                tail(self._output, _KEPT_OUTPUT_BYTES).rpartition("\n")[2].rstrip(".")[:300]
                 or "it does not answer"
             )
             problem = f"cannot join the Ray cluster at {self._address}: {said}"

@@ -40,11 +40,7 @@ class GpuDepthwise(LoopConstructor["GpuWriter"]):
         return self.task.flops * (1 + 0.05 * misfit)
 
     def packing(self, knobs: Knobs) -> Packing:
-        """[block, row tap, column tap, lane]"""
-        window = self._window
-        blocks, taps = window.output_blocks, (window.rows.taps, window.columns.taps)
-        padded = (blocks * window.lanes, 1, *taps)
-        return Packing(padded, (blocks, window.lanes, *taps), (0, 2, 3, 1))
+        return self._window.depthwise_packing
 
     def write(self, knobs: Knobs, code: "GpuWriter") -> None:
         window, pixels, threads = self._window, knobs["pixels"], knobs["threads"]

@@ -1,0 +1,76 @@
+"""Forms of operators for which TVM's code would not give ONNX Runtime's answer."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tunefleet.errors import InputError
+from tunefleet.graph import operators
+from tunefleet.graph.ir import Graph, Node
+from tunefleet.graph.resizing import resize
+from tunefleet.tensors import TensorType
+
+
+def correct(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """Appends what stands in for the node, unless it is right as it is."""
+    rule = _RULES.get(node.op)
+    return rule(graph, node, kind) if rule else None
+
+
+def _clamp_indices(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """Compiled code checks no bounds, and a bad index must not crash the caller's program."""
+    data, indices, *rest = node.inputs
+    if indices in graph.constants:
+        return None
+    limits = operators.index_limits(node, graph.types)
+    indices = graph.apply("Min", indices, graph.constant(np.asarray(limits - 1)))
+    indices = graph.apply("Max", indices, graph.constant(np.asarray(-limits)))
+    return graph.append(node.op, [data, indices, *rest], kind, **node.attributes)
+
+
+def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
+    """A shift out of range moves every bit out, where a processor would wrap it round."""
+    (value, amount), width = node.inputs, 8 * np.dtype(kind.dtype).itemsize
+    zero, last = (graph.constant(np.array(each, kind.dtype)) for each in (0, width - 1))
+    fits = graph.apply("Equal", graph.apply("Max", graph.apply("Min", amount, last), zero), amount)
+    shifted = graph.apply(
+        node.op, value, graph.apply("Where", fits, amount, last), **node.attributes
+    )
+    keeps_sign = node.attributes["direction"] == "RIGHT" and kind.dtype.startswith("int")
+    return shifted if keeps_sign else graph.apply("Where", fits, shifted, zero)
+
+
+def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM's importer ignores which signs are asked for."""
+    data = node.inputs[0]
+    signs = (("detect_positive", np.inf), ("detect_negative", -np.inf))
+    sought = [value for name, value in signs if node.attributes.get(name, 1)]
+    if len(sought) == 2:
+        return None
+    value = np.array(sought[0] if sought else np.nan, graph.types[data].dtype)
+    return graph.apply("Equal", data, graph.constant(value))
+
+
+def _modulo(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM's flooring form divides, which makes NaN of an infinite divisor."""
+    if node.attributes.get("fmod") or not kind.is_float:
+        return None
+    divisor, zero = node.inputs[1], graph.constant(np.zeros((), kind.dtype))
+    rest = graph.apply("Mod", *node.inputs, fmod=1)
+    opposed = graph.apply("Less", graph.apply("Mul", graph.apply("Sign", divisor), rest), zero)
+    return graph.apply("Where", opposed, graph.apply("Add", rest, divisor), rest)
+
+
+def _pad(graph: Graph, node: Node, kind: TensorType) -> None:
+    if node.attributes.get("mode") == "wrap" and (graph.constants[node.inputs[1]] < 0).any():
+        raise InputError("Pad that both wraps and crops is unsupported. Crop with Slice instead")
+
+
+_RULES: dict[str, Callable[[Graph, Node, TensorType], str | None]] = {
+    **dict.fromkeys(operators.INDEXING, _clamp_indices),
+    "BitShift": _bit_shift,
+    "IsInf": _is_infinite,
+    "Mod": _modulo,
+    "Pad": _pad,
+    "Resize": resize,
+}
