@@ -63,7 +63,11 @@ def test_every_trial_and_kernel_opens(out):
 
 
 def test_a_tune_goes_on_there(executor, out, small_model):
-    before = stored_trials(out)
+    def rows():
+        with closing(sqlite3.connect(out / "tuning.db")) as raw:
+            return set(raw.execute("SELECT id, task, recipe, seconds, kernel FROM trials"))
+
+    before = rows()
     result = tune_with(executor, small_model, out, trials=8)
     assert (result.verified, sum(result.trials.values())) == (True, 8)
-    assert before.items() <= stored_trials(out).items()
+    assert before < rows()

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 from support.planting import PlantingExecutor
 from tvm import te
@@ -16,8 +18,10 @@ def warm_workers(executor, tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def no_tensor_intrinsics():
-    """Stock MetaSchedule would spend a minute on them. One of the examples runs with them."""
+    """Stock MetaSchedule would spend a minute on them all. One of the examples does."""
     skip_tensor_intrinsics()
+    for processor in ("x86", "arm_cpu"):
+        importlib.import_module(f"tvm.s_tir.tensor_intrin.{processor}")
 
 
 @pytest.fixture(autouse=True)
