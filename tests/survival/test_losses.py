@@ -32,7 +32,7 @@ def test_one_loss_in_each_of_two_runs_is_a_ban(executor, rack, one_product, tmp_
     rack.before_run = lambda _, image: image in planter.images and board.unplug()
 
     async def stop_at_the_loss(tuning):
-        await until(lambda: tuning._store.device_losses())
+        await until(lambda: tuning.has_begun and tuning._store.device_losses())
         tuning.stop_searching()
 
     first = tune_with(planter, one_product, out, devices=URL, beside=stop_at_the_loss)
@@ -86,7 +86,7 @@ def test_a_budget_that_ends_with_no_device_gives_an_unverified_model(
     async def unplug_for_good(tuning):
         await until(lambda: len(stored_trials(out)) >= 3)
         board.unplug()
-        await until(lambda: tuning._store.device_losses())
+        await until(lambda: tuning.has_begun and tuning._store.device_losses())
         tuning._budget_s = 1
 
     result = tune_with(executor, one_product, out, devices=URL, beside=unplug_for_good)

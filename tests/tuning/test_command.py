@@ -20,7 +20,7 @@ from support.processes import TUNEFLEET, family, free_port, is_alive, tunefleet,
 from tunefleet import InputError, constructors
 from tunefleet.measure.reference import model_answers
 
-FILES = {"model.h", "model.py", "model.so", "result.json", "tune.log", "tuning.db"}
+FILES = {"model.h", "model.py", "model.so", "report.html", "result.json", "tune.log", "tuning.db"}
 
 
 def contents(folder):

@@ -1,8 +1,11 @@
 """Forms of operators for which TVM's code would not give ONNX Runtime's answer."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 from tunefleet.errors import InputError
 from tunefleet.graph import operators
@@ -15,6 +18,15 @@ def correct(graph: Graph, node: Node, kind: TensorType) -> str | None:
     """Appends what stands in for the node, unless it is right as it is."""
     rule = _RULES.get(node.op)
     return rule(graph, node, kind) if rule else None
+
+
+def _apply(graph: Graph, op: str, *inputs: str) -> str:
+    """A kernel of constants alone cannot be built, so those are worked out here."""
+    if not all(name in graph.constants for name in inputs):
+        return graph.apply(op, *inputs)
+    evaluator = ReferenceEvaluator(helper.make_node(op, inputs, ["result"]))
+    (value,) = evaluator.run(None, {name: graph.constants[name] for name in inputs})
+    return graph.constant(np.asarray(value))
 
 
 def _clamp_indices(graph: Graph, node: Node, kind: TensorType) -> str | None:
@@ -32,10 +44,9 @@ def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
     """A shift out of range moves every bit out, where a processor would wrap it round."""
     (value, amount), width = node.inputs, 8 * np.dtype(kind.dtype).itemsize
     zero, last = (graph.constant(np.array(each, kind.dtype)) for each in (0, width - 1))
-    fits = graph.apply("Equal", graph.apply("Max", graph.apply("Min", amount, last), zero), amount)
-    shifted = graph.apply(
-        node.op, value, graph.apply("Where", fits, amount, last), **node.attributes
-    )
+    apply = partial(_apply, graph)
+    fits = apply("Equal", apply("Max", apply("Min", amount, last), zero), amount)
+    shifted = graph.apply(node.op, value, apply("Where", fits, amount, last), **node.attributes)
     keeps_sign = node.attributes["direction"] == "RIGHT" and kind.dtype.startswith("int")
     return shifted if keeps_sign else graph.apply("Where", fits, shifted, zero)
 
@@ -57,7 +68,7 @@ def _modulo(graph: Graph, node: Node, kind: TensorType) -> str | None:
         return None
     divisor, zero = node.inputs[1], graph.constant(np.zeros((), kind.dtype))
     rest = graph.apply("Mod", *node.inputs, fmod=1)
-    opposed = graph.apply("Less", graph.apply("Mul", graph.apply("Sign", divisor), rest), zero)
+    opposed = graph.apply("Less", graph.apply("Mul", _apply(graph, "Sign", divisor), rest), zero)
     return graph.apply("Where", opposed, graph.apply("Add", rest, divisor), rest)
 
 
