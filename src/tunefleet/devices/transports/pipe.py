@@ -1,5 +1,6 @@
 """The runner at the other end of a program's standard streams."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from tunefleet.errors import DeviceError
 from tunefleet.net.programs import Child
 from tunefleet.platforms import Platform
 from tunefleet.wire.binary import span
+
+_CLOSE_ON_EXEC = 1
 
 
 @dataclass
@@ -34,7 +37,11 @@ class PipeLink(Link):
 @contextmanager
 def file_in_memory(content: bytes) -> Iterator[tuple[str, int]]:
     """Its path, for a child that is given its descriptor."""
-    with os.fdopen(os.memfd_create("tunefleet-runner"), "wb") as file:
+    # Conda's Pythons are built without os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tunefleet-runner", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with os.fdopen(descriptor, "wb") as file:
         file.write(content)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}", file.fileno()
