@@ -287,6 +287,16 @@ def extreme_values(m):
             m.op("BitShift", bits, np.uint8([1, 8, 33, 255]), direction=way)
             for way in ("LEFT", "RIGHT")
         ),
+        m.op("BitShift", m.input(4, dtype="uint32"), np.uint32(3), direction="LEFT"),
+    ]
+
+
+@case(opset=28)
+def opset_28(m):
+    divisors = np.float32([np.inf, -np.inf, 0.3, -0.3])
+    return [
+        m.op("SpaceToDepth", m.input(1, 2, 4, 6), blocksize=2, mode="CRD"),
+        m.op("Mod", m.op("Sub", m.input(5, 4), 0.5), divisors),
     ]
 
 

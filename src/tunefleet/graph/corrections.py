@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from tunefleet.errors import InputError
 from tunefleet.graph import operators
-from tunefleet.graph.ir import Graph, Node
+from tunefleet.graph.ir import Graph, Node, type_proto
 from tunefleet.graph.resizing import resize
 from tunefleet.tensors import TensorType
 
@@ -20,11 +21,11 @@ def correct(graph: Graph, node: Node, kind: TensorType) -> str | None:
     return rule(graph, node, kind) if rule else None
 
 
-def _apply(graph: Graph, op: str, *inputs: str) -> str:
+def _apply(graph: Graph, op: str, *inputs: str, **attributes: Any) -> str:
     """A kernel of constants alone cannot be built, so those are worked out here."""
     if not all(name in graph.constants for name in inputs):
-        return graph.apply(op, *inputs)
-    evaluator = ReferenceEvaluator(helper.make_node(op, inputs, ["result"]))
+        return graph.apply(op, *inputs, **attributes)
+    evaluator = ReferenceEvaluator(helper.make_node(op, inputs, ["result"], **attributes))
     (value,) = evaluator.run(None, {name: graph.constants[name] for name in inputs})
     return graph.constant(np.asarray(value))
 
@@ -42,13 +43,15 @@ def _clamp_indices(graph: Graph, node: Node, kind: TensorType) -> str | None:
 
 def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
     """A shift out of range moves every bit out, where a processor would wrap it round."""
-    (value, amount), width = node.inputs, 8 * np.dtype(kind.dtype).itemsize
-    zero, last = (graph.constant(np.array(each, kind.dtype)) for each in (0, width - 1))
-    apply = partial(_apply, graph)
+    apply, element = partial(_apply, graph), type_proto(kind).tensor_type.elem_type
+    zero, last = (graph.constant(np.array(n)) for n in (0, 8 * np.dtype(kind.dtype).itemsize - 1))
+    amount = apply("Cast", node.inputs[1], to=TensorProto.INT64)
     fits = apply("Equal", apply("Max", apply("Min", amount, last), zero), amount)
-    shifted = graph.apply(node.op, value, apply("Where", fits, amount, last), **node.attributes)
-    keeps_sign = node.attributes["direction"] == "RIGHT" and kind.dtype.startswith("int")
-    return shifted if keeps_sign else graph.apply("Where", fits, shifted, zero)
+    amount = apply("Cast", apply("Where", fits, amount, last), to=element)
+    shifted = graph.apply(node.op, node.inputs[0], amount, **node.attributes)
+    if node.attributes["direction"] == "RIGHT" and kind.dtype.startswith("int"):
+        return shifted
+    return graph.apply("Mul", shifted, apply("Cast", fits, to=element))
 
 
 def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str | None:
@@ -77,6 +80,16 @@ def _pad(graph: Graph, node: Node, kind: TensorType) -> None:
         raise InputError("Pad that both wraps and crops is unsupported. Crop with Slice instead")
 
 
+def _space_to_depth(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM's importer knows only the default order."""
+    if node.attributes.get("mode") != "CRD":
+        return None
+    size, (batch, _, height, width) = node.attributes["blocksize"], kind.shape
+    channels = graph.shape(node.inputs[0])[1]
+    blocks = graph.view(node.inputs[0], (batch, channels, height, size, width, size))
+    return graph.view(graph.transpose(blocks, (0, 1, 3, 5, 2, 4)), kind.shape)
+
+
 _RULES: dict[str, Callable[[Graph, Node, TensorType], str | None]] = {
     **dict.fromkeys(operators.INDEXING, _clamp_indices),
     "BitShift": _bit_shift,
@@ -84,4 +97,5 @@ _RULES: dict[str, Callable[[Graph, Node, TensorType], str | None]] = {
     "Mod": _modulo,
     "Pad": _pad,
     "Resize": resize,
+    "SpaceToDepth": _space_to_depth,
 }

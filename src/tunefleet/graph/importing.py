@@ -111,6 +111,8 @@ class _Importer:
         )
         self._tensors = {name: name for name in ("", *given)}
         try:
+            if any(node.output[3:]):  # ONNX Runtime and the standard mask Attention's differently
+                raise InputError("its scores are unsupported as an output. Export it without them")
             results = iter(self.visit(reading.spell_out(alone, graph.opset)))
             return [next(results) if name else "" for name in node.output]
         except InputError as error:

@@ -128,7 +128,7 @@ class Stream:
             await self.flush()
 
     async def flush(self) -> None:
-        if self._writer.transport.get_write_buffer_size():
+        if self._unsent_bytes():
             await self._guard(self._writer.drain())
 
     async def receive_some(self, most: int = PIECE_BYTES) -> bytes:
@@ -156,7 +156,7 @@ class Stream:
         """Sends what is left first, but not forever."""
         if self._writer.transport.is_closing():
             return
-        if self._writer.transport.get_write_buffer_size():
+        if self._unsent_bytes():
             asyncio.get_running_loop().call_later(_LINGER_S, self.abort)
         self._writer.close()
 
@@ -178,6 +178,11 @@ class Stream:
                     await within(discard(), _LINGER_S)
         finally:
             self.close()
+
+    def _unsent_bytes(self) -> int:
+        with suppress(AttributeError):  # Python 3.10's TLS transport, once it is lost
+            return self._writer.transport.get_write_buffer_size()
+        return 0
 
     async def _guard(self, operation: Awaitable[_T]) -> _T:
         try:
