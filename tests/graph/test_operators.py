@@ -296,7 +296,7 @@ def opset_28(m):
     divisors = np.float32([np.inf, -np.inf, 0.3, -0.3])
     return [
         m.op("SpaceToDepth", m.input(1, 2, 4, 6), blocksize=2, mode="CRD"),
-        m.op("Mod", m.op("Sub", m.input(5, 4), 0.5), divisors),
+        m.op("Tanh", m.op("Mod", m.op("Sub", m.input(5, 4), 0.5), divisors)),
     ]
 
 
