@@ -14,7 +14,7 @@ from tvm.s_tir import meta_schedule as ms
 
 import tunefleet
 from tunefleet.measure.reference import model_answers
-from tunefleet.search.exchange import RECORDS, WORKLOADS
+from tunefleet.store.stock import RECORDS, WORKLOADS
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from tunefleet.store.stock import FAILED_S
+
 AUTOTVM, AUTO_SCHEDULER, META_SCHEDULE = "AutoTVM", "auto_scheduler", "MetaSchedule"
-_FAILED_S = 1e9  # or more
 _ERRORS = {
     1: "the schedule was invalid",
     2: "it did not compile on the host",
@@ -75,7 +76,7 @@ def _numbered(
 
 def _mean(costs: Any) -> float | None:
     mean = statistics.fmean(costs) if costs else 0
-    return mean if 0 < mean < _FAILED_S else None
+    return mean if 0 < mean < FAILED_S else None
 
 
 def _call(name: Any, arguments: Any) -> str:

@@ -25,11 +25,10 @@ from tunefleet.kernels import Untuned
 from tunefleet.search.history import History
 from tunefleet.search.knob_search import KnobSearch
 from tunefleet.search.trials import TrialRunner
+from tunefleet.store.stock import FAILED_S, RECORDS, WORKLOADS
 
-WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 _MOST_BYTES = 1 << 30
 _BEST_FEW = 8
-_FAILED_S = 1e9  # TVM stores a failure as a very long time
 _Record = tuple[msgspec.Raw, list[float] | None, Any, Any]
 _LINES = msgspec.json.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0)], msgspec.Raw])
 
@@ -63,7 +62,7 @@ def read_database(path: Path) -> Database:
         except (ValueError, IndexError, RecursionError):
             database.bad_lines += 1
             continue
-        if times and max(times) < _FAILED_S:
+        if times and max(times) < FAILED_S:
             record = sum(times) / len(times), bytes(text).decode()
             database.records.setdefault(index, []).append(record)
     return database
