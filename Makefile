@@ -48,4 +48,6 @@ checks: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Or, where Python may not write bytecode, every process would compile it again.
+	$(BIN)/python -m compileall -q src
 	touch $@
