@@ -263,6 +263,57 @@ def resize_to_no_whole_size(m):
     ]
 
 
+@case(opset=19)
+def resize_along_other_axes(m):
+    x, channels_last = image(m), m.input(1, 5, 4, 3)
+    return [
+        m.op("Resize", x, "", np.float32([3, 2]), axes=[3, 2], mode="linear"),
+        m.op("Resize", x, "", "", [12, 4], axes=[-2, -1]),
+        m.op("Resize", channels_last, "", np.float32([1, 2, 2, 1])),
+        m.op("Resize", channels_last, "", "", [1, 8, 11, 3], mode="linear"),
+        m.op("Resize", m.input(6, 9), "", "", [13, 4], mode="cubic"),
+    ]
+
+
+@case()
+def one_hot(m):
+    spread = m.op("Floor", m.op("Sub", m.op("Mul", m.input(6, 9), 12.0), 6.0))
+    indices = m.op("Cast", spread, to=TensorProto.INT64)
+    return [
+        m.op("OneHot", indices, np.int64(4), np.float32([-1, 3])),
+        m.op("OneHot", indices, [5], [0, 7], axis=1),
+        m.op("OneHot", spread, np.float32(3), np.float32([0, 1]), axis=-3),
+    ]
+
+
+@case()
+def operators_that_change_nothing(m):
+    x = m.input(3, 1, 4)
+    return [
+        m.op("Clip", x),
+        m.op("Pad", x, [0] * 6),
+        m.op("Slice", x, [0], [9], [2]),
+        m.op("Resize", x, "", np.float32([1, 1, 1])),
+        m.op("MaxPool", x, kernel_shape=[1]),
+        m.op("Transpose", x, perm=[0, 1, 2]),
+        m.op("Concat", x, axis=0),
+        m.op("Max", x),
+        m.op("Gather", x, [0], axis=1),
+    ]
+
+
+@case()
+def reductions_of_single_values(m):
+    positive = m.op("Add", m.input(3, 1, 4), 0.1)
+    signed = m.op("Sub", positive, 0.6)
+    ops = sorted(operators.REDUCING - {"ArgMax", "ArgMin"})
+    pairs = [(op, positive if op == "ReduceLogSum" else signed) for op in ops]
+    return [
+        *(m.op(op, x, noop_with_empty_axes=1) for op, x in pairs),
+        *(m.op(op, x, [1], keepdims=0) for op, x in pairs),
+    ]
+
+
 @case(opset=24)
 def defined_by_other_operators(m):
     x, keys = m.op("Sub", m.input(1, 4, 3, 8), 0.5), m.input(1, 2, 3, 8)

@@ -38,8 +38,8 @@ COMPOUND = _names(
 )
 RESHAPING = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
 REWRITTEN = _names(
-    "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool LpNormalization Mean Split "
-    "Sum"
+    "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool LpNormalization Mean OneHot "
+    "Split Sum"
 )
 # Upgrading the opset replaces these.
 RETIRED = _names("Scatter Upsample")
@@ -64,6 +64,7 @@ INDEXING = _names("Gather GatherElements GatherND ScatterElements ScatterND")
 SETTINGS: Mapping[str, tuple[int, ...]] = {
     **dict.fromkeys(REDUCING | _names("CumSum Expand Split Tile Trilu"), (1,)),
     **dict.fromkeys(_names("Reshape Squeeze Unsqueeze Upsample"), (1,)),
+    "OneHot": (1, 2),
     "Pad": (1, 2, 3),
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),

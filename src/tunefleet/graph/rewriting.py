@@ -205,6 +205,33 @@ def _lp_normalisation(graph: Graph, node: Node, kind: TensorType) -> str:
     return graph.apply("Div", data, graph.apply("Max", norm, least))
 
 
+def _one_hot(graph: Graph, node: Node, kind: TensorType) -> str:
+    """A negative index counts from the end, and one out of range marks nothing."""
+    axis = node.attributes.get("axis", -1) % len(kind.shape)
+    depth, after = kind.shape[axis], kind.shape[axis + 1 :]
+    indices = graph.view(_cast(graph, node.inputs[0], "int64"), (*kind.shape[:axis], 1, *after))
+    places = np.arange(depth).reshape(depth, *[1] * len(after))
+    hits = (graph.apply("Equal", indices, graph.constant(at)) for at in (places, places - depth))
+    off, on = (graph.constant(np.asarray(value)) for value in graph.constants[node.inputs[2]])
+    return graph.apply("Where", graph.apply("Or", *hits), on, off)
+
+
+def _clip(graph: Graph, node: Node, kind: TensorType) -> str:
+    return (_keep if any(node.inputs[1:]) else _view)(graph, node, kind)
+
+
+def _reduction(graph: Graph, node: Node, kind: TensorType) -> str:
+    """One of single values is elementwise. Over no axes, TVM would skip even that step."""
+    if graph.types[node.inputs[0]].size != kind.size:
+        return _keep(graph, node, kind)
+    data = node.inputs[0]
+    if node.op == "ReduceSumSquare":
+        data = graph.apply("Mul", data, data)
+    elif op := {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}.get(node.op):
+        data = graph.apply(op, data)
+    return graph.view(data, kind.shape)
+
+
 def _element(dtype: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
@@ -217,15 +244,18 @@ _RULES: dict[str, Callable[[Graph, Node, TensorType], str]] = {
     **dict.fromkeys(operators.RESHAPING, _view),
     **dict.fromkeys(("Cast", "CastLike"), _explicit_cast),
     **dict.fromkeys(("Expand", "Tile"), _view_if_same_size),
+    **dict.fromkeys(operators.REDUCING - {"ArgMax", "ArgMin"}, _reduction),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), _pairwise),
     **dict.fromkeys(("AveragePool", "MaxPool"), _pool),
     **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), _global_pool),
     "BatchNormalization": _batch_normalisation,
+    "Clip": _clip,
     "Concat": _concat,
     "Conv": _conv,
     "Dropout": _dropout,
     "Gemm": _gemm,
     "LpNormalization": _lp_normalisation,
+    "OneHot": _one_hot,
     "Pow": _power,
     "Transpose": _transpose,
 }
