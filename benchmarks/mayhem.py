@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 from support.cable import Cable
 from support.fleet import start_server, start_tracker
-from support.processes import TUNEFLEET, family
+from support.processes import TUNEFLEET, family, send_signal
 
 FAULTS = [
     *(
@@ -47,9 +47,9 @@ class Lab:
             return True
         if not (members := self._members(victim, number, choice)):
             return False
-        _signal(members, signal.SIGKILL if harm == "kill" else signal.SIGSTOP)
+        send_signal(members, signal.SIGKILL if harm == "kill" else signal.SIGSTOP)
         if harm == "freeze":
-            self._repairs.enter(lasts_s, 0, _signal, (members, signal.SIGCONT))
+            self._repairs.enter(lasts_s, 0, send_signal, (members, signal.SIGCONT))
         elif victim == "tracker":
             self._tracker.wait()
             self._repairs.enter(lasts_s, 0, self._restart_tracker)
@@ -91,9 +91,3 @@ def _grandchildren(process, of):
             if of in " ".join(child.cmdline()):
                 return sorted(child.children(), key=psutil.Process.create_time)
     return []
-
-
-def _signal(members, number):
-    for member in members:
-        with suppress(psutil.NoSuchProcess):
-            member.send_signal(number)

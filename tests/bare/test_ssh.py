@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import signal
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from models import convnet
 from support.planting import outcomes, stored_trials, tune_with, until
-from support.processes import TUNEFLEET, family, tunefleet, wait_until
+from support.processes import TUNEFLEET, family, send_signal, tunefleet, wait_until
 from support.sshd import write_script
 from support.workbench import Workbench
 
@@ -131,7 +132,7 @@ def test_the_ladder_is_climbed_in_order(executor, sshd, one_product, tmp_path, a
     async def break_it(_):
         await until(lambda: stored_trials(out))
         tool.rename(hidden)
-        family(sshd.process.pid)[1].kill()
+        send_signal(family(sshd.process.pid)[1:], signal.SIGKILL)
 
     result = tune_with(
         *(executor, one_product, out, 12, sshd.url),

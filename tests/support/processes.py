@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import chain
 
 import psutil
 
@@ -45,15 +46,27 @@ def family(pid):
     return []
 
 
+def for_each(members, action):
+    """The results for those that are still there: any may end after it was listed."""
+    results = []
+    for member in members:
+        with suppress(psutil.Error):
+            results.append(action(member))
+    return results
+
+
+def send_signal(members, number):
+    for_each(members, lambda member: member.send_signal(number))
+
+
+def command_lines(pid):
+    return for_each(family(pid), lambda member: " ".join(member.cmdline()))
+
+
 def listens(pid, port):
     """Looks without connecting, which would disturb a stock server."""
-    for process in family(pid):
-        with suppress(psutil.Error):
-            if any(
-                c.laddr.port == port and c.status == "LISTEN" for c in process.net_connections()
-            ):
-                return True
-    return False
+    sockets = chain.from_iterable(for_each(family(pid), psutil.Process.net_connections))
+    return any(each.status == "LISTEN" and each.laddr.port == port for each in sockets)
 
 
 class Processes:
@@ -77,9 +90,7 @@ class Processes:
             members = family(process.pid)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            for member in members:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
+            send_signal(members, signal.SIGKILL)
         process.wait()
 
     def close(self):

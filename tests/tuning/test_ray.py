@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.fleet import wait_for_log
 from support.planting import read_result, stored_trials
-from support.processes import TUNEFLEET, family, is_alive, tunefleet, wait_until
+from support.processes import TUNEFLEET, command_lines, family, is_alive, tunefleet, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root")]
 
@@ -56,7 +56,7 @@ def cluster(processes, tmp_path, monkeypatch):
 
 
 def is_building(node):
-    return any("tunefleet.build.nursery" in " ".join(p.cmdline()) for p in family(node.pid))
+    return any("tunefleet.build.nursery" in line for line in command_lines(node.pid))
 
 
 def test_a_tune_outlives_its_nodes_and_refuses_a_stranger(
