@@ -2,7 +2,7 @@
 
     python checks/onnx_suite.py operators|models [PATTERN]
 
-Each must give ONNX Runtime's answer, or be refused. It exits 1 after any crash or wrong answer.
+Each must give ONNX Runtime's answer, or a refusal that names the operator. Otherwise it exits 1.
 """
 
 import asyncio
@@ -98,6 +98,11 @@ def tune(path, out, trials):
             return asyncio.run(tuning.run(executor(), folder))
 
 
+def names_an_operator(message, path):
+    used = {node.op_type for node in onnx.load(path).graph.node}
+    return "no operator reads" in message or bool(used.intersection(re.findall(r"\w+", message)))
+
+
 def judge(case):
     name, content, inputs, trials = case
     with tempfile.TemporaryDirectory() as folder:
@@ -113,7 +118,8 @@ def judge(case):
                 scale = np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0)
                 np.testing.assert_allclose(ours, theirs, share, share * scale)
         except tunefleet.InputError as error:
-            return name, "refused", " ".join(str(error).replace(str(path), "").split())
+            message = " ".join(str(error).replace(str(path), "").split())
+            return name, "refused" if names_an_operator(message, path) else "VAGUE", message
         except AssertionError:
             return name, "WRONG", traceback.format_exc(0)
         except Exception:
@@ -137,4 +143,4 @@ if __name__ == "__main__":
             counts[verdict] += 1
             print(f"{verdict:<8}{case_name} {detail}", flush=True)
     print(dict(counts))
-    sys.exit(bool(counts["WRONG"] or counts["CRASHED"]))
+    sys.exit(bool(counts.keys() - {"right", "refused"}))

@@ -9,6 +9,7 @@ from support.networks import two_layers
 
 from tunefleet import InputError
 from tunefleet.graph.importing import import_model
+from tunefleet.measure.reference import model_answers
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
@@ -90,6 +91,22 @@ def test_symbolic_dimensions_are_listed(symbolic_model):
     message = refusal(symbolic_model)
     assert "ids: ['batch', 'length', 4]" in message
     assert "--shape ids=1x1x4 --shape mask=1x1x4 --shape z=1" in message
+
+
+def test_a_size_of_0_is_explained_and_can_be_given(tmp_path):
+    m = Builder()
+    path = m.save(tmp_path / "m.onnx", m.op("Add", m.input(0, 3), m.input("rows", 3)))
+    assert refusal(path).count("has a size of 0") == 1
+    assert "the input 'x' of Add has a size of 0" in refusal(path)
+    graph = import_model(path, {"x": (2, 3), "x1": (2, 3)})
+    assert graph.shape(graph.inputs["x"]) == (2, 3)
+
+
+def test_an_opset_past_onnx_runtimes_newest(tmp_path):
+    m = Builder(opset=99)
+    path = m.save(tmp_path / "m.onnx", m.op("Relu", m.input(3)))
+    with pytest.raises(InputError, match=r"takes Relu from opset 99, .*\nExport the model with"):
+        model_answers(path, {"x": np.ones(3, np.float32)})
 
 
 def test_a_named_dimension_is_given_once(symbolic_model):

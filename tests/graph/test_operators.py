@@ -314,6 +314,19 @@ def reductions_of_single_values(m):
     ]
 
 
+@case(opset=23)
+def reductions_of_everything_and_of_booleans(m):
+    x = m.input(24, 3)
+    flags = m.op("Less", x, 0.5)
+    return [
+        *(m.op(op, flags, [1], keepdims=0) for op in ("ReduceMax", "ReduceMin")),
+        m.op("ReduceMin", flags),
+        m.op("RMSNormalization", x, m.normal(24, 3), axis=0),
+        m.op("RMSNormalization", m.input(7), m.normal(7)),
+        m.op("LayerNormalization", x, m.normal(24, 3), axis=0),
+    ]
+
+
 @case(opset=24)
 def defined_by_other_operators(m):
     x, keys = m.op("Sub", m.input(1, 4, 3, 8), 0.5), m.input(1, 2, 3, 8)

@@ -54,6 +54,24 @@ def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
     return graph.apply("Mul", shifted, apply("Cast", fits, to=element))
 
 
+def _extreme_of_booleans(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM knows no least or greatest boolean to start from."""
+    if kind.dtype != "bool":
+        return None
+    numbers = graph.apply("Cast", node.inputs[0], to=TensorProto.INT32)
+    extreme = graph.apply(node.op, numbers, *node.inputs[1:], **node.attributes)
+    return graph.apply("Greater", extreme, graph.constant(np.zeros((), np.int32)))
+
+
+def _in_a_batch(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM cannot normalise over every axis."""
+    if node.attributes.get("axis", -1) % len(kind.shape):
+        return None
+    batch = graph.view(node.inputs[0], (1, *kind.shape))
+    result = graph.apply(node.op, batch, *node.inputs[1:], **node.attributes | {"axis": 1})
+    return graph.view(result, kind.shape)
+
+
 def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str | None:
     """TVM's importer ignores which signs are asked for."""
     data = node.inputs[0]
@@ -92,10 +110,12 @@ def _space_to_depth(graph: Graph, node: Node, kind: TensorType) -> str | None:
 
 _RULES: dict[str, Callable[[Graph, Node, TensorType], str | None]] = {
     **dict.fromkeys(operators.INDEXING, _clamp_indices),
+    **dict.fromkeys(("ReduceMax", "ReduceMin"), _extreme_of_booleans),
     "BitShift": _bit_shift,
     "IsInf": _is_infinite,
     "Mod": _modulo,
     "Pad": _pad,
     "Resize": resize,
+    "RMSNormalization": _in_a_batch,
     "SpaceToDepth": _space_to_depth,
 }

@@ -9,6 +9,7 @@ from onnx import helper
 
 from tunefleet.errors import InputError
 from tunefleet.graph.operators import DTYPES
+from tunefleet.graph.support import tensors_read
 from tunefleet.tensors import Shape, TensorType, shape_text
 
 Dimensions = tuple[int | str, ...]
@@ -43,8 +44,27 @@ def bind_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str
         inputs[name].type.CopyFrom(helper.make_tensor_type_proto(element, static))
         types[name] = TensorType(static, helper.tensor_dtype_to_np_dtype(element).name)
     if unbound:
-        raise InputError(_ask_for_shapes({name: declared[name] for name in unbound}))
+        request = _ask_for_shapes({name: declared[name] for name in unbound})
+        empty = [inputs[name] for name in unbound if _is_declared_empty(inputs[name])]
+        notes = (
+            f"{_describe(value, model.graph)} has a size of 0. Empty tensors are unsupported, so "
+            "it counts as symbolic."
+            for value in empty
+        )
+        raise InputError("\n".join([*notes, request]))
     return types
+
+
+def _describe(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> str:
+    readers = sorted({node.op_type for node in graph.node if value.name in tensors_read(node)})
+    if not readers:
+        return f"the input {value.name!r}, which no operator reads,"
+    return f"the input {value.name!r} of {', '.join(readers)}"
+
+
+def _is_declared_empty(value: onnx.ValueInfoProto) -> bool:
+    sizes = value.type.tensor_type.shape.dim
+    return any(size.HasField("dim_value") and size.dim_value == 0 for size in sizes)
 
 
 def _declared(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Dimensions | None:
@@ -52,10 +72,8 @@ def _declared(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Dimensions 
     if not tensor.elem_type or helper.tensor_dtype_to_np_dtype(tensor.elem_type).name not in DTYPES:
         element = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
         kind = element if tensor.elem_type else value.type.WhichOneof("value")
-        readers = sorted({node.op_type for node in graph.node if value.name in node.input})
         raise InputError(
-            f"the input {value.name!r} of {', '.join(readers) or 'the model'} has an "
-            f"unsupported type, {kind}. "
+            f"{_describe(value, graph)} has an unsupported type, {kind}. "
             "Export the model with float, integer or boolean tensors"
         )
     if not tensor.HasField("shape"):

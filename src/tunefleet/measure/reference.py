@@ -1,5 +1,6 @@
 """ONNX Runtime, whose answers are the right ones."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tunefleet.tensors import Array
 
 _OLDEST_RUNNABLE_OPSET = 7
 _FATAL_ONLY = 4
+_NEWEST_RUNNABLE_OPSET = re.compile(r"domain ai\.onnx is till opset (\d+)")
 
 
 class Reference:
@@ -44,10 +46,23 @@ def model_answers(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
     try:
         return Reference.of_model(path, threads=1, optimise=False).run(inputs)
     except Exception as error:
+        cause = f"{error}\nCheck --shape, or export the model again"
+        if newest := _NEWEST_RUNNABLE_OPSET.search(str(error)):
+            cause = _too_new(reading.read_model(path), int(newest[1]))
         raise InputError(
-            f"ONNX Runtime cannot run {path}, so no result could be verified: {error}\n"
-            "Check --shape, or export the model again"
+            f"ONNX Runtime cannot run {path}, so no result could be verified: {cause}"
         ) from None
+
+
+def _too_new(model: onnx.ModelProto, newest: int) -> str:
+    opset = reading.default_opset(model)
+    used = sorted(filter(onnx.defs.has, {node.op_type for node in model.graph.node}))
+    changed = [op for op in used if onnx.defs.get_schema(op).since_version > newest]
+    return (
+        f"it takes {', '.join(changed or used)} from opset {opset}, and ONNX Runtime "
+        f"{onnxruntime.__version__} knows up to {newest}.\n"
+        f"Export the model with opset {newest}, or upgrade onnxruntime"
+    )
 
 
 def task_answer(task: Task, inputs: list[Array]) -> Array:
