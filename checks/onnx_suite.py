@@ -98,8 +98,13 @@ def tune(path, out, trials):
             return asyncio.run(tuning.run(executor(), folder))
 
 
+def operators_in(graph):
+    branches = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
+    return {node.op_type for node in graph.node}.union(*map(operators_in, branches))
+
+
 def names_an_operator(message, path):
-    used = {node.op_type for node in onnx.load(path).graph.node}
+    used = operators_in(onnx.load(path).graph)
     return "no operator reads" in message or bool(used.intersection(re.findall(r"\w+", message)))
 
 
