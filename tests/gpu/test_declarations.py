@@ -13,6 +13,15 @@ _CHECKS = """
 #define SAME_FUNCTION(result, name, ...) SAME_TYPE(__typeof__(&name), result (*)(__VA_ARGS__))
 {api}_TYPES(SAME_TYPE) {api}_CONSTANTS(SAME_VALUE) {api}_FUNCTIONS(SAME_FUNCTION)
 """
+_SAME_NODE = """
+typedef CUDA_KERNEL_NODE_PARAMS_v1 Theirs;
+#define FIELD(type, name) type name;
+struct Ours { CUDA_KERNEL_NODE_FIELDS(FIELD) };
+#define SAME_PLACE(type, name) \\
+    _Static_assert(offsetof(struct Ours, name) == offsetof(Theirs, name), #name);
+CUDA_KERNEL_NODE_FIELDS(SAME_PLACE)
+_Static_assert(sizeof(struct Ours) == sizeof(Theirs), "its size");
+"""
 _INCLUDES = {
     "cuda": "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>\n",
     "opencl": "#define CL_TARGET_OPENCL_VERSION 300\n#include <CL/cl.h>\n#include <CL/cl_ext.h>\n",
@@ -23,6 +32,13 @@ def complaints(api, declarations):
     source = _INCLUDES[api] + declarations + _CHECKS.format(api=api.upper())
     command = ["cc", "-fsyntax-only", "-w", f"-I{HEADERS}", "-xc", "-"]
     return subprocess.run(command, input=source, text=True, capture_output=True).stderr
+
+
+def test_a_graphs_node_is_laid_out_as_nvidias():
+    declarations = (SOURCES / "backends/cuda_api.h").read_text() + _SAME_NODE
+    assert complaints("cuda", declarations) == ""
+    swapped = declarations.replace("gridDimX", "was").replace("gridDimY", "gridDimX")
+    assert "static assertion failed" in complaints("cuda", swapped.replace("was", "gridDimY"))
 
 
 @pytest.mark.parametrize(

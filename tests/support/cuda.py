@@ -9,7 +9,7 @@ from pathlib import Path
 from support.sshd import write_script
 
 HERE = Path(__file__).parent
-LAUNCH_MS = 0.06  # as libcuda.c times everything
+LAUNCH_MS, EVENT_MS = 0.06, 0.004  # as libcuda.c times everything
 HEADERS = metadata.distribution("nvidia-cuda-runtime-cu12").locate_file(
     "nvidia/cuda_runtime/include"
 )

@@ -1,7 +1,8 @@
 /* A stand-in for NVIDIA's driver, compiled against the real cuda.h. It records each call, holds
  * the caller to the API's rules, and runs PTX through ptx_translation.py.
  *
- * FOLDER holds `settings`, the `calls` made, and a file `hung` for as long as the GPU is. */
+ * FOLDER holds `settings`, the `calls` made, and a file `hung` for as long as the GPU is.
+ * A file `late` makes the next launch take long, as if the driver compiled it then. */
 #define __CUDA_API_VERSION_INTERNAL /* names mean what they say, and not their latest versions */
 #include <cuda.h>
 #include <dlfcn.h>
@@ -14,13 +15,19 @@
 enum { MOST_ALLOCATIONS = 4096 };
 struct CUctx_st { int gpu, references; };
 struct CUevent_st { double ms; };
-struct CUfunc_st { int (*run)(void **, unsigned *, unsigned *, int (*)(CUdeviceptr, size_t)); int most_threads; };
+struct CUfunc_st { int (*run)(uint64_t *, unsigned *, unsigned *, int (*)(CUdeviceptr, size_t)); int most_threads, parameter_count; };
+typedef struct { CUDA_KERNEL_NODE_PARAMS_v1 launch; uint64_t values[256]; } Node;
+struct CUgraph_st { size_t count; Node *nodes; };
+struct CUgraphExec_st { size_t count; Node nodes[]; };
 
 static struct CUctx_st contexts[8];
 static __thread CUcontext current;
 static struct { CUdeviceptr start; size_t size; } allocations[MOST_ALLOCATIONS];
-static int gpus, version, architecture, initialised, allocation_count, modules, events;
+static int gpus, version, architecture, initialised, allocation_count, modules, events, graphs;
 static CUresult sticky;
+/* The GPU's clock moves only with its launches and events, whatever the host's does. */
+static const double LAUNCH_MS = 0.06, EVENT_MS = 0.004, LATE_MS = 2000;
+static double clock_ms;
 
 static void record(const char *format, ...) {
     FILE *calls = fopen(FOLDER "/calls", "a");
@@ -98,7 +105,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     if (!contexts[device].references-- || current) record("MISUSE release of a context that is free or current");
-    record("cuDevicePrimaryCtxRelease gpu=%d left=%d", device, allocation_count + modules + events);
+    record("cuDevicePrimaryCtxRelease gpu=%d left=%d", device, allocation_count + modules + events + graphs);
     return CUDA_SUCCESS;
 }
 
@@ -145,6 +152,10 @@ CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t size) { IN_CONTEXT("
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options, void **values) {
     int major, minor, target;
+    if (!memcmp(image, "\177ELF", 4)) { /* machine code, which nothing here can run */
+        IN_CONTEXT("binary");
+        return (uintptr_t)image % 8 ? (record("MISUSE alignment"), CUDA_ERROR_INVALID_IMAGE) : CUDA_ERROR_NO_BINARY_FOR_GPU;
+    }
     if (sscanf(strstr(image, ".version"), ".version %d.%d .target sm_%d", &major, &minor, &target) != 3) abort();
     IN_CONTEXT("ptx=%d.%d sm_%d", major, minor, target);
     if ((major + 4) * 1000 + minor * 10 > version + 30) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
@@ -170,35 +181,66 @@ CUresult cuModuleUnload(CUmodule module) { IN_CONTEXT(""); modules--; return dlc
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     static struct CUfunc_st functions[MOST_ALLOCATIONS];
     static unsigned count;
-    char limit[128];
+    char symbol[128];
     IN_CONTEXT("%s", name);
-    snprintf(limit, sizeof limit, "%s_most_threads", name);
+    snprintf(symbol, sizeof symbol, "%s_counts", name);
     *function = &functions[count++ % MOST_ALLOCATIONS];
     if (!(*(void **)&(*function)->run = dlsym(module, name))) return CUDA_ERROR_NOT_FOUND;
-    (*function)->most_threads = *(int *)dlsym(module, limit);
+    const int *counts = dlsym(module, symbol);
+    (*function)->most_threads = counts[0];
+    (*function)->parameter_count = counts[1];
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y,
-                        unsigned block_z, unsigned shared, CUstream stream, void **parameters, void **extra) {
-    IN_CONTEXT("blocks=%u threads=%u", x * y * z, block_x * block_y * block_z);
-    if (shared || stream || extra || block_x * block_y * block_z > (unsigned)function->most_threads)
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) { IN_CONTEXT("%u", flags); graphs++; *graph = calloc(1, sizeof **graph); return CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { IN_CONTEXT(""); graphs--; free(graph->nodes); free(graph); return CUDA_SUCCESS; }
+
+/* A node is its place in the graph, counted from 1. Each must wait for the one before. */
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, const CUDA_KERNEL_NODE_PARAMS_v1 *given) {
+    IN_CONTEXT("");
+    if (count != (graph->count > 0) || (count && *after != (CUgraphNode)graph->count)) return record("MISUSE order"), CUDA_ERROR_INVALID_VALUE;
+    if (given->sharedMemBytes || given->extra || given->blockDimX * given->blockDimY * given->blockDimZ > (unsigned)given->func->most_threads)
         return record("MISUSE launch"), CUDA_ERROR_INVALID_VALUE;
-    /* A single thread on its own is how the tests' faults are launched. */
-    if (x * block_x == 1 && !access(FOLDER "/fragile", F_OK)) fclose(fopen(FOLDER "/hung", "w"));
-    /* As on a real GPU, the fault shows only at a later call, and from then on at all of them. */
-    if (function->run(parameters, (unsigned[]){x, y, z}, (unsigned[]){block_x, block_y, block_z}, owns)) sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
+    graph->nodes = realloc(graph->nodes, ++graph->count * sizeof(Node));
+    Node *added = &graph->nodes[graph->count - 1];
+    added->launch = *given;
+    for (int index = 0; index < given->func->parameter_count; index++) added->values[index] = *(uint64_t *)given->kernelParams[index];
+    *node = (CUgraphNode)graph->count;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, CUgraphNode *culprit, char *log, size_t size) {
+    IN_CONTEXT("nodes=%zu", graph->count);
+    (void)culprit, (void)log, (void)size;
+    graphs++;
+    *executable = malloc(sizeof **executable + graph->count * sizeof(Node));
+    (*executable)->count = graph->count;
+    for (size_t index = 0; index < graph->count; index++) (*executable)->nodes[index] = graph->nodes[index];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) { IN_CONTEXT(""); graphs--; free(executable); return CUDA_SUCCESS; }
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    IN_CONTEXT("%zu %p", executable->count, (void *)stream);
+    for (Node *node = executable->nodes; node < executable->nodes + executable->count && !sticky; node++) {
+        const CUDA_KERNEL_NODE_PARAMS_v1 *launch = &node->launch;
+        unsigned grid[] = {launch->gridDimX, launch->gridDimY, launch->gridDimZ}, block[] = {launch->blockDimX, launch->blockDimY, launch->blockDimZ};
+        clock_ms += unlink(FOLDER "/late") ? LAUNCH_MS : LATE_MS;
+        /* A single thread on its own is how the tests' faults are launched. */
+        if (*grid * *block == 1 && !access(FOLDER "/fragile", F_OK)) fclose(fopen(FOLDER "/hung", "w"));
+        /* As on a real GPU, the fault shows only at a later call, and from then on at all of them. */
+        if (launch->func->run(node->values, grid, block, owns)) sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
+    }
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) { IN_CONTEXT("%u", flags); events++; *event = calloc(1, sizeof **event); return CUDA_SUCCESS; }
 CUresult cuEventDestroy_v2(CUevent event) { IN_CONTEXT(""); events--; free(event); return CUDA_SUCCESS; }
 
-/* The GPU's clock moves 60 microseconds from each event to the next, whatever the host's does. */
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-    static double clock_ms;
     IN_CONTEXT("%p", (void *)stream);
-    event->ms = clock_ms += 0.06;
+    event->ms = clock_ms += EVENT_MS;
     return CUDA_SUCCESS;
 }
 

@@ -22,12 +22,12 @@ typedef int (*Owns)(u64 address, u64 size);
 """
 _ENTRY = """
 struct {name}_thread {{ int resume; {registers} }};
-static int {name}_step(struct {name}_thread *t, void **params, u32 *tid, u32 *ctaid, Owns owns) {{
+static int {name}_step(struct {name}_thread *t, u64 *params, u32 *tid, u32 *ctaid, Owns owns) {{
     switch (t->resume) {{ case 0:; {body} }}
     return ENDED;
 }}
-const int {name}_most_threads = {most_threads};
-int {name}(void **params, u32 *grid, u32 *block, Owns owns) {{
+const int {name}_counts[] = {{{most_threads}, {parameters}}};
+int {name}(u64 *params, u32 *grid, u32 *block, Owns owns) {{
     static struct {name}_thread threads[1024];
     u32 count = block[0] * block[1] * block[2];
     for (u32 b = 0; b < grid[0] * grid[1] * grid[2]; b++) {{
@@ -44,6 +44,7 @@ int {name}(void **params, u32 *grid, u32 *block, Owns owns) {{
 }}
 """
 _ARRAY = re.compile(r"\.(shared|local|global|const) \.align (\d+) \.b8\s+(\S+?)(\[\d+\].*?);", re.S)
+_ENTRY_TEXT = re.compile(r"\.entry (\w+)\((.*?)\)\s*\.maxntid (\d+).*?\{(.*?)^\}", re.S | re.M)
 _FORMULAS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -75,14 +76,16 @@ _ROUNDINGS = {"rmi": "floor", "rpi": "ceil", "rzi": "trunc", "rni": "rint"}
 def translate(ptx):
     ptx = re.sub(r"//.*", "", ptx).replace("$", "_")
     ptx = re.sub(r"(\.shared \.align \d+) \.[fu]\d+ (\w+);", r"\1 .b8 \2[8];", ptx)
+    # LLVM takes half of a register with a statement that has a scope of its own.
+    ptx = re.sub(r"\{ \.reg \.b\d+ tmp; (.*;) \}", r"\1", ptx)
     parts = [_PRELUDE]
     for space, alignment, name, rest in _ARRAY.findall(ptx):
         if space != "local":
             parts.append(f"static _Alignas({alignment}) u8 {name}{rest};")
-    entries = re.findall(r"\.entry (\w+)\(.*?\)\s*\.maxntid (\d+).*?\{(.*?)^\}", ptx, re.S | re.M)
+    entries = _ENTRY_TEXT.findall(ptx)
     if not entries:
         sys.exit("ptxas fatal: no entry")
-    for name, most_threads, text in entries:
+    for name, parameters, most_threads, text in entries:
         registers = [f"Register {each};" for each in set(re.findall(r"%(\w+)\b(?![.<])", text))]
         body = []
         for space, alignment, array, rest in _ARRAY.findall(text):
@@ -92,10 +95,11 @@ def translate(ptx):
         for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
             if line.endswith(":"):
                 body.append(f"{line};")
-            elif line and line[0] not in ".{}":
+            elif line not in ("", "{", "}") and line[0] != ".":
                 body.append(_statement(line.rstrip(";"), number))
         fields = {"registers": " ".join(registers), "body": "\n".join(body)}
-        parts.append(_ENTRY.format(name=name, most_threads=most_threads, **fields))
+        counts = {"most_threads": most_threads, "parameters": parameters.count(".param")}
+        parts.append(_ENTRY.format(name=name, **counts, **fields))
     return "\n".join(parts)
 
 
@@ -196,7 +200,7 @@ def _access(verb, parts, data, address):
     kind, registers = parts[-1], re.findall(r"[%\w-]+", data)
     base, _, offset = address[1:-1].partition("+")
     if "param" in parts:
-        return _put(data, kind, f"*({kind} *)params[{base.rpartition('_')[2]}]")
+        return _put(data, kind, f"*({kind} *)&params[{base.rpartition('_')[2]}]")
     size = f"{len(registers)} * sizeof({kind})"
     owned = f"owns(at, {size})" if "global" in parts else "1"
     code = f"u64 at = {_get(base, 'u64')} + {offset or 0};"

@@ -21,7 +21,7 @@ from tunefleet.search.history import CONTENDING, TWIN, History, Proposal
 from tunefleet.store.database import Outcome, Store, Trial
 from tunefleet.wire.runner import Ended, Program, Timing, Verdict
 
-_MOST_RECENT_KERNELS = 3000  # kept for the heats, at some 15 kB each
+_MOST_RECENT_BYTES = 128 << 20  # of kernels that are kept for the heats
 _OUTCOMES = {
     Verdict.WRONG: Outcome.WRONG,
     Verdict.CRASHED: Outcome.CRASHED,
@@ -57,6 +57,7 @@ class TrialRunner:
         self._jobs = ScaledDeadlines(self.executor)
         self._first_trials: dict[Hashable, asyncio.Future[Trial | None]] = {}
         self._recent: dict[tuple[str, str], Kernel] = {}
+        self._recent_bytes = 0
 
     async def attempt(self, search: History, proposal: Proposal) -> bool:
         """The caller has claimed a recipe already. False if no trial came of it."""
@@ -132,9 +133,11 @@ class TrialRunner:
         least_s = SAMPLE_DEADLINE_S if isinstance(recipe, Traced) else BUILD_DEADLINE_S
         with self.journal.phase("build"):
             built = await self._jobs.run(Build(task, self.target, recipe), least_s)
-        self._recent[task.key, recipe_text(recipe)] = built.kernel
-        if len(self._recent) > _MOST_RECENT_KERNELS:
-            del self._recent[next(iter(self._recent))]
+        if (key := (task.key, recipe_text(recipe))) not in self._recent:
+            self._recent[key] = built.kernel
+            self._recent_bytes += len(built.kernel.object_code)
+        while self._recent_bytes > _MOST_RECENT_BYTES:
+            self._recent_bytes -= len(self._recent.pop(next(iter(self._recent))).object_code)
         return built
 
     async def _measure_once(self, search: History, recipe: Recipe, program: Program) -> Trial:

@@ -74,8 +74,9 @@ def decode_list(data: bytes) -> GpuList:
     return GpuList(Fault(fault), error, [facts() for _ in range(count)])
 
 
-def encode_kernel(code: str, scratch_size: int, launches: Sequence[Launch]) -> bytes:
-    parts = [span(code.encode() + b"\0"), pack("QI", scratch_size, len(launches))]
+def encode_kernel(code: str, binary: bytes, scratch_size: int, launches: Sequence[Launch]) -> bytes:
+    """The binary comes first, where it is aligned. It may be empty."""
+    parts = [span(binary), span(code.encode() + b"\0"), pack("QI", scratch_size, len(launches))]
     for function, grid, block, arguments in launches:
         parts += [span(function.encode() + b"\0"), pack("7I", *grid, *block, len(arguments))]
         parts += [pack("IQ", *argument) for argument in arguments]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tunefleet import toolchain
-from tunefleet.build.gpu.ptx import compile_to_ptx
+from tunefleet.build.gpu.ptx import assemble_ptx, compile_to_ptx
 from tunefleet.hardware import Profile
 from tunefleet.wire.gpu import Launch, encode_kernel
 
@@ -20,10 +20,11 @@ class GpuCode(NamedTuple):
 def gpu_object(code: GpuCode, profile: Profile, task: str, folder: Path) -> tuple[str, bytes]:
     """Its symbol and its bytes. Two tasks may come to the same code, and be linked together."""
     assert profile.gpu
-    text = code.source
+    text, binary = code.source, b""
     if profile.gpu.backend == "cuda":
         text = compile_to_ptx(text, profile.gpu.architecture, code.launches, folder)
-    data = encode_kernel(text, code.scratch_size, code.launches)
+        binary = assemble_ptx(text, profile.gpu, folder)
+    data = encode_kernel(text, binary, code.scratch_size, code.launches)
     symbol = f"gpu_task_{hashlib.sha256(task.encode() + data).hexdigest()[:24]}"
     (folder / "launches").write_bytes(data)
     lines = f'.section .rodata\n.balign 8\n.globl {symbol}\n{symbol}: .incbin "launches"'

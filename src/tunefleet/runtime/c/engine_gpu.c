@@ -2,9 +2,10 @@
 #include "gpu_plan.h"
 
 static GpuPlan loaded;
+static GpuSequence launches;
 static bool is_open;
 
-static bool load(void) {
+static bool load(const Plan *plan) {
     if (!gpu_plan_begin(&loaded, REGION_COUNT, (uint32_t)model_facts.kernel_count) ||
         !gpu_plan_add_region(&loaded, (size_t)model_facts.weights_size, 0) ||
         !gpu_plan_add_region(&loaded, (size_t)model_facts.arena_size, 0) ||
@@ -12,13 +13,15 @@ static bool load(void) {
         return false;
     for (uint64_t index = 0; index < model_facts.kernel_count; index++)
         if (!gpu_plan_add_kernel(&loaded, model_kernels[index])) return false;
-    return true;
+    for (uint32_t index = 0; index < plan->call_count; index++)
+        if (!gpu_sequence_add(&launches, &loaded, &plan->calls[index])) return false;
+    return gpu->prepare(&launches);
 }
 
 const char *engine_start(Plan *plan, uint32_t gpu_number) {
     if (!read_model_plan(plan, NULL)) return "the model ran out of memory";
     if (!(is_open = gpu_open((Backend)model_facts.backend, gpu_number)) || !gpu->enter()) return gpu_error();
-    bool is_loaded = load();
+    bool is_loaded = load(plan);
     gpu->leave();
     return is_loaded ? NULL : gpu_error();
 }
@@ -28,8 +31,7 @@ static bool run(const Plan *plan, const void *const *inputs, void *const *output
     const Tensor *tensor = plan->tensors;
     for (uint64_t index = 0; index < model_facts.input_count; index++, tensor++)
         if (!gpu->write(gpu_plan_place(&loaded, tensor), inputs[index], tensor->size)) return false;
-    for (uint32_t index = 0; index < plan->call_count; index++)
-        if (!gpu_plan_launch(&loaded, &plan->calls[index], false)) return false;
+    if (!gpu->run(&launches)) return false;
     for (uint64_t index = 0; index < model_facts.output_count; index++, tensor++)
         if (!gpu->read(gpu_plan_place(&loaded, tensor), outputs[index], tensor->size)) return false;
     return true;
@@ -44,6 +46,7 @@ const char *engine_run(const Plan *plan, const void *const *inputs, void *const 
 
 void engine_stop(void) {
     if (is_open && gpu->enter()) {
+        gpu_sequence_free(&launches);
         gpu_plan_free(&loaded);
         gpu->leave();
         gpu->close();

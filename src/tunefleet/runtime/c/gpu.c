@@ -21,6 +21,8 @@ bool gpu_fail(GpuFault fault, const char *format, ...) {
     return false;
 }
 
+bool gpu_out_of_memory(void) { return gpu_fail(GPU_FAILED, "the device is out of memory"); }
+
 GpuFault gpu_fault(void) { return last_fault; }
 
 const char *gpu_error(void) { return last_error; }

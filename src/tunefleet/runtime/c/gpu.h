@@ -35,7 +35,16 @@ typedef struct {
 typedef struct {
     void *function;
     uint32_t grid[3], block[3];
+    uint32_t argument_count;
+    GpuPlace *arguments;
 } GpuLaunch;
+
+/* Launches that run in order, as often as they are asked to. */
+typedef struct {
+    GpuLaunch *launches;
+    size_t count;
+    void *prepared; /* the back end's own */
+} GpuSequence;
 
 /* A function that returns false has called gpu_fail. Work runs in the order in which it is given. */
 typedef struct {
@@ -50,13 +59,16 @@ typedef struct {
     void (*release)(GpuBuffer buffer);
     bool (*write)(GpuPlace place, const void *data, size_t size);
     bool (*read)(GpuPlace place, void *data, size_t size);
-    bool (*compile)(void **module, const char *code);
+    /* `binary` is the same code already compiled, or NULL. It may not suit this GPU or its driver. */
+    bool (*compile)(void **module, const char *code, const void *binary);
     void (*unload)(void *module);
     bool (*find)(void **function, void *module, const char *name);
     void (*forget)(void *function);
-    bool (*launch)(const GpuLaunch *launch, const GpuPlace *arguments, uint32_t count, bool timed);
-    /* Waits, and gives the GPU's own time from the first timed launch to the end of the last. */
-    bool (*finish)(double *seconds);
+    bool (*prepare)(GpuSequence *sequence);
+    void (*discard)(void *prepared);
+    bool (*run)(const GpuSequence *sequence);
+    /* Queues them all, waits, and tells the GPU's own time for each. */
+    bool (*measure)(const GpuSequence *sequences, size_t count, double *seconds);
 } GpuDriver;
 
 extern const GpuDriver OPENCL_DRIVER, CUDA_DRIVER;
@@ -66,8 +78,9 @@ extern const GpuDriver *gpu;
 bool gpu_start(Backend backend, uint32_t *gpu_count);
 bool gpu_open(Backend backend, uint32_t number);
 
-/* Returns false. */
+/* These two return false. */
 __attribute__((format(printf, 2, 3))) bool gpu_fail(GpuFault fault, const char *format, ...);
+bool gpu_out_of_memory(void);
 GpuFault gpu_fault(void);
 const char *gpu_error(void);
 

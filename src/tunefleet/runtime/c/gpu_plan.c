@@ -6,8 +6,7 @@ enum { MIN_LAUNCH_BYTES = 36, ARGUMENT_BYTES = 12 };
 static const uint32_t IN_SCRATCH = UINT32_MAX;
 
 typedef struct {
-    GpuLaunch launch;
-    uint32_t argument_count;
+    GpuLaunch launch; /* but for its arguments' places */
     struct {
         uint32_t operand; /* of the call, or IN_SCRATCH */
         uint64_t offset;
@@ -20,13 +19,11 @@ struct GpuKernel {
     Step *steps;
 };
 
-static bool out_of_memory(void) { return gpu_fail(GPU_FAILED, "the device is out of memory"); }
-
 static bool malformed(void) { return gpu_fail(GPU_FAILED, "a kernel's list of launches is malformed"); }
 
 bool gpu_plan_begin(GpuPlan *plan, uint32_t region_count, uint32_t kernel_count) {
     *plan = (GpuPlan){.regions = calloc(region_count + 1, sizeof(GpuPlace)), .kernels = calloc(kernel_count + 1, sizeof(GpuKernel))};
-    return (plan->regions && plan->kernels) || out_of_memory();
+    return (plan->regions && plan->kernels) || gpu_out_of_memory();
 }
 
 bool gpu_plan_add_region(GpuPlan *plan, size_t size, size_t margin) {
@@ -41,9 +38,9 @@ static bool read_step(Step *step, Reader *encoded, void *module) {
     const char *name = read_text(encoded);
     for (int axis = 0; axis < 3; axis++) step->launch.grid[axis] = read_u32(encoded);
     for (int axis = 0; axis < 3; axis++) step->launch.block[axis] = read_u32(encoded);
-    step->argument_count = read_count(encoded, ARGUMENT_BYTES);
-    if (encoded->failed || step->argument_count > MAX_LAUNCH_ARGUMENTS) return malformed();
-    for (uint32_t index = 0; index < step->argument_count; index++) {
+    step->launch.argument_count = read_count(encoded, ARGUMENT_BYTES);
+    if (encoded->failed || step->launch.argument_count > MAX_LAUNCH_ARGUMENTS) return malformed();
+    for (uint32_t index = 0; index < step->launch.argument_count; index++) {
         step->arguments[index].operand = read_u32(encoded);
         step->arguments[index].offset = read_u64(encoded);
     }
@@ -54,7 +51,7 @@ static bool grow_scratch(GpuPlan *plan, uint64_t size) {
     if (size <= plan->scratch_size) return true;
     if (plan->scratch_size) gpu->release(plan->scratch);
     plan->scratch_size = 0;
-    if (size > SIZE_MAX / 2) return out_of_memory();
+    if (size > SIZE_MAX / 2) return gpu_out_of_memory();
     if (!gpu->allocate(&plan->scratch, (size_t)size)) return false;
     plan->scratch_size = size;
     return true;
@@ -63,12 +60,14 @@ static bool grow_scratch(GpuPlan *plan, uint64_t size) {
 bool gpu_plan_add_kernel(GpuPlan *plan, Kernel symbol) {
     GpuKernel *kernel = &plan->kernels[plan->kernel_count++];
     Reader sized = reader_over((const void *)(uintptr_t)symbol, SIZE_MAX), encoded = read_span(&sized);
+    Reader binary = read_span(&encoded);
     const char *code = read_text(&encoded);
     uint64_t scratch_size = read_u64(&encoded);
     uint32_t step_count = read_count(&encoded, MIN_LAUNCH_BYTES);
     if (encoded.failed) return malformed();
-    if (!(kernel->steps = calloc(step_count + 1, sizeof(Step)))) return out_of_memory();
-    if (!grow_scratch(plan, scratch_size) || !gpu->compile(&kernel->module, code)) return false;
+    if (!(kernel->steps = calloc(step_count + 1, sizeof(Step)))) return gpu_out_of_memory();
+    if (!grow_scratch(plan, scratch_size) || !gpu->compile(&kernel->module, code, binary.left ? binary.at : NULL))
+        return false;
     for (; kernel->step_count < step_count; kernel->step_count++)
         if (!read_step(&kernel->steps[kernel->step_count], &encoded, kernel->module)) return false;
     return true;
@@ -93,18 +92,29 @@ GpuPlace gpu_plan_place(const GpuPlan *plan, const Tensor *tensor) {
     return (GpuPlace){region.buffer, region.offset + tensor->offset};
 }
 
-bool gpu_plan_launch(const GpuPlan *plan, const Call *call, bool timed) {
+bool gpu_sequence_add(GpuSequence *sequence, const GpuPlan *plan, const Call *call) {
     const GpuKernel *kernel = &plan->kernels[call->kernel_number];
+    GpuLaunch *launches = realloc(sequence->launches, (sequence->count + kernel->step_count + 1) * sizeof *launches);
+    if (!launches) return gpu_out_of_memory();
+    sequence->launches = launches;
     for (const Step *step = kernel->steps; step < kernel->steps + kernel->step_count; step++) {
-        GpuPlace places[MAX_LAUNCH_ARGUMENTS];
-        for (uint32_t index = 0; index < step->argument_count; index++) {
+        GpuLaunch *launch = &launches[sequence->count++];
+        *launch = step->launch;
+        if (!(launch->arguments = calloc(launch->argument_count + 1, sizeof(GpuPlace)))) return gpu_out_of_memory();
+        for (uint32_t index = 0; index < launch->argument_count; index++) {
             uint32_t operand = step->arguments[index].operand;
             if (operand != IN_SCRATCH && operand >= call->argument_count) return malformed();
-            places[index] = operand == IN_SCRATCH ? (GpuPlace){plan->scratch, 0}
-                                                  : gpu_plan_place(plan, call->arguments[operand].pointer);
-            places[index].offset += step->arguments[index].offset;
+            launch->arguments[index] = operand == IN_SCRATCH ? (GpuPlace){plan->scratch, 0}
+                                                             : gpu_plan_place(plan, call->arguments[operand].pointer);
+            launch->arguments[index].offset += step->arguments[index].offset;
         }
-        if (!gpu->launch(&step->launch, places, step->argument_count, timed)) return false;
     }
     return true;
+}
+
+void gpu_sequence_free(GpuSequence *sequence) {
+    if (sequence->prepared) gpu->discard(sequence->prepared);
+    for (size_t index = 0; index < sequence->count; index++) free(sequence->launches[index].arguments);
+    free(sequence->launches);
+    *sequence = (GpuSequence){0};
 }

@@ -22,4 +22,7 @@ bool gpu_plan_add_kernel(GpuPlan *plan, Kernel symbol);
 void gpu_plan_free(GpuPlan *plan);
 
 GpuPlace gpu_plan_place(const GpuPlan *plan, const Tensor *tensor);
-bool gpu_plan_launch(const GpuPlan *plan, const Call *call, bool timed);
+
+/* Adds a call's launches to a sequence that starts as zeros. The driver prepares it after the last. */
+bool gpu_sequence_add(GpuSequence *sequence, const GpuPlan *plan, const Call *call);
+void gpu_sequence_free(GpuSequence *sequence);

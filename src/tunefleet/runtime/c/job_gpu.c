@@ -1,6 +1,8 @@
 #include "job_gpu.h"
 
+#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -10,8 +12,14 @@
 static const uint64_t OPEN_NS = 30000000000u, COMPILE_NS = 60000000000u;
 /* Some drivers finish compiling only at the first launch. That takes up to so many times longer. */
 enum { LATE_COMPILING = 12 };
+/* Of a call's time that is left after the correction, however noisy that is. */
+static const double LEAST_SHARE = 0.125;
 
 static GpuPlan plan;
+/* The first is all calls, so many times over. To time each call, one for each follows it. */
+static GpuSequence *sequences;
+static size_t sequence_count;
+static uint64_t sequence_repeats;
 static bool is_open;
 
 static bool say_why(void) {
@@ -58,17 +66,55 @@ bool job_gpu_send_outputs(const Job *job, void *const *outputs) { return move_ou
 
 bool job_gpu_fetch_outputs(const Job *job, void *const *outputs) { return move_outputs(job, outputs, false); }
 
-bool job_gpu_run(const Call *calls, uint32_t count, uint64_t repeats, uint64_t *elapsed_ns) {
+static void free_sequences(void) {
+    while (sequence_count) gpu_sequence_free(&sequences[--sequence_count]);
+    free(sequences);
+    sequences = NULL;
+}
+
+static bool prepare(const Plan *calls, uint64_t repeats, bool by_call) {
+    size_t count = 1 + by_call * (size_t)calls->call_count;
+    if (count == sequence_count && repeats == sequence_repeats) return true;
+    free_sequences();
+    if (!(sequences = calloc(count, sizeof *sequences))) return gpu_out_of_memory();
+    sequence_count = count;
+    sequence_repeats = repeats;
+    for (uint64_t turn = 0; turn < repeats * calls->call_count; turn++) {
+        const Call *call = &calls->calls[turn % calls->call_count];
+        if (!gpu_sequence_add(sequences, &plan, call) || (by_call && !gpu_sequence_add(&sequences[1 + turn], &plan, call)))
+            return false;
+    }
+    for (size_t index = 0; index < count; index++)
+        if (!gpu->prepare(&sequences[index])) return false;
+    return true;
+}
+
+bool job_gpu_run(const Plan *calls, uint64_t repeats, uint64_t *elapsed_ns) {
     double seconds;
-    for (uint64_t repeat = 0; repeat < repeats; repeat++)
-        for (uint32_t index = 0; index < count; index++)
-            if (!gpu_plan_launch(&plan, &calls[index], true)) return say_why();
-    if (!gpu->finish(&seconds)) return say_why();
+    if (!prepare(calls, repeats, false) || !gpu->measure(sequences, 1, &seconds)) return say_why();
     *elapsed_ns = (uint64_t)(seconds * 1e9) + 1;
     return true;
 }
 
-void job_gpu_release(void) { gpu_plan_free(&plan); }
+/* The whole plan goes first. It keeps the GPU busy while the single calls are queued, so that none
+ * waits for the host. And what they take beyond it is the cost of timing them, which is taken off. */
+bool job_gpu_run_by_kernel(const Plan *calls, double *seconds) {
+    uint32_t count = calls->call_count;
+    double *whole = calloc(1 + count, sizeof *whole), total = 0;
+    bool ran = whole ? prepare(calls, 1, true) && gpu->measure(sequences, 1 + count, whole) : gpu_out_of_memory();
+    for (uint32_t index = 0; ran && index < count; index++) total += whole[1 + index];
+    for (uint32_t index = 0; ran && index < count; index++) {
+        double taken = whole[1 + index], corrected = taken - (total - *whole) / count;
+        seconds[calls->calls[index].kernel_number] += fmax(corrected, LEAST_SHARE * taken);
+    }
+    free(whole);
+    return ran || say_why();
+}
+
+void job_gpu_release(void) {
+    free_sequences();
+    gpu_plan_free(&plan);
+}
 
 void job_list_gpus(const Job *job, Report *report) {
     static GpuList list;

@@ -8,7 +8,9 @@ bool job_gpu_load(const Job *job, Report *report, const Kernel *kernels);
 bool job_gpu_send_outputs(const Job *job, void *const *outputs);
 bool job_gpu_fetch_outputs(const Job *job, void *const *outputs);
 /* The time is the GPU's own. */
-bool job_gpu_run(const Call *calls, uint32_t count, uint64_t repeats, uint64_t *elapsed_ns);
+bool job_gpu_run(const Plan *calls, uint64_t repeats, uint64_t *elapsed_ns);
+/* Adds the time of each call to its kernel's. */
+bool job_gpu_run_by_kernel(const Plan *calls, double *seconds);
 void job_gpu_release(void);
 
 /* Returns the machine's GPUs, or why it has none, as wire/gpu.py reads them. */

@@ -10,6 +10,7 @@
 
 enum {
     MIN_SAMPLE_NS = 50000,
+    MIN_GPU_SAMPLE_NS = 400000, /* as starting a sample takes a few microseconds there */
     MIN_SAMPLES = 3,
     ENOUGH_SAMPLES = 1024,
     /* A long queue of launches can starve a phone's display, whose watchdog then resets the GPU. */
@@ -103,7 +104,7 @@ static void release(Program *program, const Job *job) {
 }
 
 static bool run(const Program *program, uint64_t repeats, uint64_t *elapsed_ns) {
-    if (program->is_mirrored) return job_gpu_run(program->plan.calls, program->plan.call_count, repeats, elapsed_ns);
+    if (program->is_mirrored) return job_gpu_run(&program->plan, repeats, elapsed_ns);
     uint64_t started = now_ns();
     for (uint64_t repeat = 0; repeat < repeats; repeat++)
         if (!(program->model ? run_model(program) : !plan_run(&program->plan) || fail("the program returned an error")))
@@ -173,6 +174,7 @@ static int evict_share(int task, ParallelEnv *env, void *region) {
 static bool take_samples(const Program *program, const Job *job, Report *report) {
     uint64_t started = now_ns(), repeats = 1, elapsed_ns;
     uint64_t most_repeats = job->cold ? 1 : program->is_mirrored ? MOST_GPU_REPEATS : MIN_SAMPLE_NS;
+    uint64_t least_ns = program->is_mirrored ? MIN_GPU_SAMPLE_NS : MIN_SAMPLE_NS;
     double fastest_ns = 1e30;
     report->sample_count = 0;
 #if defined(__x86_64__)
@@ -182,7 +184,7 @@ static bool take_samples(const Program *program, const Job *job, Report *report)
     for (;;) {
         if (job->cold) pool_launch(evict_share, (void *)job->cold, 0);
         if (!run(program, repeats, &elapsed_ns)) return false;
-        if (elapsed_ns < MIN_SAMPLE_NS && repeats < most_repeats) {
+        if (elapsed_ns < least_ns && repeats < most_repeats) {
             repeats *= 2;
             continue;
         }
@@ -194,21 +196,27 @@ static bool take_samples(const Program *program, const Job *job, Report *report)
     }
 }
 
+static bool run_by_kernel(const Plan *plan, double *seconds) {
+    uint64_t before = now_ns();
+    for (const Call *call = plan->calls; call < plan->calls + plan->call_count; call++) {
+        if (call_run(call)) return fail("the program returned an error");
+        uint64_t after = now_ns();
+        seconds[call->kernel_number] += (double)(after - before) * 1e-9;
+        before = after;
+    }
+    return true;
+}
+
+/* The first run only warms up. */
 static bool take_samples_by_kernel(const Program *program, const Job *job, Report *report) {
-    const Plan *plan = &program->plan;
-    uint64_t started = now_ns(), before = started;
+    static double unused[MAX_KERNELS];
+    bool (*run_once)(const Plan *, double *) = program->is_mirrored ? job_gpu_run_by_kernel : run_by_kernel;
+    if (!run_once(&program->plan, unused)) return false;
+    uint64_t started = now_ns();
     do {
-        double *seconds = report->seconds + report->sample_count;
-        for (const Call *call = plan->calls; call < plan->calls + plan->call_count; call++) {
-            uint64_t on_gpu_ns = 0;
-            if (program->is_mirrored && !job_gpu_run(call, 1, 1, &on_gpu_ns)) return false;
-            if (!program->is_mirrored && call_run(call)) return fail("the program returned an error");
-            uint64_t after = now_ns();
-            seconds[call->kernel_number] += (double)(on_gpu_ns ?: after - before) * 1e-9;
-            before = after;
-        }
+        if (!run_once(&program->plan, report->seconds + report->sample_count)) return false;
         report->sample_count += job->kernel_count;
-    } while (before - started < job->window_ns && report->sample_count + job->kernel_count <= MAX_SAMPLES);
+    } while (now_ns() - started < job->window_ns && report->sample_count + job->kernel_count <= MAX_SAMPLES);
     return true;
 }
 
@@ -218,10 +226,15 @@ static Verdict check_and_time(const Program *program, const Job *job, Report *re
         for (uint32_t index = 1; index < job->output_count; index++)
             memset(program->outputs[index], MADE_UP_FILL, job->outputs[index].size);
         if (program->is_mirrored && !job_gpu_send_outputs(job, program->outputs)) return JOB_CRASHED;
-        return run(program, 1, &elapsed_ns) && take_samples_by_kernel(program, job, report) ? JOB_OK : JOB_CRASHED;
+        return take_samples_by_kernel(program, job, report) ? JOB_OK : JOB_CRASHED;
     }
     Verdict verdict = run_and_check(program, job, FIRST_FILL, &elapsed_ns);
     if (verdict != JOB_OK) return verdict;
+    /* A driver that compiles at the first launch does so between a kernel's launches, on its clock. */
+    if (program->is_mirrored && job->window_ns) {
+        job_allow(report, job->deadline_ns);
+        if (!run(program, 1, &elapsed_ns)) return JOB_CRASHED;
+    }
     report->seconds[report->sample_count++] = (double)elapsed_ns * 1e-9;
 
     bool hopeless = job->rival_ns && elapsed_ns > job->window_ns && elapsed_ns > HOPELESS * job->rival_ns;

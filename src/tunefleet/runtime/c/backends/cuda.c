@@ -1,10 +1,14 @@
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "cuda_api.h"
 #include "../gpu.h"
 #include "declaring.h"
 
 CUDA_TYPES(AS_TYPE)
+struct CUDA_KERNEL_NODE_PARAMS_st {
+    CUDA_KERNEL_NODE_FIELDS(AS_FIELD)
+};
 enum { CUDA_CONSTANTS(AS_CONSTANT) };
 static struct {
     CUDA_FUNCTIONS(AS_POINTER)
@@ -15,8 +19,6 @@ enum { OLDEST_VERSION = 10000 }; /* the first to read the PTX of build/gpu/ptx.p
 
 static CUdevice device;
 static CUcontext context;
-static CUevent began, ended;
-static bool is_timing;
 
 static bool check_as(GpuFault fault, CUresult status, const char *call) {
     const char *name = NULL;
@@ -81,15 +83,7 @@ static bool enter(void) { return CALL(cuCtxPushCurrent_v2, context); }
 
 static void leave(void) { cuda.cuCtxPopCurrent_v2(&(CUcontext){0}); }
 
-static void close_device(void) {
-    if (began && enter()) {
-        cuda.cuEventDestroy_v2(began);
-        if (ended) cuda.cuEventDestroy_v2(ended);
-        leave();
-    }
-    began = ended = NULL;
-    cuda.cuDevicePrimaryCtxRelease(device);
-}
+static void close_device(void) { cuda.cuDevicePrimaryCtxRelease(device); }
 
 static bool allocate(GpuBuffer *buffer, size_t size) {
     CUdeviceptr address = 0;
@@ -108,13 +102,14 @@ static bool read_from(GpuPlace place, void *data, size_t size) {
     return !size || CALL(cuMemcpyDtoH_v2, data, (CUdeviceptr)(place.buffer + place.offset), size);
 }
 
-static bool compile(void **module, const char *code) {
+static bool compile(void **module, const char *code, const void *binary) {
     char log[GPU_ERROR_BYTES] = {0};
     CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
     void *values[] = {log, (void *)(sizeof log - 1)};
     CUmodule loaded = NULL;
-    CUresult status = cuda.cuModuleLoadDataEx(&loaded, code, 2, options, values);
-    *module = loaded;
+    bool suits = binary && !cuda.cuModuleLoadDataEx(&loaded, binary, 0, NULL, NULL);
+    CUresult status = suits ? 0 : cuda.cuModuleLoadDataEx(&loaded, code, 2, options, values);
+    *module = status ? NULL : loaded;
     if (status == CUDA_ERROR_INVALID_PTX) return gpu_fail(GPU_NOT_COMPILED, "%s", log);
     return check_as(GPU_FAILED, status, "cuModuleLoadDataEx");
 }
@@ -130,32 +125,62 @@ static bool find(void **function, void *module, const char *name) {
 
 static void forget(void *function) { (void)function; }
 
-static bool have_events(void) {
-    return (began || CALL(cuEventCreate, &began, 0)) && (ended || CALL(cuEventCreate, &ended, 0));
-}
-
-static bool launch(const GpuLaunch *what, const GpuPlace *arguments, uint32_t count, bool timed) {
+static bool add_after(CUgraphNode *last, CUgraph graph, const GpuLaunch *launch) {
     void *pointers[2 * MAX_LAUNCH_ARGUMENTS];
-    for (uint32_t index = 0; index < count; index++) {
-        pointers[2 * index] = (void *)&arguments[index].buffer;
-        pointers[2 * index + 1] = (void *)&arguments[index].offset;
+    for (uint32_t index = 0; index < launch->argument_count; index++) {
+        pointers[2 * index] = &launch->arguments[index].buffer;
+        pointers[2 * index + 1] = &launch->arguments[index].offset;
     }
-    if (timed && !is_timing && !(is_timing = have_events() && CALL(cuEventRecord, began, NULL))) return false;
-    const uint32_t *grid = what->grid, *block = what->block;
-    return CALL(cuLaunchKernel, what->function, grid[0], grid[1], grid[2], block[0], block[1], block[2], 0, NULL,
-                pointers, NULL);
+    const uint32_t *grid = launch->grid, *block = launch->block;
+    CUDA_KERNEL_NODE_PARAMS_v1 node = {launch->function, grid[0], grid[1], grid[2], block[0], block[1], block[2], 0, pointers, NULL};
+    CUgraphNode before = *last;
+    return CALL(cuGraphAddKernelNode, last, graph, before ? &before : NULL, before != NULL, &node);
 }
 
-static bool finish(double *seconds) {
-    float milliseconds = 0;
-    bool finished = have_events() && CALL(cuEventRecord, ended, NULL) && CALL(cuEventSynchronize, ended) &&
-                    (!is_timing || CALL(cuEventElapsedTime, &milliseconds, began, ended));
-    is_timing = false;
-    *seconds = milliseconds * 1e-3;
-    return finished;
+/* The host takes longer to make a launch than a small kernel takes to run. A graph is one call. */
+static bool prepare(GpuSequence *sequence) {
+    CUgraph graph;
+    CUgraphNode last = NULL;
+    CUgraphExec executable = NULL;
+    if (!CALL(cuGraphCreate, &graph, 0)) return false;
+    bool is_whole = true;
+    for (size_t index = 0; is_whole && index < sequence->count; index++)
+        is_whole = add_after(&last, graph, &sequence->launches[index]);
+    is_whole = is_whole && CALL(cuGraphInstantiate, &executable, graph, NULL, NULL, 0);
+    cuda.cuGraphDestroy(graph);
+    sequence->prepared = is_whole ? executable : NULL;
+    return is_whole;
+}
+
+static void discard(void *prepared) { cuda.cuGraphExecDestroy(prepared); }
+
+static bool run(const GpuSequence *sequence) { return CALL(cuGraphLaunch, sequence->prepared, NULL); }
+
+static bool run_between(CUevent *events, const GpuSequence *sequences, size_t count, double *seconds) {
+    bool ran = CALL(cuEventRecord, events[0], NULL);
+    for (size_t index = 0; ran && index < count; index++)
+        ran = run(&sequences[index]) && CALL(cuEventRecord, events[index + 1], NULL);
+    ran = ran && CALL(cuEventSynchronize, events[count]);
+    for (size_t index = 0; ran && index < count; index++) {
+        float milliseconds = 0;
+        ran = CALL(cuEventElapsedTime, &milliseconds, events[index], events[index + 1]);
+        seconds[index] = milliseconds * 1e-3;
+    }
+    return ran;
+}
+
+static bool measure(const GpuSequence *sequences, size_t count, double *seconds) {
+    CUevent *events = calloc(count + 1, sizeof *events);
+    if (!events) return gpu_out_of_memory();
+    size_t made = 0;
+    while (made <= count && CALL(cuEventCreate, &events[made], 0)) made++;
+    bool ran = made > count && run_between(events, sequences, count, seconds);
+    while (made) cuda.cuEventDestroy_v2(events[--made]);
+    free(events);
+    return ran;
 }
 
 const GpuDriver CUDA_DRIVER = {
     start, describe, open_device, close_device, enter, leave, allocate, release, write_to, read_from,
-    compile, unload, find, forget, launch, finish,
+    compile, unload, find, forget, prepare, discard, run, measure,
 };

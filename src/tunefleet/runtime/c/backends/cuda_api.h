@@ -9,10 +9,17 @@ typedef unsigned long long CudaAddress;
 typedef unsigned CudaAddress;
 #endif
 
+#define CUDA_KERNEL_NODE_FIELDS(X)                                                                            \
+    X(CUfunction, func) X(unsigned, gridDimX) X(unsigned, gridDimY) X(unsigned, gridDimZ)                     \
+    X(unsigned, blockDimX) X(unsigned, blockDimY) X(unsigned, blockDimZ) X(unsigned, sharedMemBytes)          \
+    X(void **, kernelParams) X(void **, extra)
+
 #define CUDA_TYPES(X)                                                                                         \
     X(CUresult, unsigned) X(CUdevice, int) X(CUdevice_attribute, unsigned) X(CUjit_option, unsigned)          \
     X(CUdeviceptr, CudaAddress) X(CUcontext, struct CUctx_st *) X(CUmodule, struct CUmod_st *)                \
-    X(CUfunction, struct CUfunc_st *) X(CUevent, struct CUevent_st *) X(CUstream, struct CUstream_st *)
+    X(CUfunction, struct CUfunc_st *) X(CUevent, struct CUevent_st *) X(CUstream, struct CUstream_st *)       \
+    X(CUgraph, struct CUgraph_st *) X(CUgraphNode, struct CUgraphNode_st *)                                   \
+    X(CUgraphExec, struct CUgraphExec_st *) X(CUDA_KERNEL_NODE_PARAMS_v1, struct CUDA_KERNEL_NODE_PARAMS_st)
 
 #define CUDA_CONSTANTS(X)                                                                                     \
     X(CUDA_ERROR_STUB_LIBRARY, 34) X(CUDA_ERROR_NO_DEVICE, 100) X(CUDA_ERROR_INVALID_PTX, 218)                \
@@ -44,8 +51,13 @@ typedef unsigned CudaAddress;
     X(CUresult, cuModuleLoadDataEx, CUmodule *, const void *, unsigned, CUjit_option *, void **)              \
     X(CUresult, cuModuleUnload, CUmodule)                                                                     \
     X(CUresult, cuModuleGetFunction, CUfunction *, CUmodule, const char *)                                    \
-    X(CUresult, cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
-      unsigned, CUstream, void **, void **)                                                                   \
+    X(CUresult, cuGraphCreate, CUgraph *, unsigned)                                                           \
+    X(CUresult, cuGraphAddKernelNode, CUgraphNode *, CUgraph, const CUgraphNode *, size_t,                    \
+      const CUDA_KERNEL_NODE_PARAMS_v1 *)                                                                     \
+    X(CUresult, cuGraphInstantiate, CUgraphExec *, CUgraph, CUgraphNode *, char *, size_t)                    \
+    X(CUresult, cuGraphDestroy, CUgraph)                                                                      \
+    X(CUresult, cuGraphLaunch, CUgraphExec, CUstream)                                                         \
+    X(CUresult, cuGraphExecDestroy, CUgraphExec)                                                              \
     X(CUresult, cuEventCreate, CUevent *, unsigned)                                                           \
     X(CUresult, cuEventDestroy_v2, CUevent)                                                                   \
     X(CUresult, cuEventRecord, CUevent, CUstream)                                                             \

@@ -27,7 +27,6 @@ enum { MAX_PLATFORMS = 16, MAX_EXTENSIONS_BYTES = 16384, USUAL_WARP = 32 };
 static cl_device_id devices[MAX_GPUS], device;
 static cl_context context;
 static cl_command_queue queue;
-static cl_event first_timed, last_timed;
 
 static bool check(cl_int status, const char *call) {
     return !status || gpu_fail(GPU_FAILED, "%s failed with OpenCL's error %d", call, status);
@@ -131,7 +130,8 @@ static bool read_from(GpuPlace place, void *data, size_t size) {
     return !size || CALL(clEnqueueReadBuffer, queue, (cl_mem)place.buffer, true, (size_t)place.offset, size, data, 0, NULL, NULL);
 }
 
-static bool compile(void **module, const char *code) {
+static bool compile(void **module, const char *code, const void *binary) {
+    (void)binary;
     cl_int status;
     cl_program program = *module = cl.clCreateProgramWithSource(context, 1, &code, NULL, &status);
     if (!check(status, "clCreateProgramWithSource")) return false;
@@ -156,35 +156,56 @@ static bool find(void **function, void *module, const char *name) {
 
 static void forget(void *function) { cl.clReleaseKernel(function); }
 
-static bool launch(const GpuLaunch *what, const GpuPlace *arguments, uint32_t count, bool timed) {
-    for (uint32_t index = 0; index < count; index++)
-        if (!CALL(clSetKernelArg, what->function, 2 * index, sizeof(cl_mem), &arguments[index].buffer) ||
-            !CALL(clSetKernelArg, what->function, 2 * index + 1, sizeof(cl_ulong), &arguments[index].offset))
+/* OpenCL 1.2 keeps no list of launches, so each run makes them anew. */
+static bool prepare(GpuSequence *sequence) { return (void)sequence, true; }
+
+static void discard(void *prepared) { (void)prepared; }
+
+static bool enqueue(const GpuLaunch *launch, cl_event *event) {
+    for (uint32_t index = 0; index < launch->argument_count; index++)
+        if (!CALL(clSetKernelArg, launch->function, 2 * index, sizeof(cl_mem), &launch->arguments[index].buffer) ||
+            !CALL(clSetKernelArg, launch->function, 2 * index + 1, sizeof(cl_ulong), &launch->arguments[index].offset))
             return false;
     size_t whole[3], block[3];
-    for (int axis = 0; axis < 3; axis++) whole[axis] = (block[axis] = what->block[axis]) * what->grid[axis];
-    if (last_timed) cl.clReleaseEvent(last_timed);
-    last_timed = NULL;
-    cl_event *event = !timed ? NULL : first_timed ? &last_timed : &first_timed;
-    return CALL(clEnqueueNDRangeKernel, queue, what->function, 3, NULL, whole, block, 0, NULL, event);
+    for (int axis = 0; axis < 3; axis++) whole[axis] = (block[axis] = launch->block[axis]) * launch->grid[axis];
+    return CALL(clEnqueueNDRangeKernel, queue, launch->function, 3, NULL, whole, block, 0, NULL, event);
 }
 
-static bool finish(double *seconds) {
-    cl_ulong began = 0, ended = 0;
-    bool finished = CALL(clFinish, queue);
-    if (first_timed) {
-        finished = finished &&
-                   CALL(clGetEventProfilingInfo, first_timed, CL_PROFILING_COMMAND_START, sizeof began, &began, NULL) &&
-                   CALL(clGetEventProfilingInfo, last_timed ?: first_timed, CL_PROFILING_COMMAND_END, sizeof ended, &ended, NULL);
-        cl.clReleaseEvent(first_timed);
+typedef struct {
+    cl_event first, last;
+} Events;
+
+static bool enqueue_all(const GpuSequence *sequence, Events *events) {
+    for (size_t index = 0; index < sequence->count; index++) {
+        cl_event *event = !events ? NULL : index == 0 ? &events->first : index == sequence->count - 1 ? &events->last : NULL;
+        if (!enqueue(&sequence->launches[index], event)) return false;
     }
-    if (last_timed) cl.clReleaseEvent(last_timed);
-    first_timed = last_timed = NULL;
-    *seconds = ended > began ? (double)(ended - began) * 1e-9 : 0;
-    return finished;
+    return true;
+}
+
+static bool run(const GpuSequence *sequence) { return enqueue_all(sequence, NULL); }
+
+static bool measure(const GpuSequence *sequences, size_t count, double *seconds) {
+    Events *events = calloc(count, sizeof *events);
+    if (!events) return gpu_out_of_memory();
+    bool ran = true;
+    for (size_t index = 0; ran && index < count; index++) ran = enqueue_all(&sequences[index], &events[index]);
+    ran = ran && CALL(clFinish, queue);
+    for (size_t index = 0; index < count; index++) {
+        cl_event first = events[index].first, last = events[index].last;
+        cl_ulong began = 0, ended = 0;
+        if (ran && first)
+            ran = CALL(clGetEventProfilingInfo, first, CL_PROFILING_COMMAND_START, sizeof began, &began, NULL) &&
+                  CALL(clGetEventProfilingInfo, last ?: first, CL_PROFILING_COMMAND_END, sizeof ended, &ended, NULL);
+        seconds[index] = ended > began ? (double)(ended - began) * 1e-9 : 0;
+        if (first) cl.clReleaseEvent(first);
+        if (last) cl.clReleaseEvent(last);
+    }
+    free(events);
+    return ran;
 }
 
 const GpuDriver OPENCL_DRIVER = {
     start, describe, open_device, close_device, enter, leave, allocate, release, write_to, read_from,
-    compile, unload, find, forget, launch, finish,
+    compile, unload, find, forget, prepare, discard, run, measure,
 };
