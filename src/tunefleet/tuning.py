@@ -275,4 +275,4 @@ class Tuning:
 
 def _context(target: Target) -> Context:
     description = msgspec.json.encode(target, order="sorted").decode()
-    return Context(description, version("apache-tvm"), constructors.VERSION)
+    return Context(description, version("apache-tvm"), constructors.version_for(target))

@@ -206,7 +206,7 @@ def test_trials_count_only_for_the_code_that_was_timed(
         return sum(kernel.trials for kernel in result.kernels), sum(result.trials.values())
 
     assert known_after(3) == known_after(3) == (3, 3)
-    monkeypatch.setattr(constructors, "VERSION", constructors.VERSION + 1)
+    monkeypatch.setattr(constructors, "_CPU_VERSION", constructors._CPU_VERSION + 1)
     assert known_after(5) == (2, 5)
 
 

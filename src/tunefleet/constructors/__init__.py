@@ -5,17 +5,19 @@ from tunefleet.constructors.conv import DirectConv
 from tunefleet.constructors.depthwise import DepthwiseConv
 from tunefleet.constructors.fallback import Fallback
 from tunefleet.constructors.gpu.depthwise import GpuDepthwise
+from tunefleet.constructors.gpu.direct import DirectProduct
 from tunefleet.constructors.gpu.fallback import GpuFallback
+from tunefleet.constructors.gpu.rows import GpuRows
 from tunefleet.constructors.gpu.staged import StagedProduct
-from tunefleet.constructors.gpu.tiles import DirectProduct
+from tunefleet.constructors.gpu.winograd import GpuWinograd
 from tunefleet.constructors.matmul import TiledMatMul
 from tunefleet.constructors.rows import RowPasses
 from tunefleet.constructors.winograd import WinogradConv
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
 
-# Stored trials hold only for the code that was timed. Raise this when any recipe's code changes.
-VERSION = 2
+# Stored trials hold only for the code that was timed. Raise one when any recipe's code changes.
+_CPU_VERSION, _GPU_VERSION = 2, 3
 
 _FOR_CPUS: tuple[type[Constructor], ...] = (
     DirectConv,
@@ -25,9 +27,20 @@ _FOR_CPUS: tuple[type[Constructor], ...] = (
     RowPasses,
     Fallback,
 )
-_FOR_GPUS: tuple[type[Constructor], ...] = (StagedProduct, DirectProduct, GpuDepthwise, GpuFallback)
+_FOR_GPUS: tuple[type[Constructor], ...] = (
+    StagedProduct,
+    DirectProduct,
+    GpuWinograd,
+    GpuDepthwise,
+    GpuRows,
+    GpuFallback,
+)
 
-__all__ = ["VERSION", "Constructor", "LoopConstructor", "constructors_for"]
+__all__ = ["Constructor", "LoopConstructor", "constructors_for", "version_for"]
+
+
+def version_for(target: Target) -> int:
+    return _GPU_VERSION if target.gpu else _CPU_VERSION
 
 
 def constructors_for(task: Task, target: Target) -> dict[str, Constructor]:

@@ -17,7 +17,7 @@ from tunefleet.tensors import TensorType
 from tunefleet.trail import Trail
 from tunefleet.wire.runner import Program, Timing, Verdict
 
-_GPU_KNOBS = {"rows": 2, "vectors": 1, "down": 4, "across": 4, "depth": 1, "slices": 1}
+_GPU_KNOBS = {"rows": 2, "vectors": 1, "down": 4, "across": 4, "depth": 1, "splits": 1, "slices": 1}
 GPU_RECIPE = Constructed("direct", _GPU_KNOBS)
 RECIPE = Constructed(
     "matmul", {"rows": 4, "vectors": 2, "chunks": 1, "slices": 1, "unroll": 1, "ahead": 0}

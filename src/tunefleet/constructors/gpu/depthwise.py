@@ -1,11 +1,12 @@
 """A depthwise convolution: each thread takes one vector of channels of a few pixels in a row."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tunefleet.constructors.base import LoopConstructor
 from tunefleet.constructors.gpu.fallback import block_sizes
+from tunefleet.constructors.gpu.products import is_on_image, load_pixel
 from tunefleet.constructors.window import Window, is_depthwise, place_in_image
 from tunefleet.graph.tasks import Task
 from tunefleet.hardware import Target
@@ -15,7 +16,9 @@ from tunefleet.tensors import ceil_div
 if TYPE_CHECKING:
     from tunefleet.constructors.gpu.writer import GpuWriter
 
-_MOST_UNROLLED_TAPS = 7
+Expr = Any
+
+_MOST_UNROLLED_TAPS = 25
 
 
 class GpuDepthwise(LoopConstructor["GpuWriter"]):
@@ -43,24 +46,38 @@ class GpuDepthwise(LoopConstructor["GpuWriter"]):
         return self._window.depthwise_packing
 
     def write(self, knobs: Knobs, code: "GpuWriter") -> None:
-        window, pixels, threads = self._window, knobs["pixels"], knobs["threads"]
-        rows, columns, lanes = window.rows, window.columns, window.lanes
+        window, pixels = self._window, knobs["pixels"]
+        rows, columns = window.rows, window.columns
         shape = window.batch, window.output_blocks, rows.results, ceil_div(columns.results, pixels)
-        weights = (window.output_blocks, rows.taps, columns.taps, lanes)
-        for block, number in code.launch(ceil_div(math.prod(shape), threads), threads):
-            for _ in code.when((index := code.share(block * threads + number)) < math.prod(shape)):
-                image, channels, y, run = code.unravel(index, shape)
-                sums = [(run * pixels + pixel, code.sum(lanes)) for pixel in range(pixels)]
-                for row_tap in rows.taps_inside(code, y):
-                    is_short = columns.taps <= _MOST_UNROLLED_TAPS
-                    for tap in range(columns.taps) if is_short else code.loop(0, columns.taps):
-                        at = code.offset(weights, (channels, row_tap, tap, 0))
-                        weight = code.named(code.load(code.weights, at, lanes))
-                        for x, total in sums:
-                            source = (rows.source(y, row_tap), code.share(columns.source(x, tap)))
-                            for _ in code.when(code.all(source[1] >= 0, source[1] < columns.size)):
-                                at = code.offset(window.input_shape, (image, channels, *source, 0))
-                                code.add(total, code.load(code.data, at, lanes) * weight)
-                for x, total in sums:
-                    for _ in code.when(code.below(x, columns.results, shape[3] * pixels)):
-                        code.finish(total, place_in_image(image, channels, y, x))
+        for index in code.each(math.prod(shape), knobs["threads"]):
+            image, block, y, run = code.unravel(index, shape)
+            sums = [code.sum(window.lanes) for _ in range(pixels)]
+            for row_tap in _taps(code, rows.taps, rows.taps * columns.taps):
+                self._add_row(code, sums, (image, block, y, run * pixels), row_tap)
+            for pixel, total in enumerate(sums):
+                x = run * pixels + pixel
+                for _ in code.when(code.below(x, columns.results, shape[3] * pixels)):
+                    code.finish(total, place_in_image(image, block, y, x))
+
+    def _add_row(
+        self, code: "GpuWriter", sums: list[Any], first: Sequence[Expr], row_tap: Expr
+    ) -> None:
+        """One row of taps, for the pixels from the `first` on."""
+        window, (image, block, top, left) = self._window, first
+        rows, columns, lanes = window.rows, window.columns, window.lanes
+        weights = window.output_blocks, rows.taps, columns.taps, lanes
+        y = code.share(rows.source(top, row_tap))
+        for tap in _taps(code, columns.taps, columns.taps):
+            at = code.offset(weights, (block, row_tap, tap, 0))
+            weight = code.named(code.load(code.weights, at, lanes))
+            for pixel, total in enumerate(sums):
+                # Spelled so that the compiler sees which pixels read the same place.
+                x = code.share(left * columns.stride + columns.source(pixel, tap))
+                is_real = is_on_image(code, window, y, x)
+                value = load_pixel(code, window, (image, y, x), block, lanes, is_real)
+                code.add(total, value * weight)
+
+
+def _taps(code: "GpuWriter", count: int, in_all: int) -> Iterable[Expr]:
+    """Unrolled, a thread's loads all wait for memory together."""
+    return range(count) if in_all <= _MOST_UNROLLED_TAPS else code.loop(0, count)

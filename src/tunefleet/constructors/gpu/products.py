@@ -1,44 +1,63 @@
 """A convolution or a matrix multiplication, seen as batches of rows times columns.
 
-The terms of a sum are counted in `outer` steps of `inner` groups, each of `unit` neighbours.
+The terms of a sum come in `groups`, each of `unit` neighbours in memory. The groups go through all
+`taps` of some channels before the next ones, so that a pixel is read again while it is in cache.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunefleet.constructors.matrices import Matrices
 from tunefleet.constructors.window import Window, is_conv, place_in_image
 from tunefleet.graph.tasks import Task
 from tunefleet.kernels import Packing
-from tunefleet.tensors import ceil_div
+from tunefleet.tensors import Shape, ceil_div
 
 if TYPE_CHECKING:
     from tunefleet.constructors.gpu.writer import GpuWriter
 
 Expr = Any
 
-_WIDEST_UNIT = 4
+WIDEST_UNIT = 4
+
+
+class Panel(NamedTuple):
+    """Some neighbouring columns of the right operand."""
+
+    batch: Expr
+    number: Expr
+    width: int
 
 
 class Product(ABC):
     batches: int
     rows: int
     columns: int
-    outer: int
-    inner: int
+    groups: int
     unit: int
-    rows_are_neighbours: bool  # in memory, so that neighbouring threads should take them
+    spare = 0  # terms at the end of every group that are only padding
+    taps: Shape = ()
+    rows_are_neighbours = True  # in memory, so that neighbouring threads should fetch them
 
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
 
     @property
     def terms(self) -> int:
-        return self.outer * self.inner * self.unit
+        return self.groups * self.unit
 
-    def allows_panels(self, width: int) -> bool:
+    @property
+    def real_unit(self) -> int:
+        return self.unit - self.spare
+
+    @property
+    def vectors(self) -> int:
+        """In a row of the result."""
+        return ceil_div(self.columns, self.lanes)
+
+    def allows_panels(self, width: Any) -> Any:
         return True
 
     @abstractmethod
@@ -51,90 +70,116 @@ class Product(ABC):
 
     @abstractmethod
     def load_left(
-        self, code: "GpuWriter", row: Sequence[Expr], outer: Expr, inner: Expr, into: Any
-    ) -> None:
-        """A group of terms, into a private array."""
+        self, code: "GpuWriter", row: Sequence[Expr], channel: Expr, taps: list[Expr], is_real: Expr
+    ) -> Expr:
+        """A group of terms, or zeros if it is not real. Channels are counted in units."""
 
     @abstractmethod
-    def place(self, code: "GpuWriter", batch: Expr, row: Expr, column: Expr) -> list[Any]: ...
+    def finish(self, code: "GpuWriter", total: Any, batch: Expr, row: Expr, column: Expr) -> None:
+        """Takes the sums of the vector at a column."""
 
     def load_right(
-        self, code: "GpuWriter", batch: Expr, panel: Expr, width: int, term: Expr, column: Expr
+        self, code: "GpuWriter", panel: Panel, term: Expr, column: Expr, is_real: Expr
     ) -> Expr:
-        """The vector at a column of a panel."""
-        matrix = batch * ceil_div(self.columns, width) + panel
-        return code.load(code.weights, (matrix * self.terms + term) * width + column, self.lanes)
+        """The vector at a column of a panel, or zeros if the term is not real."""
+        matrix = panel.batch * ceil_div(self.columns, panel.width) + panel.number
+        offset = (matrix * self.terms + term) * panel.width + column
+        return code.load_if(is_real, code.weights, offset, self.lanes)
 
 
 def product_of(task: Task, lanes: int) -> Product:
     return _Convolution(task, lanes) if is_conv(task) else _Multiplication(task, lanes)
 
 
-class _Convolution(Product):
-    """A batch is a group, a row is a pixel, and the outer steps are the taps."""
+def load_pixel(
+    code: "GpuWriter", window: Window, pixel: Sequence[Expr], run: Expr, lanes: int, is_real: Expr
+) -> Expr:
+    """The `run`th `lanes` channels at an image, row and column. Outside the image, zeros."""
+    image, y, x = pixel
+    channels, start = window.input_blocks, code.offset(window.input_shape, (image, 0, y, x, 0))
+    if window.input_block == 1:  # as a model's first layer finds its picture
+        values, plane = code.lanes_of(code.number(0, lanes)), window.rows.size * window.columns.size
+        for lane in range(min(lanes, channels)):
+            channel = lane if channels <= lanes else run * lanes + lane
+            is_there = code.all(is_real, channels <= lanes or channel < channels)
+            code.store(values, lane, code.load_if(is_there, code.data, start + channel * plane, 1))
+        return code.load(values, 0, lanes)
+    block, part = code.unravel(run, (window.input_blocks, window.input_block // lanes))
+    # The start stays the same from one channel to the next.
+    offset = start + code.offset(window.input_shape, (0, block, 0, 0, part * lanes))
+    value = code.load_if(is_real, code.data, offset, lanes)
+    whole, real = divmod(window.groups * window.group_inputs, lanes)
+    if not real or window.is_depthwise:
+        return value
+    # Lanes past the last channel may hold anything, even NaN.
+    values = code.lanes_of(value)
+    for _ in code.when(run >= whole):
+        for lane in range(real, lanes):
+            code.store(values, lane, code.number(0, 1))
+    return code.load(values, 0, lanes)
 
-    rows_are_neighbours = True
+
+def is_on_image(code: "GpuWriter", window: Window, y: Expr, x: Expr) -> Expr:
+    return code.all(y >= 0, y < window.rows.size, x >= 0, x < window.columns.size)
+
+
+class _Convolution(Product):
+    """A batch is a group of the convolution, and a row is a pixel."""
 
     def __init__(self, task: Task, lanes: int) -> None:
         super().__init__(lanes)
         self._window = window = Window.of(task)
-        self._taps = window.rows.taps, window.columns.taps
+        self.taps = window.rows.taps, window.columns.taps
         self._pixels = window.batch, window.rows.results, window.columns.results
         self.batches, self.rows = window.groups, math.prod(self._pixels)
         self.columns = window.output_blocks * lanes // window.groups
-        self.unit = min(_WIDEST_UNIT, window.input_block)
-        self.outer, self.inner = math.prod(self._taps), ceil_div(window.group_inputs, self.unit)
+        self.unit = min(WIDEST_UNIT, 1 << (window.group_inputs - 1).bit_length())
+        self.spare = max(0, self.unit - window.group_inputs)
+        self._channels = ceil_div(window.group_inputs, self.unit)
+        self.groups = self._channels * math.prod(self.taps)
 
-    def allows_panels(self, width: int) -> bool:
+    def allows_panels(self, width: Any) -> Any:
         return self.batches == 1 or self.columns % width == 0
 
     def packing(self, width: int) -> Packing:
         panels = self.batches * ceil_div(self.columns, width)
-        rest = (self.inner * self.unit, *self._taps)
-        return Packing((panels * width, *rest), (panels, width, *rest), (0, 3, 4, 2, 1))
+        return Packing(
+            (panels * width, self._channels * self.unit, *self.taps),
+            (panels, width, self._channels, self.unit, *self.taps),
+            (0, 2, 4, 5, 3, 1),
+        )
 
     def locate(self, code: "GpuWriter", batch: Expr, row: Expr) -> Sequence[Expr]:
         return batch, *code.unravel(row, self._pixels)
 
     def load_left(
-        self, code: "GpuWriter", row: Sequence[Expr], outer: Expr, inner: Expr, into: Any
-    ) -> None:
+        self, code: "GpuWriter", row: Sequence[Expr], channel: Expr, taps: list[Expr], is_real: Expr
+    ) -> Expr:
         window, (group, image, *pixel) = self._window, row
-        inside, source = [], []
-        for axis, result, tap in zip(
-            (window.rows, window.columns), pixel, code.unravel(outer, self._taps), strict=True
-        ):
-            source.append(code.share(axis.source(result, tap)))
-            inside += [not axis.padding or source[-1] >= 0]
-            inside += [code.below(source[-1], axis.size, axis.reach)]
-        units = (window.input_blocks, window.input_block // self.unit)
-        block, unit = code.unravel(group * self.inner + inner, units)
-        code.store(into, 0, code.number(0, self.unit))
-        for _ in code.when(code.all(*inside)):
-            offset = code.offset(window.input_shape, (image, block, *source, unit * self.unit))
-            code.store(into, 0, code.load(code.data, offset, self.unit))
-        # Lanes past the last channel may hold anything, even NaN.
-        real = window.group_inputs % self.unit
-        for _ in code.when(bool(real) and inner >= self.inner - 1):
-            for lane in range(real, self.unit):
-                code.store(into, lane, code.number(0, 1))
+        axes = window.rows, window.columns
+        y, x = (
+            code.share(axis.source(*each)) for axis, *each in zip(axes, pixel, taps, strict=True)
+        )
+        if any(axis.padding or axis.reach > axis.size for axis in axes):
+            is_real = code.all(is_real, is_on_image(code, window, y, x))
+        run = group * self._channels + channel
+        return load_pixel(code, window, (image, y, x), run, self.unit, is_real)
 
-    def place(self, code: "GpuWriter", batch: Expr, row: Expr, column: Expr) -> list[Any]:
+    def finish(self, code: "GpuWriter", total: Any, batch: Expr, row: Expr, column: Expr) -> None:
         image, y, x = code.unravel(row, self._pixels)
-        return place_in_image(image, (batch * self.columns + column) // self.lanes, y, x)
+        block = (batch * self.columns + column) // self.lanes
+        code.finish(total, place_in_image(image, block, y, x))
 
 
 class _Multiplication(Product):
-    rows_are_neighbours = False
-    outer = 1
-
     def __init__(self, task: Task, lanes: int) -> None:
         super().__init__(lanes)
         self._matrices = shapes = Matrices(task)
         self.batches, self.rows, self.columns = shapes.batches, shapes.rows, shapes.columns
-        in_vectors = shapes.left.strides[-1] == 1 and shapes.terms % _WIDEST_UNIT == 0
-        self.unit = _WIDEST_UNIT if in_vectors else 1
-        self.inner = shapes.terms // self.unit
+        self.rows_are_neighbours = shapes.left.strides[-1] > 1
+        in_vectors = shapes.left.strides[-1] == 1 and shapes.terms % WIDEST_UNIT == 0
+        self.unit = WIDEST_UNIT if in_vectors else 1
+        self.groups = shapes.terms // self.unit
 
     def packing(self, width: int) -> Packing | None:
         return self._matrices.packing(width)
@@ -145,27 +190,35 @@ class _Multiplication(Product):
         return [code.share(start + row * shapes.left.strides[-2])]
 
     def load_left(
-        self, code: "GpuWriter", row: Sequence[Expr], outer: Expr, inner: Expr, into: Any
-    ) -> None:
-        offset = row[0] + inner * self.unit * self._matrices.left.strides[-1]
-        code.store(into, 0, code.load(code.data, offset, self.unit))
+        self, code: "GpuWriter", row: Sequence[Expr], channel: Expr, taps: list[Expr], is_real: Expr
+    ) -> Expr:
+        offset = row[0] + channel * self.unit * self._matrices.left.strides[-1]
+        return code.load_if(is_real, code.data, offset, self.unit)
 
     def load_right(
-        self, code: "GpuWriter", batch: Expr, panel: Expr, width: int, term: Expr, column: Expr
+        self, code: "GpuWriter", panel: Panel, term: Expr, column: Expr, is_real: Expr
     ) -> Expr:
         shapes, lanes = self._matrices, self.lanes
-        batches, first = code.unravel(batch, shapes.batch_shape), panel * width + column
+        batches = code.unravel(panel.batch, shapes.batch_shape)
         if shapes.is_packed:
             matrix = shapes.right.offset(batches, 0, 0) // (shapes.terms * self.columns)
-            return super().load_right(code, matrix, panel, width, term, column)
+            return super().load_right(code, panel._replace(batch=matrix), term, column, is_real)
+        first = panel.number * panel.width + column
         if self.columns % lanes == 0 and shapes.right.strides[-1] == 1:
-            first = code.min(first, self.columns - lanes)
-            return code.load(code.weights, shapes.right.offset(batches, term, first), lanes)
+            offset = shapes.right.offset(batches, term, code.min(first, self.columns - lanes))
+            return code.load_if(is_real, code.weights, offset, lanes)
         gathered = code.private(lanes)
         for lane in code.loop(0, lanes):
             offset = shapes.right.offset(batches, term, code.min(first + lane, self.columns - 1))
-            code.store(gathered, lane, code.load(code.weights, offset, 1))
+            code.store(gathered, lane, code.load_if(is_real, code.weights, offset, 1))
         return code.load(gathered, 0, lanes)
 
-    def place(self, code: "GpuWriter", batch: Expr, row: Expr, column: Expr) -> list[Any]:
-        return self._matrices.place(code.unravel(batch, self._matrices.batch_shape), row, column)
+    def finish(self, code: "GpuWriter", total: Any, batch: Expr, row: Expr, column: Expr) -> None:
+        shapes, lanes = self._matrices, self.lanes
+        batches = code.unravel(batch, shapes.batch_shape)
+        if self.columns % lanes == 0:
+            code.finish(total, shapes.place(batches, row, column))
+            return
+        values = code.lanes_of(total[0])
+        for lane in code.loop(0, code.min(lanes, self.columns - column)):
+            code.finish(code.variable(values[lane]), shapes.place(batches, row, column + lane))

@@ -1,91 +1,107 @@
 """Products through shared memory. Each step's operands are fetched during the step before."""
 
-import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tunefleet.constructors.gpu.tiles import Thread, Tile, TiledProduct
+import numpy as np
+
+from tunefleet.constructors.gpu import costs
+from tunefleet.constructors.gpu.tiled import TiledProduct
+from tunefleet.constructors.gpu.tiles import Count, Thread, Tile
 from tunefleet.tensors import ceil_div
 
 Expr = Any
 
-_MOST_TERMS = 32  # in one step
-_MOST_FETCHED = 12  # vectors that a thread holds for the next step
-# Costs, as a multiple of one instruction of one thread.
-_SHARED_LOAD, _FETCH, _BARRIERS = 3, 24, 48
-_WITHOUT_SHARED_MEMORY = 3
+_BANKS = 32
 
 
 class StagedProduct(TiledProduct):
+    """A buffer holds the right operand as [term, column], and then the left as [group, row, term].
+
+    With two `buffers`, one is filled while the other is read, which saves a barrier in each step.
+    """
+
     name = "staged"
 
-    def _deepest(self) -> int:
-        return min(_MOST_TERMS // self._product.unit, _MOST_TERMS // 2)
+    def choices(self) -> dict[str, Sequence[int]]:
+        return {**super().choices(), "buffers": [1, 2]}
 
-    def _sizes(self, tile: Tile) -> tuple[int, int]:
-        """A spare row puts the groups of terms in different banks."""
-        terms = tile.depth * self._product.unit
-        return terms * (tile.height + 1), terms * self._width(tile)
+    def _padded_height(self, tile: Tile) -> Count:
+        """Where neighbouring threads fetch one row, spare rows put its groups in other banks."""
+        if self._product.rows_are_neighbours:
+            return tile.height
+        return tile.height + np.maximum(1, _BANKS // (tile.groups * self._product.unit))
 
-    def _fetches(self, tile: Tile) -> tuple[int, int]:
-        return tile.depth * tile.height, self._sizes(tile)[1] // self.target.lanes
+    def _buffer_size(self, tile: Tile) -> Count:
+        size = tile.groups * self._product.unit * (tile.width + self._padded_height(tile))
+        return ceil_div(size, self._product.lanes) * self._product.lanes
 
-    def _step_cost(self, tile: Tile) -> float:
-        fetched = sum(ceil_div(count, tile.threads) for count in self._fetches(tile))
-        if fetched > _MOST_FETCHED or 4 * sum(self._sizes(tile)) > self._gpu.shared_bytes:
-            return math.inf
-        loads = tile.depth * (tile.rows + self._product.unit * tile.vectors)
-        cost = loads * _SHARED_LOAD + fetched * _FETCH + _BARRIERS
-        return cost if self._gpu.has_shared_memory else cost * _WITHOUT_SHARED_MEMORY
+    def _staged_size(self, tile: Tile) -> Count:
+        return tile.buffers * self._buffer_size(tile)
 
-    def _reduce(self, thread: Thread) -> None:
-        code, tile, product, lanes = thread.code, thread.tile, self._product, self.target.lanes
-        unit, width, steps = product.unit, self._width(tile), self._steps(tile)
-        shared_left, shared_right = map(code.shared, self._sizes(tile))
+    def _step(self, tile: Tile) -> costs.Step:
+        product = self._product
+        lefts = ceil_div(tile.groups * tile.height, tile.threads)
+        rights = ceil_div(tile.groups * product.unit * tile.vectors * tile.across, tile.threads)
+        shared_loads = tile.depth * (tile.rows + product.real_unit * tile.vectors)
+        held = lefts * (product.unit + 2) + rights * 5  # with their addresses
+        return costs.Step(lefts, rights, shared_loads, 3 - tile.buffers, held)
 
-        def shares(*shape: int) -> list[list[Expr]]:
+    def _reduce(self, thread: Thread, shared: Any) -> None:
+        code, tile, product = thread.code, thread.tile, self._product
+        unit, lanes, width = product.unit, product.lanes, tile.width
+        padded_height = int(self._padded_height(tile))
+
+        def shares(outer: int, inner: int) -> Iterator[list[Expr]]:
             """Of a tile's elements. Threads that have none left repeat the last."""
-            count, numbers = math.prod(shape), range(0, math.prod(shape), tile.threads)
-            indices = (code.clamp(thread.number + n, count, n + tile.threads) for n in numbers)
-            return [code.unravel(index, shape) for index in indices]
+            count, own = outer * inner, code.unravel(thread.number, (tile.threads, inner))
+            for first in range(0, count, tile.threads):
+                if first % inner == 0 and first + tile.threads <= count:
+                    yield [own[0] + first // inner, own[1]]  # so that they share most of the work
+                else:
+                    index = code.clamp(thread.number + first, count, first + tile.threads)
+                    yield code.unravel(index, (outer, inner))
 
         def left_offset(group: Expr, row: Expr) -> Expr:
-            return (group * (tile.height + 1) + row) * unit
+            return (tile.groups * width + group * padded_height + row) * unit
 
         if product.rows_are_neighbours:
-            groups_and_rows = shares(tile.depth, tile.height)
+            groups_and_rows = list(shares(tile.groups, tile.height))
         else:
-            groups_and_rows = [each[::-1] for each in shares(tile.height, tile.depth)]
+            groups_and_rows = [each[::-1] for each in shares(tile.height, tile.groups)]
         next_left = [
-            (group, row, self._locate(thread, row), code.private(unit))
-            for group, row in groups_and_rows
+            (group, row, thread.locate(row), code.sum(unit)) for group, row in groups_and_rows
         ]
         next_right = [
             (term, vector * lanes, code.sum(lanes))
-            for term, vector in shares(tile.depth * unit, width // lanes)
+            for term, vector in shares(tile.groups * unit, width // lanes)
         ]
 
         def fetch(step: Expr) -> None:
-            outer, inner = self._outer_and_inner(thread, step)
             for group, _, located, held in next_left:
-                product.load_left(code, located, outer, inner + group, held)
+                code.assign(held, thread.load_left(located, step, group))
             for term, column, held in next_right:
-                code.assign(held, self._load_right(thread, step, term, column))
+                code.assign(held, thread.load_right(step, term, column))
 
         fetch(0)
-        for step in code.loop(0, steps):
+        for step in code.loop(0, tile.steps):
+            buffer = code.share(step % tile.buffers * int(self._buffer_size(tile)))
             for group, row, _, held in next_left:
-                code.store(shared_left, left_offset(group, row), code.load(held, 0, unit))
+                code.store(shared, buffer + left_offset(group, row), held[0])
             for term, column, held in next_right:
-                code.store(shared_right, term * width + column, held[0])
+                code.store(shared, buffer + term * width + column, held[0])
             code.barrier()
-            for _ in code.when(step + 1 < steps):
+            for _ in code.when(step + 1 < tile.steps):
                 fetch(step + 1)
-            for group in code.loop(0, tile.depth):
-                lefts = [code.private(unit) for _ in thread.rows]
-                for row, left in zip(thread.rows, lefts, strict=True):
-                    code.store(left, 0, code.load(shared_left, left_offset(group, row), unit))
-                for term in range(unit):
-                    start = (group * unit + term) * width
-                    rights = [code.load(shared_right, start + c, lanes) for c in thread.columns]
+            for index in range(tile.depth):
+                group = thread.split * tile.depth + index
+                offsets = (buffer + left_offset(group, row) for row in thread.rows)
+                lefts = [code.lanes_of(code.load(shared, each, unit)) for each in offsets]
+                for term in range(product.real_unit):
+                    start = buffer + (group * unit + term) * width
+                    rights = [code.load(shared, start + each, lanes) for each in thread.columns]
                     thread.add_products(lefts, term, rights)
+            if tile.buffers == 1:
+                code.barrier()
+        if tile.buffers > 1 and tile.splits > 1:
             code.barrier()
