@@ -1,10 +1,14 @@
-"""Tunes ResNet-18 for a local GPU, and times it in turns with the fallback schedules alone.
+"""Tunes models for a local GPU, and times each in turns with its peers.
 
-python benchmarks/gpu.py [--backend opencl] [--budget 5m] [--precision float16]
+    python benchmarks/gpu.py --backend cuda --budget 1m resnet18 minilm product
+
+On CUDA the peer is PyTorch, which must be installed. On OpenCL it is the same model with the
+fallback schedules alone. `product` is one matrix product, of 4096 cubed.
 """
 
 import argparse
 import asyncio
+import json
 import subprocess
 import sys
 import tempfile
@@ -13,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import models
+import onnx
 
 import tunefleet
 from tunefleet.assemble.library import link_model
@@ -25,12 +30,12 @@ from tunefleet.graph.tasks import extract_tasks
 from tunefleet.hardware import derive_target
 from tunefleet.kernels import Constructed
 from tunefleet.measure.latency import time_in_turns
-from tunefleet.measure.reference import model_answers
 from tunefleet.measure.tolerance import relative_error
 from tunefleet.runtime.model import Model
 from tunefleet.store.database import last_profile
 
-TARGET = 3
+MOST_OF_PYTORCH, MOST_OF_FALLBACK = 1.2, 1 / 3
+MAKERS = {**models.MAKERS, "product": partial(models.product, size=4096)}
 
 
 async def with_fallbacks(graph, target):
@@ -44,25 +49,88 @@ async def with_fallbacks(graph, target):
     return link_model(model, {k: b.kernel for k, b in zip(recipes, built, strict=True)}, target)
 
 
+def compare(label, ours_s, theirs_s, target):
+    ratio = ours_s / theirs_s
+    times = f"{ours_s * 1e3:.3f} ms against {theirs_s * 1e3:.3f} ms"
+    print(f"  {label}: {times}, {ratio:.2f}x (target {target:.2f}x)", flush=True)
+    return ratio <= target
+
+
+def against_fallbacks(graph, out):
+    target, inputs = derive_target(last_profile(out / "tuning.db")), model_inputs(graph)
+    (plain := out / "fallback.so").write_bytes(asyncio.run(with_fallbacks(graph, target)))
+    runs = [partial(each.run, inputs) for each in (tunefleet.load(out), Model(plain))]
+    return compare("fallback schedules", *time_in_turns(runs, 5, 0.5), MOST_OF_FALLBACK)
+
+
+def against_pytorch(path, graph, out, kernels_s):
+    import gpu_peers
+
+    inputs, ours = model_inputs(graph), tunefleet.load(out)
+    arrays = list(inputs.values())
+    if path.stem == "minilm":
+        function = gpu_peers.minilm()
+    else:
+        function = gpu_peers.network(*models.as_plain_data(path))
+    graphed = gpu_peers.Graphed(function, arrays)
+    if path.stem != "minilm":
+        error = relative_error({"": ours.run(inputs)[0]}, {"": graphed(arrays)})
+        print(f"  the answers differ from PyTorch's by {error}")
+    peers = partial(gpu_peers.call, function, arrays), partial(graphed, arrays)
+    call_s, eager_s, graphed_s = time_in_turns([partial(ours.run, inputs), *peers], 8, 0.03)
+    on_gpu_s = graphed.seconds_on_the_gpu()
+    return all(
+        [
+            compare("a call, PyTorch", call_s, eager_s, MOST_OF_PYTORCH),
+            compare("a call, PyTorch as a CUDA graph", call_s, graphed_s, MOST_OF_PYTORCH),
+            compare("kernels alone, that graph", kernels_s, on_gpu_s, MOST_OF_PYTORCH),
+        ]
+    )
+
+
+def with_batch(path, batch, folder):
+    model = onnx.load(path)
+    for edge in (*model.graph.input, *model.graph.output):
+        edge.type.tensor_type.shape.dim[0].dim_value = batch
+    onnx.save(model, folder / path.name)
+    return folder / path.name
+
+
+def benchmark(name, given, folder):
+    if not (path := (given.models or folder) / f"{name}.onnx").exists():
+        MAKERS[name](path)
+    if given.batch > 1:
+        path = with_batch(path, given.batch, folder)
+    out = folder / name
+    shapes = {
+        input_name: (given.batch, *map(int, shape.split("x")[1:]))
+        for input_name, shape in models.SHAPES.get(name, {}).items()
+    }
+    flags = [f"--{flag}={getattr(given, flag)}" for flag in ("backend", "budget", "precision")]
+    flags += [f"--shape={each}={'x'.join(map(str, shape))}" for each, shape in shapes.items()]
+    command = [sys.executable, "-m", "tunefleet", "tune", path, "-o", out, "--no-cache", *flags]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    result, graph = json.loads((out / "result.json").read_text()), import_model(path, shapes)
+    print(f"{name}: {result['wall_s']} s, {result['trials']}, error {result['relative_error']}")
+    if given.backend == "opencl":
+        return against_fallbacks(graph, out)
+    kernels_s = sum(each["calls"] * each["time_ms"] for each in result["kernels"]) / 1000
+    return against_pytorch(path, graph, out, kernels_s)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["resnet18"], help=", ".join(MAKERS))
     for flag, default in (("backend", "opencl"), ("budget", "5m"), ("precision", "float32")):
         parser.add_argument(f"--{flag}", default=default)
-    flags = [f"--{flag}={value}" for flag, value in vars(parser.parse_args()).items()]
-    with tempfile.TemporaryDirectory() as name:
-        path, out = models.resnet18(Path(name, "resnet18.onnx")), Path(name, "out")
-        command = [sys.executable, "-m", "tunefleet", "tune", path, "-o", out, "--no-cache"]
-        subprocess.run([*command, *flags], check=True)
-        graph, target = import_model(path, {}), derive_target(last_profile(out / "tuning.db"))
-        inputs, plain = model_inputs(graph), Path(name, "fallback.so")
-        plain.write_bytes(asyncio.run(with_fallbacks(graph, target)))
-        runs = [partial(each.run, inputs) for each in (tunefleet.load(out), Model(plain))]
-        answers = dict(enumerate(model_answers(path, inputs)))
-        errors = [relative_error(dict(enumerate(run())), answers) for run in runs]
-        tuned_s, fallback_s = time_in_turns(runs, 5, 0.5)
-    print(f"tuned {tuned_s * 1e3:.1f} ms, fallback {fallback_s * 1e3:.1f} ms; errors {errors}")
-    print(f"{fallback_s / tuned_s:.1f}x faster (target {TARGET}x)")
-    sys.exit(fallback_s < TARGET * tuned_s)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--models", type=Path, help="a folder that models.py has written")
+    parser.add_argument("--keep", type=Path, help="a folder for the tunes")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := given.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        met = [benchmark(name, given, folder) for name in given.names]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

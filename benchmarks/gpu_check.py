@@ -25,11 +25,12 @@ from tunefleet.graph.importing import import_model
 from tunefleet.graph.samples import model_inputs
 from tunefleet.graph.tasks import extract_tasks
 from tunefleet.hardware import Gpu, Profile, derive_target
-from tunefleet.kernels import Constructed
+from tunefleet.kernels import Constructed, recipe_label
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import model_answers
 from tunefleet.platforms import ARCHITECTURES
 from tunefleet.runtime.binaries import binaries_for
+from tunefleet.tensors import ceil_div
 from tunefleet.wire.runner import Blob, Output, Program
 
 # Limits that any GPU of each kind has.
@@ -47,11 +48,6 @@ def nominal_target(backend, processor, units):
     return derive_target(Profile(processor, processor, (), 1, 0, 0, 0, gpu=gpu))
 
 
-def product(path, rows, terms, columns):
-    m = models.Builder()
-    return m.save(path, m.op("MatMul", m.input(rows, terms), m.normal(terms, columns)))
-
-
 def awkward(path):
     """No size is a multiple of any tile."""
     m = models.Builder()
@@ -64,13 +60,16 @@ class Packer:
     def __init__(self, target, executor, folder):
         self._target, self._executor, self._folder = target, executor, folder
 
-    async def checked_kernels(self, path):
-        """The first choice of every constructor, and the faults that stand in for the last."""
+    async def checked_kernels(self, path, points):
+        """Some points of every constructor, and the faults that stand in for the last."""
         programs, maker = [], ProgramMaker(self._target)
         for task in self._model(path).tasks.values():
             for name, constructor in constructors_for(task, self._target).items():
-                built = await self._build(task, Constructed(name, constructor.ranked()[0]))
-                programs.append((f"{task.name} [{name}]", maker.make(task, built)))
+                ranked = constructor.ranked()
+                for knobs in ranked[:: ceil_div(len(ranked), points)]:
+                    built = await self._build(task, recipe := Constructed(name, knobs))
+                    label = f"{task.name} [{recipe_label(recipe)}]"
+                    programs.append((label, maker.make(task, built)))
         faults = {
             name: maker.make(
                 task, gpu_faults.faulty_kernel(body, built.kernel, self._target, self._folder)
@@ -114,19 +113,23 @@ class Packer:
         return await self._executor.run(Build(task, self._target, recipe), 600)
 
 
-async def pack(bundle, target, executor, size=4096, places=24, network=models.resnet18):
+async def pack(bundle, target, executor, size=4096, places=8, network=models.resnet18):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         packer, model = Packer(target, executor, folder), network(folder / "network.onnx")
-        kernels, faults = await packer.checked_kernels(awkward(folder / "awkward.onnx"))
+        kernels, faults = await packer.checked_kernels(awkward(folder / "m.onnx"), places // 2)
+        nodes, weights = models.as_plain_data(model)
         contents = {
             "backend": target.gpu.backend,
             "runner": binaries_for(target.profile.platform).runner,
             "kernels": kernels,
             "faults": faults,
             "size": size,
-            "product": await packer.heat(product(folder / "p.onnx", *[size] * 3), 2 * places),
+            "product": await packer.heat(models.product(folder / "p.onnx", size), 2 * places),
             "network_name": network.__name__,
+            "nodes": nodes,
+            "weight_shapes": {name: value.shape for name, value in weights.items()},
+            "input_shape": model_inputs(import_model(model, {}))["x"].shape,
             "network": await packer.heat(model, places),
             "model": await packer.whole(model),
         }
@@ -146,7 +149,7 @@ if __name__ == "__main__":
     parser.add_argument("--processor", choices=ARCHITECTURES, default="x86_64")
     parser.add_argument("--units", type=int, default=132, help="the GPU's multiprocessors")
     parser.add_argument("--size", type=int, default=4096, help="of the square matrices")
-    parser.add_argument("--places", type=int, default=24, help="candidates for each task")
+    parser.add_argument("--places", type=int, default=8, help="candidates for each task")
     given = parser.parse_args()
     with closing(LocalExecutor()) as workers:
         nominal = nominal_target(given.backend, given.processor, given.units)

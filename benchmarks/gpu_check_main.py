@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import timeit
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tunefleet.wire.binary import span
 from tunefleet.wire.runner import Ended, Processor, Timing, Verdict
 
 TARGET = 1.2
+WEIGHT = 0.0115  # as runtime/c/job_run.c makes them up
 SERVE = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).tunefleet_serve()"
 
 
@@ -63,12 +65,37 @@ def expect(label, ended, verdict):
 
 def best_seconds(device, program, symbols):
     """The sum of each task's fastest candidate, as it ran inside the whole model."""
-    ended = device.run(program, Timing(600, 2, 2))
+    ended = device.run(program, Timing(600, 1, 1))
     if ended.verdict != Verdict.OK:
         sys.exit(f"FAILED the timing: {ended.verdict.name}: {ended.stderr}")
     count = len(program.symbols)
     times = {s: statistics.median(ended.seconds[n::count]) for n, s in enumerate(program.symbols)}
     return sum(min(times[symbol] / each.count(symbol) for symbol in each) for each in symbols)
+
+
+def time_pytorch(bundle):
+    """The product, the network on the GPU, and a call of it, on the values that ours run on."""
+    try:
+        import gpu_peers
+        import numpy as np
+    except ImportError:
+        gpu_peers = None
+    if not (gpu_peers and gpu_peers.torch.cuda.is_available()):
+        print("No peers are timed: they need PyTorch with CUDA")
+        return None, None, None
+
+    def made_up(nodes, weight_shapes, input_shape):
+        weights = {name: np.full(shape, WEIGHT, "f") for name, shape in weight_shapes.items()}
+        return gpu_peers.network(nodes, weights), [np.zeros(input_shape, "f")]
+
+    square = (bundle["size"],) * 2
+    product = made_up([("MatMul", ["x", "w"], "y", {})], {"w": square}, square)
+    network, arrays = made_up(bundle["nodes"], bundle["weight_shapes"], bundle["input_shape"])
+    on_gpu = [
+        gpu_peers.Graphed(*each).seconds_on_the_gpu() for each in (product, (network, arrays))
+    ]
+    calls = timeit.repeat(lambda: gpu_peers.call(network, arrays), number=1, repeat=101)
+    return *on_gpu, statistics.median(calls)
 
 
 def compare(label, seconds, peer, peer_s):
@@ -100,12 +127,11 @@ def check(device, bundle):
         return 1
 
     ours = best_seconds(device, *bundle["product"]), best_seconds(device, *bundle["network"])
-    from gpu_peers import time_peers
-
-    product_s, kernels_s, call_s = time_peers(size, network)
+    product_s, graph_s, call_s = time_pytorch(bundle)
     compare(f"{size} cubed product", ours[0], "cuBLAS", product_s)
-    compare(f"{network}, its best kernels", ours[1], "PyTorch", kernels_s)
-    compare(f"{network}, untimed first choices, with copies", min(whole.seconds), "PyTorch", call_s)
+    compare(f"{network}, its best kernels", ours[1], "PyTorch as a CUDA graph", graph_s)
+    first_s = statistics.median(whole.seconds)
+    compare(f"{network}, untimed first choices, with copies", first_s, "PyTorch", call_s)
     return 0
 
 

@@ -1,62 +1,115 @@
-"""Times cuBLAS and PyTorch in true float32, on the made-up values that our timings use."""
+"""PyTorch on the same GPU, in true float32: no tensor cores, as ours uses none.
+
+The kernels are cuBLAS's and cuDNN's, which tries its algorithms and keeps the fastest. A call takes
+and gives NumPy arrays, as `model.run` does.
+"""
 
 import statistics
-import time
+from itertools import pairwise
 
-WEIGHT = 0.0115  # as runtime/c/job_run.c makes them up
+import torch
+from torch import nn
+from torch.nn import functional
 
-
-def time_peers(size, network):
-    """The seconds of a product, of ResNet-18 on the GPU, and of that with copies in and out."""
-    try:
-        import torch
-    except ImportError:
-        torch = None
-    if not (torch and torch.cuda.is_available() and network == "resnet18"):
-        print("No peers are timed: they need PyTorch with CUDA")
-        return None, None, None
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
-    return time_on(torch, "cuda", torch.cuda.synchronize, size)
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.benchmark = True
+torch.set_grad_enabled(False)
 
 
-def time_on(torch, place, wait, size):
-    def median(function):
-        samples = []
-        for _ in range(30):
-            wait()
-            started = time.perf_counter()
-            function()
-            wait()
-            samples.append(time.perf_counter() - started)
-        return statistics.median(samples[10:])
-
-    left, right = (torch.full((size, size), value, device=place) for value in (0.0, WEIGHT))
-    model, image = resnet18(torch).to(place).eval(), torch.zeros(1, 3, 224, 224)
-    there = image.to(place)
-    with torch.inference_mode():
-        runs = (lambda: left @ right, lambda: model(there), lambda: model(image.to(place)).cpu())
-        return [median(run) for run in runs]
+def _conv(x, weights, bias=None, strides=1, pads=(0, 0), group=1):
+    return functional.conv2d(x, weights, bias, strides, pads[:2], groups=group)
 
 
-def resnet18(torch):
-    """With batch normalisation folded away, as ours has it."""
-    nn = torch.nn
+def _max_pool(x, kernel_shape, strides, pads=(0, 0)):
+    return functional.max_pool2d(x, kernel_shape, strides, pads[:2])
 
-    class Block(nn.Module):
-        def __init__(self, inputs, outputs):
-            super().__init__()
-            stride = outputs // inputs
-            self.first = nn.Conv2d(inputs, outputs, 3, stride, 1)
-            self.second = nn.Conv2d(outputs, outputs, 3, 1, 1)
-            self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
 
-        def forward(self, x):
-            return (self.second(self.first(x).relu_()) + self.shortcut(x)).relu_()
+_OPERATORS = {
+    "Add": torch.add,
+    "Clip": torch.clamp,
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Conv": _conv,
+    "ConvTranspose": lambda *operands, strides: functional.conv_transpose2d(*operands, strides),
+    "Flatten": lambda x: x.flatten(1),
+    "Gemm": lambda *operands, transB: functional.linear(*operands),
+    "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
+    "MatMul": torch.matmul,
+    "MaxPool": _max_pool,
+    "Relu": torch.relu,
+}
 
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    return nn.Sequential(
-        *(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
-        *map(Block, widths, widths[1:]),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)),
-    )
+
+def network(nodes, weights):
+    """One of models.py's, with batch normalisation folded away as ours has it.
+
+    A node is its operator, its inputs, its output and its attributes.
+    """
+    known = {
+        name: torch.tensor(value, device="cuda") if value.ndim else value.item()
+        for name, value in weights.items()
+    }
+    steps = []
+    for kind, inputs, output, attributes in nodes:
+        if kind != "BatchNormalization":
+            steps.append((_OPERATORS[kind], inputs, output, attributes))
+            continue
+        conv, (x, kernel, bias), _, attributes = steps.pop()
+        scale, shift, mean, variance = (known[name] for name in inputs[1:])
+        known[kernel], known[bias] = nn.utils.fuse_conv_bn_weights(
+            known[kernel], known[bias], mean, variance, 1e-5, scale, shift
+        )
+        steps.append((conv, (x, kernel, bias), output, attributes))
+
+    def run(x):
+        values = {**known, "x": x}
+        for operator, inputs, output, attributes in steps:
+            values[output] = operator(*(values[name] for name in inputs), **attributes)
+        return values[output]
+
+    return run
+
+
+def minilm():
+    """Its layers as PyTorch's own encoder, which fuses attention, with made-up weights."""
+    words, kinds, positions = (nn.Embedding(size, 384, device="cuda") for size in (30522, 2, 512))
+    norm = nn.LayerNorm(384, device="cuda")
+    layer = nn.TransformerEncoderLayer(384, 12, 1536, 0, "gelu", batch_first=True, device="cuda")
+    encoder = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False).eval()
+
+    def run(ids, mask, types):
+        x = norm(words(ids) + kinds(types) + positions.weight[: ids.shape[1]])
+        return encoder(x, src_key_padding_mask=mask == 0)
+
+    return run
+
+
+def call(function, arrays):
+    return function(*(torch.from_numpy(array).cuda() for array in arrays)).cpu().numpy()
+
+
+class Graphed:
+    """Replayed as one CUDA graph, which takes Python and the launches out of its time."""
+
+    def __init__(self, function, arrays):
+        self._inputs = [torch.from_numpy(array).cuda() for array in arrays]
+        self._function = function  # it owns the weights
+        for _ in range(3):
+            function(*self._inputs)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._output = function(*self._inputs)
+
+    def __call__(self, arrays):
+        for tensor, array in zip(self._inputs, arrays, strict=True):
+            tensor.copy_(torch.from_numpy(array))
+        self._graph.replay()
+        return self._output.cpu().numpy()
+
+    def seconds_on_the_gpu(self):
+        """The median of some runs, without the copies."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(32)]
+        for event in events:
+            self._graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) / 1000

@@ -175,6 +175,26 @@ def minilm(path):
     return shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
+def product(path, size):
+    model = Builder()
+    return model.save(path, model.op("MatMul", model.input(size, size), model.normal(size, size)))
+
+
+def as_plain_data(path):
+    """Its nodes and weights, for a machine that has no ONNX."""
+    graph = onnx.load(path).graph
+    nodes = [
+        (
+            node.op_type,
+            list(node.input),
+            node.output[0],
+            {each.name: helper.get_attribute_value(each) for each in node.attribute},
+        )
+        for node in graph.node
+    ]
+    return nodes, {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+
+
 MAKERS = {maker.__name__: maker for maker in (convnet, resnet18, minilm, mobilenet, unet, resnet50)}
 
 if __name__ == "__main__":
