@@ -20,15 +20,15 @@ import models
 import msgspec
 
 import tunefleet
-from tunefleet.build.deadlines import SAMPLE_DEADLINE_S
-from tunefleet.build.jobs import Build, JobError
-from tunefleet.build.workers import LocalExecutor
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.samples import model_inputs
-from tunefleet.kernels import Recipe
+from tunefleet.compiler.builder.deadlines import SAMPLE_DEADLINE_S
+from tunefleet.compiler.builder.jobs import Build, JobError
+from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.recipes import Recipe
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.policy import candidate_timing
-from tunefleet.wire.runner import Verdict
+from tunefleet.measure.samples import model_inputs
+from tunefleet.runtime.formats.runner import Verdict
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from mayhem import FAULTS, Lab

@@ -17,7 +17,7 @@ from pathlib import Path
 from peak import peak_gflops
 from tuned_runs import STOCK_MODEL, Runs
 
-from tunefleet.quantities import parse_duration
+from tunefleet.core.quantities import parse_duration
 
 # Model, budget in seconds, the most ratio to ONNX Runtime, and whether it is a headline figure.
 TARGETS = [

@@ -20,19 +20,19 @@ import models
 import onnx
 
 import tunefleet
-from tunefleet.assemble.library import link_model
-from tunefleet.build.jobs import Build
-from tunefleet.build.workers import LocalExecutor
-from tunefleet.constructors.gpu.fallback import GpuFallback
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.samples import model_inputs
-from tunefleet.graph.tasks import extract_tasks
-from tunefleet.hardware import derive_target
-from tunefleet.kernels import Constructed
+from tunefleet.compiler.builder.jobs import Build
+from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.link.library import link_model
+from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.schedules.gpu.fallback import GpuFallback
+from tunefleet.compiler.tasks import extract_tasks
+from tunefleet.core.hardware import derive_target
 from tunefleet.measure.latency import time_in_turns
+from tunefleet.measure.samples import model_inputs
 from tunefleet.measure.tolerance import relative_error
 from tunefleet.runtime.model import Model
-from tunefleet.store.database import last_profile
+from tunefleet.tuner.store.database import last_profile
 
 MOST_OF_PYTORCH, MOST_OF_FALLBACK = 1.2, 1 / 3
 MAKERS = {**models.MAKERS, "product": partial(models.product, size=4096)}
@@ -42,9 +42,7 @@ async def with_fallbacks(graph, target):
     model = extract_tasks(graph, target.lanes)
     with closing(LocalExecutor()) as executor:
         recipes = {k: GpuFallback(task, target).ranked()[0] for k, task in model.tasks.items()}
-        jobs = [
-            Build(model.tasks[k], target, Constructed("fallback", r)) for k, r in recipes.items()
-        ]
+        jobs = [Build(model.tasks[k], target, Templated("fallback", r)) for k, r in recipes.items()]
         built = await asyncio.gather(*(executor.run(job, 600) for job in jobs))
     return link_model(model, {k: b.kernel for k, b in zip(recipes, built, strict=True)}, target)
 

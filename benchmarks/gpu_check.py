@@ -16,29 +16,38 @@ import gpu_faults
 import models
 
 import tunefleet
-from tunefleet.assemble.library import link_model
-from tunefleet.assemble.rehearsal import rehearsal
-from tunefleet.build.jobs import Build
-from tunefleet.build.workers import LocalExecutor
-from tunefleet.constructors import constructors_for
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.samples import model_inputs
-from tunefleet.graph.tasks import extract_tasks
-from tunefleet.hardware import Gpu, Profile, derive_target
-from tunefleet.kernels import Constructed, recipe_label
+from tunefleet.compiler.builder.jobs import Build
+from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.link.library import link_model
+from tunefleet.compiler.recipes import Templated, recipe_label
+from tunefleet.compiler.schedules import templates_for
+from tunefleet.compiler.tasks import extract_tasks
+from tunefleet.core.hardware import Gpu, Profile, derive_target
+from tunefleet.core.platforms import ARCHITECTURES
+from tunefleet.core.tensors import ceil_div
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import model_answers
-from tunefleet.platforms import ARCHITECTURES
+from tunefleet.measure.samples import model_inputs
 from tunefleet.runtime.binaries import binaries_for
-from tunefleet.tensors import ceil_div
-from tunefleet.wire.runner import Blob, Output, Program
+from tunefleet.runtime.formats.runner import Blob, Output, Program
+from tunefleet.tuner.search.profiling_run import profiling_run
 
 # Limits that any GPU of each kind has.
 GPUS = {
     "cuda": {"architecture": 61, "threads": 1024, "shared_bytes": 48 << 10},
     "opencl": {"architecture": 0, "threads": 256, "shared_bytes": 16 << 10},
 }
-LIBRARY = ["__init__", "errors", "wire/__init__", "wire/binary", "wire/gpu", "wire/runner"]
+LIBRARY = [
+    "__init__",
+    "core/__init__",
+    "core/binary",
+    "core/errors",
+    "runtime/__init__",
+    "runtime/formats/__init__",
+    "runtime/formats/gpu",
+    "runtime/formats/runner",
+]
 
 
 def nominal_target(backend, processor, units):
@@ -64,10 +73,10 @@ class Packer:
         """Some points of every constructor, and the faults that stand in for the last."""
         programs, maker = [], ProgramMaker(self._target)
         for task in self._model(path).tasks.values():
-            for name, constructor in constructors_for(task, self._target).items():
-                ranked = constructor.ranked()
+            for name, template in templates_for(task, self._target).items():
+                ranked = template.ranked()
                 for knobs in ranked[:: ceil_div(len(ranked), points)]:
-                    built = await self._build(task, recipe := Constructed(name, knobs))
+                    built = await self._build(task, recipe := Templated(name, knobs))
                     label = f"{task.name} [{recipe_label(recipe)}]"
                     programs.append((label, maker.make(task, built)))
         faults = {
@@ -78,13 +87,13 @@ class Packer:
         }
         return programs, faults
 
-    async def heat(self, path, places):
+    async def profiling(self, path, places):
         """A rehearsal of each task's most promising candidates, and each task's symbols."""
         model = self._model(path)
         kernels = {key: await self._leaders(task, places) for key, task in model.tasks.items()}
-        casts = [{k: each[n % len(each)] for k, each in kernels.items()} for n in range(places)]
-        symbols = [[cast[key].symbol for cast in casts] for key in kernels]
-        return rehearsal(model, casts, 1), symbols
+        variants = [{k: each[n % len(each)] for k, each in kernels.items()} for n in range(places)]
+        symbols = [[variant[key].symbol for variant in variants] for key in kernels]
+        return profiling_run(model, variants, 1), symbols
 
     async def whole(self, path):
         model, inputs = self._model(path), model_inputs(import_model(path, {}))
@@ -100,11 +109,11 @@ class Packer:
         return extract_tasks(import_model(path, {}), self._target.lanes)
 
     async def _leaders(self, task, count):
-        constructors = list(constructors_for(task, self._target).values())
+        templates = list(templates_for(task, self._target).values())
         points = [
-            (estimate, Constructed(constructor.name, knobs))
-            for constructor in constructors[:-1] or constructors
-            for estimate, knobs in constructor.estimated()[:count]
+            (estimate, Templated(template.name, knobs))
+            for template in templates[:-1] or templates
+            for estimate, knobs in template.estimated()[:count]
         ]
         best = sorted(points, key=lambda point: point[0])[:count]
         return [b.kernel for b in await asyncio.gather(*(self._build(task, r) for _, r in best))]
@@ -125,12 +134,12 @@ async def pack(bundle, target, executor, size=4096, places=8, network=models.res
             "kernels": kernels,
             "faults": faults,
             "size": size,
-            "product": await packer.heat(models.product(folder / "p.onnx", size), 2 * places),
+            "product": await packer.profiling(models.product(folder / "p.onnx", size), 2 * places),
             "network_name": network.__name__,
             "nodes": nodes,
             "weight_shapes": {name: value.shape for name, value in weights.items()},
             "input_shape": model_inputs(import_model(model, {}))["x"].shape,
-            "network": await packer.heat(model, places),
+            "network": await packer.profiling(model, places),
             "model": await packer.whole(model),
         }
     with zipfile.ZipFile(bundle, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -10,9 +10,9 @@ import timeit
 import zipfile
 from pathlib import Path
 
-from tunefleet.wire import gpu, runner
-from tunefleet.wire.binary import span
-from tunefleet.wire.runner import Ended, Processor, Timing, Verdict
+from tunefleet.core.binary import span
+from tunefleet.runtime.formats import gpu, runner
+from tunefleet.runtime.formats.runner import Ended, Processor, Timing, Verdict
 
 TARGET = 1.2
 WEIGHT = 0.0115  # as runtime/c/job_run.c makes them up

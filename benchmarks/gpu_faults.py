@@ -1,10 +1,10 @@
 """GPU kernels that misbehave, each standing in for one that takes the same operands."""
 
-from tunefleet import toolchain
-from tunefleet.build.gpu.objects import GpuCode, gpu_object
-from tunefleet.build.jobs import Built
-from tunefleet.kernels import Kernel
-from tunefleet.wire.gpu import Launch
+from tunefleet.compiler.builder.jobs import Built
+from tunefleet.compiler.codegen.gpu.objects import GpuCode, gpu_object
+from tunefleet.compiler.recipes import Kernel
+from tunefleet.runtime import toolchain
+from tunefleet.runtime.formats.gpu import Launch
 
 WRONG = "result[0] = 1;"
 CRASHING = "*(volatile __global float*)(offset & 8) = 1;"

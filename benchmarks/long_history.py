@@ -16,16 +16,16 @@ from pathlib import Path
 
 from models import convnet
 
-from tunefleet.build.jobs import Job
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.tasks import extract_tasks
-from tunefleet.hardware import Profile, derive_target
-from tunefleet.kernels import Traced
-from tunefleet.report.kernels import kernel_result
-from tunefleet.search.allocation import next_task
-from tunefleet.search.heats import heats_seconds
-from tunefleet.search.task_search import TaskSearch
-from tunefleet.store.database import Context, Outcome, Store, Trial
+from tunefleet.compiler.builder.jobs import Job
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.recipes import Traced
+from tunefleet.compiler.tasks import extract_tasks
+from tunefleet.core.hardware import Profile, derive_target
+from tunefleet.tuner.report.kernels import kernel_result
+from tunefleet.tuner.search.allocation import next_task
+from tunefleet.tuner.search.in_model_selection import in_model_selection_seconds
+from tunefleet.tuner.search.task_search import TaskSearch
+from tunefleet.tuner.store.database import Context, Outcome, Store, Trial
 
 TARGET = derive_target(Profile("aarch64", "made up", (), 4, 32 << 10, 1 << 20, 1 << 20))
 SIZES, TIMED, MOST_GROWTH = (1000, 10_000), 300, 1.2
@@ -46,7 +46,7 @@ def seconds_per_trial(task, stored, folder):
             store.add(task.key, trial, None)
             search.record(trial)
             kernel_result(search, next(search.shippable()))
-            heats_seconds([search])
+            in_model_selection_seconds([search])
             costs.append(time.perf_counter() - started)
     return statistics.fmean(costs[TIMED:])
 

@@ -66,13 +66,13 @@ class Lab:
 
     def _members(self, victim, number, choice):
         if victim == "build worker":
-            workers = _grandchildren(self.tuner, "tunefleet.build.nursery")
+            workers = _grandchildren(self.tuner, "tunefleet.compiler.builder.fork_server")
             return [workers[choice % len(workers)]] if workers else []
         process = self._tracker if victim == "tracker" else self._servers[number]
         if process.poll() is not None:
             return []
         if victim == "server's worker":  # the oldest is the one at work, and the other a spare
-            return _grandchildren(process, "nursery.py")[:1]
+            return _grandchildren(process, "fork_server.py")[:1]
         return family(process.pid)
 
     def _restart_tracker(self):

@@ -21,27 +21,27 @@ from unittest.mock import patch
 
 from models import mobilenet
 
-from tunefleet.build.jobs import Build, Built, Propose
-from tunefleet.constructors import LoopConstructor, constructors_for
-from tunefleet.devices.transports import Link
-from tunefleet.goals.model import ModelGoal
-from tunefleet.hardware import derive_target
-from tunefleet.journal import Journal
-from tunefleet.kernels import Constructed, InputOperand, Kernel, Traced
-from tunefleet.measure.fleet import Fleet
-from tunefleet.options import read_options
-from tunefleet.platforms import Platform
-from tunefleet.search.loop import SearchLoop
-from tunefleet.search.trials import TrialRunner
-from tunefleet.store.database import Context, Store
-from tunefleet.wire.binary import Cursor, pack, span
-from tunefleet.wire.runner import Blob, Output, Program
+from tunefleet.compiler.builder.jobs import Build, Built, Propose
+from tunefleet.compiler.recipes import InputOperand, Kernel, Templated, Traced
+from tunefleet.compiler.schedules import LoopTemplate, templates_for
+from tunefleet.core.binary import Cursor, pack, span
+from tunefleet.core.hardware import derive_target
+from tunefleet.core.log import Log
+from tunefleet.core.platforms import Platform
+from tunefleet.device.transports import Link
+from tunefleet.measure.pool import DevicePool
+from tunefleet.runtime.formats.runner import Blob, Output, Program
+from tunefleet.tuner.options import read_options
+from tunefleet.tuner.search.loop import SearchLoop
+from tunefleet.tuner.search.trials import TrialRunner
+from tunefleet.tuner.store.database import Context, Store
+from tunefleet.tuner.workloads.model import ModelWorkload
 
 # A board's; docs/scaling.md says where they come from.
 TRIAL_S, TEST_KERNEL_S, ROUND_TRIP_S, BUILD_S = 0.2, 0.02, 0.001, 0.4
 CODE_BYTES, WARM_UP_S, TIMED_S = 15_000, 12, 15
 LEAST_SHARE, UP_TO = 0.8, 64
-CANARY = Program(Blob(b"the test kernel"), [], [Output(0, discarded=True)])
+HEALTH_CHECK = Program(Blob(b"the health check"), [], [Output(0, discarded=True)])
 
 
 class Board(Link):
@@ -64,9 +64,9 @@ class Board(Link):
             if command == 1:
                 return self._survey(Cursor(request[at + 4 :]))
             if command == 4:
-                is_canary = pack("Q", CANARY.image.id) in request[at : at + 80]
-                await asyncio.sleep(TEST_KERNEL_S if is_canary else next(self._trials_s))
-                seconds = 1e-3 if is_canary else random.lognormvariate(-6, 0.3)
+                is_health_check = pack("Q", HEALTH_CHECK.image.id) in request[at : at + 80]
+                await asyncio.sleep(TEST_KERNEL_S if is_health_check else next(self._trials_s))
+                seconds = 1e-3 if is_health_check else random.lognormvariate(-6, 0.3)
                 return pack("III", 4, 0, 0) + span(pack("d", seconds)) + span(b"") * 2
             is_put = command == 2
             at += 36 + struct.unpack_from("<Q", request, at + 28)[0] if is_put else 12
@@ -88,17 +88,17 @@ class Rack:
     def __init__(self, size):
         self._size, self._numbers = size, itertools.count()
 
-    async def count(self, trail):
+    async def count(self, checks):
         return self._size
 
-    async def connect(self, trail, patience_s=None):
+    async def connect(self, checks, patience_s=None):
         return Board(next(self._numbers))
 
 
 class Builders:
     def __init__(self, slots):
         self.slots, self._free = slots, asyncio.Semaphore(slots)
-        self._constructors = {}
+        self._templates = {}
 
     async def run(self, job, deadline_s):
         if not isinstance(job, Build | Propose):
@@ -108,12 +108,12 @@ class Builders:
         if isinstance(job, Propose):
             return Traced(f"[[], [{job.seed}]]")
         task, recipe, packing = job.task, job.recipe, None
-        if isinstance(recipe, Constructed):
-            if task.key not in self._constructors:
-                self._constructors[task.key] = constructors_for(task, job.target)
-            constructor = self._constructors[task.key][recipe.constructor]
-            if isinstance(constructor, LoopConstructor):
-                packing = constructor.packing(recipe.knobs)
+        if isinstance(recipe, Templated):
+            if task.key not in self._templates:
+                self._templates[task.key] = templates_for(task, job.target)
+            template = self._templates[task.key][recipe.template]
+            if isinstance(template, LoopTemplate):
+                packing = template.packing(recipe.knobs)
         weights = task.anchor and task.anchor.inputs[1]
         operands = tuple(
             InputOperand(at, packing if name == weights else None)
@@ -125,33 +125,36 @@ class Builders:
 
 async def trials_a_second(model, devices, folder):
     options = read_options(folder, "tracker://127.0.0.1:9/rack", None, None)  # never dialled
-    journal = Journal(lambda _: None, time.monotonic())
-    with patch("tunefleet.measure.fleet.transport_for", lambda *_: Rack(devices)):
-        fleet = Fleet(options.devices, journal)
-    builders, goal = Builders(math.ceil(1.25 * devices * BUILD_S / TRIAL_S)), ModelGoal(model, {})
-    goal.read()
-    await fleet.connect(10)
-    await fleet.vet(CANARY)
-    await goal.prepare(derive_target(fleet.profile), builders, journal)
-    fleet.engage()
+    log = Log(lambda _: None, time.monotonic())
+    with patch("tunefleet.measure.pool.transport_for", lambda *_: Rack(devices)):
+        pool = DevicePool(options.devices, log)
+    builders, workload = (
+        Builders(math.ceil(1.25 * devices * BUILD_S / TRIAL_S)),
+        ModelWorkload(model, {}),
+    )
+    workload.read()
+    await pool.connect(10)
+    await pool.require_health_check(HEALTH_CHECK)
+    await workload.prepare(derive_target(pool.profile), builders, log)
+    pool.engage()
     with (
         closing(Store(folder / "tuning.db", Context("", "", 0))) as store,
         (folder / "log").open("w") as log,
     ):
-        journal.write_to(log)
-        searches = goal.searches(store, options).values()
+        log.write_to(log)
+        searches = workload.searches(store, options).values()
         trials = TrialRunner(
-            goal.target, builders, goal.make_program, goal.observe, fleet, store, journal
+            workload.target, builders, workload.make_program, workload.observe, pool, store, log
         )
         loop = SearchLoop(searches, trials, math.inf, lambda: math.inf, stops_stalled=False)
         searching, marks = asyncio.create_task(loop.run()), []
         for seconds in (WARM_UP_S, TIMED_S):
             await asyncio.sleep(seconds)
             clocks = time.monotonic(), time.process_time()
-            marks.append((*clocks, fleet.programs_run.total(), Board.bytes_sent))
+            marks.append((*clocks, pool.programs_run.total(), Board.bytes_sent))
         searching.cancel()
         await asyncio.gather(searching, return_exceptions=True)
-        await fleet.release()
+        await pool.release()
     wall_s, cpu_s, count, sent = (last - first for first, last in zip(*marks, strict=True))
     return count / wall_s, cpu_s / count, sent / count
 

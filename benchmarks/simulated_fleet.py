@@ -9,8 +9,8 @@ import json
 import socket
 import struct
 
-from tunefleet.wire import fleet, rpc, tracker
-from tunefleet.wire.tracker import Code, frame
+from tunefleet.net.protocol import fleet, rpc, tracker
+from tunefleet.net.protocol.tracker import Code, frame
 
 # Closing with a reset leaves no TIME_WAIT behind, which would use up the loopback's ports.
 RESET_ON_CLOSE = struct.pack("ii", 1, 0)

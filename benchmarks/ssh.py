@@ -3,7 +3,7 @@
     python benchmarks/ssh.py
 
 Run it on an idle machine. It prints a Markdown table, and exits 1 if a target is missed. The
-candidates are convnet's. All uploads and all runs of the test kernel count towards the cost.
+candidates are convnet's. All uploads and all runs of the health check count towards the cost.
 """
 
 import asyncio
@@ -17,14 +17,14 @@ from unittest.mock import patch
 
 import models
 
-from tunefleet.build.workers import LocalExecutor
-from tunefleet.constructors import constructors_for
-from tunefleet.devices.transports.pipe import PipeLink
-from tunefleet.devices.urls import parse_url
-from tunefleet.journal import Journal
-from tunefleet.kernels import Constructed
-from tunefleet.measure import canary
-from tunefleet.measure.fleet import Fleet
+from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.schedules import templates_for
+from tunefleet.core.log import Log
+from tunefleet.device.transports.pipe import PipeLink
+from tunefleet.device.urls import parse_url
+from tunefleet.measure import health_check
+from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.requests import Request, Suspect
 
@@ -39,11 +39,11 @@ CANDIDATES_PER_TASK = 24
 
 
 def build_programs(bench, model):
-    pairs = [(canary.make_task(), canary.RECIPE)]
+    pairs = [(health_check.make_task(), health_check.RECIPE)]
     for task in bench.model(model).tasks.values():
-        constructor = next(iter(constructors_for(task, bench.target).values()))
-        points = constructor.ranked()[:CANDIDATES_PER_TASK]
-        pairs += [(task, Constructed(constructor.name, knobs)) for knobs in points]
+        template = next(iter(templates_for(task, bench.target).values()))
+        points = template.ranked()[:CANDIDATES_PER_TASK]
+        pairs += [(task, Templated(template.name, knobs)) for knobs in points]
     maker = ProgramMaker(bench.target)
     return [
         maker.make(task, built) for (task, _), built in zip(pairs, bench.build(pairs), strict=True)
@@ -52,22 +52,22 @@ def build_programs(bench, model):
 
 async def measure(url, test_kernel, programs):
     """The round trips and the seconds for each trial."""
-    fleet = Fleet([parse_url(url)], Journal(print, time.monotonic()))
+    pool = DevicePool([parse_url(url)], Log(print, time.monotonic()))
     try:
-        await fleet.connect(60)
-        await fleet.vet(test_kernel)
-        fleet.engage()
-        await fleet.run(Request([(test_kernel, ONCE)]))
+        await pool.connect(60)
+        await pool.require_health_check(test_kernel)
+        pool.engage()
+        await pool.run(Request([(test_kernel, ONCE)]))
         with patch.object(
             PipeLink, "exchange", autospec=True, side_effect=PipeLink.exchange
         ) as spy:
             started = time.perf_counter()
             requests = [Request([(program, ONCE)], Suspect()) for program in programs]
-            results = await asyncio.gather(*map(fleet.run, requests))
+            results = await asyncio.gather(*map(pool.run, requests))
             seconds = time.perf_counter() - started - sum(r.runs[0].seconds[0] for r in results)
         return spy.call_count / len(programs), seconds / len(programs)
     finally:
-        await fleet.release()
+        await pool.release()
 
 
 def main():

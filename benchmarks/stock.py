@@ -29,10 +29,10 @@ def main(path, trials, result):
     from tvm.relax.frontend.onnx import from_onnx
     from tvm.s_tir import meta_schedule as ms
 
-    from tunefleet.graph.importing import import_model
-    from tunefleet.graph.samples import model_inputs
+    from tunefleet.compiler.frontend.importing import import_model
     from tunefleet.measure.latency import time_in_turns
     from tunefleet.measure.reference import Reference
+    from tunefleet.measure.samples import model_inputs
 
     curve, best, measured = [], {}, []
 

@@ -20,20 +20,20 @@ import numpy as np
 import psutil
 
 import tunefleet
-from tunefleet.assemble.rehearsal import rehearsal
-from tunefleet.devices.device import Device
-from tunefleet.devices.transports import transport_for
-from tunefleet.devices.urls import parse_url
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.samples import model_inputs
-from tunefleet.graph.tasks import extract_tasks
-from tunefleet.kernels import Kernel
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.recipes import Kernel
+from tunefleet.compiler.tasks import extract_tasks
+from tunefleet.core.checks import Checks
+from tunefleet.core.quantities import parse_shape
+from tunefleet.device.device import Device
+from tunefleet.device.transports import transport_for
+from tunefleet.device.urls import parse_url
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.reference import Reference
-from tunefleet.quantities import parse_shape
-from tunefleet.store.database import KNOWN
-from tunefleet.trail import Trail
-from tunefleet.wire.runner import Timing
+from tunefleet.measure.samples import model_inputs
+from tunefleet.runtime.formats.runner import Timing
+from tunefleet.tuner.search.profiling_run import profiling_run
+from tunefleet.tuner.store.database import KNOWN
 
 STOCK_MODEL, STOCK_TRIALS = "resnet18", 1000
 
@@ -121,9 +121,9 @@ async def sum_over_model(out, graph):
         target = json.loads(database.execute("SELECT target FROM contexts").fetchone()[0])
         rows = database.execute("SELECT task, kernel FROM trials WHERE detail = ?", (KNOWN,))
         kernels = {task: msgspec.msgpack.decode(code, type=Kernel) for task, code in rows}
-    program = rehearsal(extract_tasks(graph, target["lanes"]), [kernels], target["threads"])
+    program = profiling_run(extract_tasks(graph, target["lanes"]), [kernels], target["threads"])
     run, ratios = partial(tunefleet.load(out).run, model_inputs(graph)), []
-    device = await Device.open(await transport_for(parse_url("local")).connect(Trail()))
+    device = await Device.open(await transport_for(parse_url("local")).connect(Checks()))
     for _ in range(21):
         ended = await device.run(program, Timing(60, 0.15, 0.15))
         total_s = np.median(np.reshape(ended.seconds, (-1, len(kernels))), axis=0).sum()

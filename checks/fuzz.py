@@ -30,7 +30,9 @@ def fuzz_wire(corpus, flags):
     import atheris
 
     with atheris.instrument_imports(include=["tunefleet"]):
-        from tunefleet.wire import binary, fleet, gpu, rpc, runner, tracker
+        from tunefleet.core import binary
+        from tunefleet.net.protocol import fleet, rpc, tracker
+        from tunefleet.runtime.formats import gpu, runner
 
     def message(data):
         _, arguments = tracker.decode_message(data)
@@ -79,11 +81,11 @@ def fuzz_wire(corpus, flags):
 
 
 def fuzz_runner(corpus, flags):
+    from tunefleet.core.tensors import TensorType
     from tunefleet.measure.programs import kernel_program
     from tunefleet.runtime.binaries import SOURCES
-    from tunefleet.tensors import TensorType
-    from tunefleet.toolchain import C_FLAGS
-    from tunefleet.wire import gpu, runner
+    from tunefleet.runtime.formats import gpu, runner
+    from tunefleet.runtime.toolchain import C_FLAGS
 
     launch = gpu.Launch("f", (1, 1, 1), (1, 1, 1), [(0, 0), (gpu.IN_SCRATCH, 4)])
     kind, blob = TensorType((2, 2), "float32"), runner.Blob(bytes(16))

@@ -25,14 +25,14 @@ import onnx
 from onnx import numpy_helper
 
 import tunefleet
-from tunefleet.build.workers import LocalExecutor
-from tunefleet.goals.model import ModelGoal
-from tunefleet.graph.operators import SETTINGS
+from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.compiler.operators import SETTINGS
 from tunefleet.measure.reference import model_answers
-from tunefleet.options import read_options
-from tunefleet.report.progress import Progress
-from tunefleet.store.folder import OutputFolder
-from tunefleet.tuning import Tuning
+from tunefleet.tuner.options import read_options
+from tunefleet.tuner.report.progress import Progress
+from tunefleet.tuner.store.folder import OutputFolder
+from tunefleet.tuner.tuning import Tuning
+from tunefleet.tuner.workloads.model import ModelWorkload
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
@@ -93,8 +93,10 @@ def executor():
 def tune(path, out, trials):
     options = read_options(out, None, 20 * trials, trials)
     with OutputFolder(out) as folder, patch.object(Tuning, "_time_here", lambda *_: []):
-        tuning = Tuning(ModelGoal(path, {}), options, Progress(quiet=True), False, time.monotonic())
-        with patch.object(ModelGoal, "choose", lambda *_: asyncio.sleep(0)):
+        tuning = Tuning(
+            ModelWorkload(path, {}), options, Progress(quiet=True), False, time.monotonic()
+        )
+        with patch.object(ModelWorkload, "choose", lambda *_: asyncio.sleep(0)):
             return asyncio.run(tuning.run(executor(), folder))
 
 

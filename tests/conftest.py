@@ -13,7 +13,7 @@ from support.rack import Rack
 from support.sshd import Sshd
 from support.workbench import Workbench
 
-from tunefleet.build.workers import LocalExecutor
+from tunefleet.compiler.builder.workers import LocalExecutor
 
 USER_CACHE = platformdirs.user_cache_path("tunefleet")
 
@@ -118,3 +118,15 @@ def adb(processes, tmp_path, monkeypatch):
 def new_phone(tmp_path):
     with ExitStack() as phones:
         yield lambda name="phone": phones.enter_context(closing(Phone(tmp_path / name)))
+
+
+@pytest.fixture
+def opencl(executor):
+    with closing(Workbench(executor, backend="opencl")) as bench:
+        yield bench
+
+
+@pytest.fixture
+def jetson(executor, cuda):
+    with closing(Workbench(executor, backend="cuda")) as bench:
+        yield bench

@@ -6,21 +6,21 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tunefleet.errors import InputError, TunefleetError
+from tunefleet.core.errors import InputError, TunefleetError
 
 if TYPE_CHECKING:
-    from tunefleet.api import load, tune
-    from tunefleet.scripts.builder import Builder
-    from tunefleet.scripts.kernel import tune_kernel
-    from tunefleet.scripts.runner import Runner
+    from tunefleet.tuner.api import load, tune
+    from tunefleet.tuner.tvm_api.builder import Builder
+    from tunefleet.tuner.tvm_api.kernel import tune_kernel
+    from tunefleet.tuner.tvm_api.runner import Runner
 
 __all__ = ["Builder", "InputError", "Runner", "TunefleetError", "load", "tune", "tune_kernel"]
 _HOMES = {
-    "Builder": "scripts.builder",
-    "Runner": "scripts.runner",
-    "load": "api",
-    "tune": "api",
-    "tune_kernel": "scripts.kernel",
+    "Builder": "tuner.tvm_api.builder",
+    "Runner": "tuner.tvm_api.runner",
+    "load": "tuner.api",
+    "tune": "tuner.api",
+    "tune_kernel": "tuner.tvm_api.kernel",
 }
 
 

@@ -8,12 +8,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from tunefleet.tracker import state, views
-from tunefleet.tracker.records import Answer, Drop, Health, Peer, Revoke, Stage, Summon
-from tunefleet.tracker.state import Tracker
-from tunefleet.wire.binary import ProtocolError
-from tunefleet.wire.fleet import Beat, Drain, Enrolment
-from tunefleet.wire.tracker import Grant, Put
+from tunefleet.core.binary import ProtocolError
+from tunefleet.fleet.tracker import state, views
+from tunefleet.fleet.tracker.records import Answer, Drop, Health, Peer, Revoke, Stage, Summon
+from tunefleet.fleet.tracker.state import Tracker
+from tunefleet.net.protocol.fleet import Beat, Drain, Enrolment
+from tunefleet.net.protocol.tracker import Grant, Put
 
 KEYS = st.sampled_from(["a", "a", "a", "b"])
 HOSTS = st.sampled_from(["10.0.0.1", "10.0.0.1", "10.0.0.2"])
@@ -29,7 +29,7 @@ def pick(items, number):
     return list(items)[number % len(items)] if items else None
 
 
-class Fleet(RuleBasedStateMachine):
+class DevicePool(RuleBasedStateMachine):
     evict_idle_s = None
 
     def __init__(self):
@@ -168,11 +168,11 @@ class Fleet(RuleBasedStateMachine):
         )
 
 
-class EvictingFleet(Fleet):
+class EvictingFleet(DevicePool):
     evict_idle_s = 2
 
 
-TestFleet, TestEvictingFleet = Fleet.TestCase, EvictingFleet.TestCase
+TestFleet, TestEvictingFleet = DevicePool.TestCase, EvictingFleet.TestCase
 TestFleet.settings = TestEvictingFleet.settings = settings(max_examples=150, stateful_step_count=60)
 
 

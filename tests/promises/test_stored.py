@@ -18,8 +18,8 @@ from support.processes import tunefleet as command
 
 import tunefleet
 from tunefleet.measure.reference import model_answers
-from tunefleet.store.database import Context, Store, last_profile
-from tunefleet.store.winners import Winner
+from tunefleet.tuner.store.database import Context, Store, last_profile
+from tunefleet.tuner.store.winners import Winner
 
 STORED = Path(__file__).with_name("format-1")
 X = np.random.default_rng(0).random((24, 64), np.float32)

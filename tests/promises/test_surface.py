@@ -8,14 +8,14 @@ from pathlib import Path
 import typer
 
 import tunefleet
-from tunefleet.assemble.header import header_text
 from tunefleet.cli.main import app
-from tunefleet.report import logs, result, tunes
+from tunefleet.compiler.link.header import header_text
+from tunefleet.core.checks import Hop
+from tunefleet.fleet.tracker import web
+from tunefleet.net.protocol import fleet
 from tunefleet.runtime import model
-from tunefleet.scripts.kernel import KernelTrial, TunedKernel
-from tunefleet.tracker import web
-from tunefleet.trail import Hop
-from tunefleet.wire import fleet
+from tunefleet.tuner.report import logs, result, tunes
+from tunefleet.tuner.tvm_api.kernel import KernelTrial, TunedKernel
 
 
 def signature(name, function):
@@ -27,7 +27,7 @@ def signature(name, function):
 
 def surface():
     yield from (f"tunefleet.{name}" for name in tunefleet.__all__)
-    from tunefleet.build.templates import TemplateKnobs
+    from tunefleet.compiler.codegen.user_knobs import TemplateKnobs
 
     functions = {
         **{name: getattr(tunefleet, name) for name in ("load", "tune", "tune_kernel")},

@@ -14,9 +14,9 @@ from models import Builder
 from support.arrays import assert_same_outputs
 
 import tunefleet
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.samples import model_inputs
+from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.measure.reference import model_answers
+from tunefleet.measure.samples import model_inputs
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_model.c"
 

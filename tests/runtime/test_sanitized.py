@@ -12,16 +12,16 @@ from support.arrays import assert_same_outputs
 from support.networks import depthwise_network
 from support.workbench import ONCE, Workbench
 
-from tunefleet.assemble.rehearsal import rehearsal
-from tunefleet.devices.transports.local import this_platform
-from tunefleet.devices.transports.pipe import PipeLink
-from tunefleet.kernels import Untuned
-from tunefleet.measure import canary
+from tunefleet.compiler.recipes import Untuned
+from tunefleet.device.transports.local import this_platform
+from tunefleet.device.transports.pipe import PipeLink
+from tunefleet.measure import health_check
 from tunefleet.net.programs import Child
 from tunefleet.runtime.binaries import SOURCES, runner_sources
-from tunefleet.toolchain import C_FLAGS
-from tunefleet.wire import runner
-from tunefleet.wire.runner import Blob, Refused, Timing, Verdict
+from tunefleet.runtime.formats import runner
+from tunefleet.runtime.formats.runner import Blob, Refused, Timing, Verdict
+from tunefleet.runtime.toolchain import C_FLAGS
+from tunefleet.tuner.search.profiling_run import profiling_run
 
 HERE = Path(__file__).parent
 # Sanitizers built before Linux 6.5 cannot cope with its wider address randomisation.
@@ -68,8 +68,8 @@ def sanitized(executor, connect):
 
 @pytest.fixture(scope="module")
 def program(sanitized):
-    (built,) = sanitized.build([(canary.make_task(), canary.RECIPE)])
-    return sanitized.program(canary.make_task(), built)
+    (built,) = sanitized.build([(health_check.make_task(), health_check.RECIPE)])
+    return sanitized.program(health_check.make_task(), built)
 
 
 def ask(bench, request):
@@ -92,10 +92,10 @@ def test_a_rehearsal_times_each_kernel_until_the_report_is_full(sanitized, small
     tuned = sanitized.build([(task, sanitized.first_recipe(task)) for task in tasks])
     first, second = (built.kernel for built in tuned)
     (untuned,) = sanitized.build([(next(iter(tasks)), Untuned())])
-    casts = [
+    variants = [
         dict(zip(model.tasks, (each, second), strict=True)) for each in (first, untuned.kernel)
     ]
-    program = rehearsal(model, casts, sanitized.target.threads)
+    program = profiling_run(model, variants, sanitized.target.threads)
     assert program.symbols == [first.symbol, second.symbol, untuned.kernel.symbol]
     ended = sanitized.wait(sanitized.device.run(program, Timing(120, 100, 100)))
     assert (ended.verdict, len(ended.seconds)) == (Verdict.OK, 16384 // 3 * 3)

@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tunefleet import toolchain
-from tunefleet.platforms import Platform, elf_architecture
+from tunefleet.core.platforms import Platform, elf_architecture
+from tunefleet.runtime import toolchain
 
 _SYSROOT = Path("/usr/aarch64-linux-gnu")
 AVAILABLE = shutil.which("qemu-aarch64") and (_SYSROOT / "lib/Scrt1.o").exists()

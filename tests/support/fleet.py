@@ -8,8 +8,8 @@ import time
 from concurrent.futures import Future
 
 from support.processes import TUNEFLEET, tunefleet, wait_until
-from tunefleet import toolchain
-from tunefleet.devices.transports.local import this_platform
+from tunefleet.device.transports.local import this_platform
+from tunefleet.runtime import toolchain
 from tunefleet.runtime.binaries import SOURCES
 
 TRACKER_MAGIC = struct.pack("<i", 0x2F271)
@@ -85,7 +85,7 @@ def in_background(function, *arguments):
 
 
 def open_session(tracker, kernels, key="board", **options):
-    """A stock client's RPC session, and the test kernels loaded in it."""
+    """A stock client's RPC session, and the health checks loaded in it."""
     from tvm import rpc
 
     session = rpc.connect_tracker("127.0.0.1", tracker.port).request(key, **options)

@@ -8,16 +8,16 @@ from contextlib import closing
 
 from gpu_faults import faulty_kernel
 
-from tunefleet import toolchain
-from tunefleet.build.jobs import Build, Built
-from tunefleet.devices.urls import Remedies
-from tunefleet.goals.model import ModelGoal
-from tunefleet.kernels import Kernel, Untuned, recipe_text
-from tunefleet.measure import canary
-from tunefleet.options import read_options
-from tunefleet.report.progress import Progress
-from tunefleet.store.folder import OutputFolder
-from tunefleet.tuning import Tuning
+from tunefleet.compiler.builder.jobs import Build, Built
+from tunefleet.compiler.recipes import Kernel, Untuned, recipe_text
+from tunefleet.device.urls import Remedies
+from tunefleet.measure import health_check
+from tunefleet.runtime import toolchain
+from tunefleet.tuner.options import read_options
+from tunefleet.tuner.report.progress import Progress
+from tunefleet.tuner.store.folder import OutputFolder
+from tunefleet.tuner.tuning import Tuning
+from tunefleet.tuner.workloads.model import ModelWorkload
 
 FAST_AND_WRONG = "return 0;"
 CRASHING = "*(volatile int *)8 = 1; return 0;"
@@ -48,8 +48,8 @@ def c_kernel(body, like, target, folder):
     return Built(Kernel(like.symbol, code.read_bytes(), like.operands), image.read_bytes())
 
 
-def is_canary(job):
-    return job.task.key == canary.make_task().key
+def is_health_check(job):
+    return job.task.key == health_check.make_task().key
 
 
 class OnArrival:
@@ -91,11 +91,11 @@ class PlantingExecutor:
 
 
 def plant(executor, folder, body, *numbers):
-    """In every task but the test kernel's. In place of both, a dict may give each number's body."""
+    """In every task but the health check's. In their place, a dict may give each number's body."""
     bodies = body if isinstance(body, dict) else dict.fromkeys(numbers, body)
 
     def choose(job, number):
-        return None if is_canary(job) else bodies.get(number)
+        return None if is_health_check(job) else bodies.get(number)
 
     return PlantingExecutor(executor, folder, choose)
 
@@ -125,7 +125,7 @@ def tune_with(
 
     async def tune():
         with OutputFolder(output) as folder:
-            tuning = Tuning(ModelGoal(model, {}), options, Progress(), False, time.monotonic())
+            tuning = Tuning(ModelWorkload(model, {}), options, Progress(), False, time.monotonic())
             companions = [beside(tuning)] if beside else []
             return (await asyncio.gather(tuning.run(executor, folder), *companions))[0]
 

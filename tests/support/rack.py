@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from tunefleet.devices.device import Device
-from tunefleet.devices.sensors import Vitals
-from tunefleet.devices.transports.local import LocalTransport
-from tunefleet.errors import NoFreeDeviceError
-from tunefleet.wire.runner import Verdict
+from tunefleet.core.errors import NoFreeDeviceError
+from tunefleet.device.device import Device
+from tunefleet.device.sensors import Vitals
+from tunefleet.device.transports.local import LocalTransport
+from tunefleet.runtime.formats.runner import Verdict
 
 URL = "tracker://127.0.0.1:9/rack"  # never dialled
-KERNEL_S, _CANARY_S = 1e-3, 1e-4
+KERNEL_S, _HEALTH_CHECK_S = 1e-3, 1e-4
 
 
 @dataclass
@@ -47,11 +47,11 @@ class Rack:
         self.boards = {}
         self.before_run = lambda board, image: None
         self.kernel_s = lambda image: KERNEL_S
-        self._canary = None
+        self._health_check = None
         open_device, run = Device.open, Device.run
 
-        async def open_board(link, trail=None, url=None):
-            device, board = await open_device(link, trail, url), self.boards[link.name]
+        async def open_board(link, checks=None, url=None):
+            device, board = await open_device(link, checks, url), self.boards[link.name]
             device.unit = device.machine = board.machine
             device.profile = msgspec.structs.replace(device.profile, cpu=board.cpu)
             device.sensors = ["made up"] if board.vitals else []
@@ -62,20 +62,20 @@ class Rack:
 
         async def run_on_board(device, program, timing):
             board, image = self.boards[device.name], bytes(program.image.data)
-            self._canary = self._canary or image
-            if image != self._canary:
+            self._health_check = self._health_check or image
+            if image != self._health_check:
                 board.candidates.append(image)
                 self.before_run(board, image)
             ended = await run(device, program, replace(timing, window_s=0, long_window_s=0))
             if not board.is_healthy:
                 return replace(ended, verdict=Verdict.WRONG)
-            seconds = _CANARY_S if image == self._canary else self.kernel_s(image)
+            seconds = _HEALTH_CHECK_S if image == self._health_check else self.kernel_s(image)
             return replace(ended, seconds=[seconds * board.slowness])
 
-        monkeypatch.setattr("tunefleet.measure.fleet.transport_for", lambda url, note: self)
-        monkeypatch.setattr("tunefleet.measure.fleet._RECONNECT_S", 0.05)
-        monkeypatch.setattr("tunefleet.measure.fleet._RECOUNT_S", 0.05)
-        monkeypatch.setattr("tunefleet.measure.post._VITALS_S", 0.05)
+        monkeypatch.setattr("tunefleet.measure.pool.transport_for", lambda url, note: self)
+        monkeypatch.setattr("tunefleet.measure.pool._RECONNECT_S", 0.05)
+        monkeypatch.setattr("tunefleet.measure.pool._RECOUNT_S", 0.05)
+        monkeypatch.setattr("tunefleet.measure.device_worker._VITALS_S", 0.05)
         monkeypatch.setattr(Device, "vitals", vitals)
         monkeypatch.setattr(Device, "open", open_board)
         monkeypatch.setattr(Device, "run", run_on_board)
@@ -84,10 +84,10 @@ class Rack:
         self.boards[name] = Board(name, traits.pop("machine", name), **traits)
         return self.boards[name]
 
-    async def count(self, trail):
+    async def count(self, checks):
         return len(self.boards)
 
-    async def connect(self, trail, patience_s=None):
+    async def connect(self, checks, patience_s=None):
         while not (free := [b for b in self.boards.values() if b.is_plugged and b.link is None]):
             if patience_s is not None and (patience_s := patience_s - 0.01) <= 0:
                 raise NoFreeDeviceError("no board came free")
@@ -96,7 +96,7 @@ class Rack:
         self.boards[board.name] = self.boards.pop(board.name)  # to the back of the queue
         board.link = False  # taken
         try:
-            link = await LocalTransport(URL, print).connect(trail)
+            link = await LocalTransport(URL, print).connect(checks)
         except BaseException:
             board.link = None
             raise

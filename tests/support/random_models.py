@@ -1,9 +1,9 @@
 """Operators of random sizes, for every constructor."""
 
-from tunefleet.constructors import constructors_for
-from tunefleet.kernels import Constructed
+from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.schedules import templates_for
 
-CONSTRUCTORS = {"conv", "winograd", "depthwise", "matmul", "rows", "fallback"}
+TEMPLATES = {"conv", "winograd", "depthwise", "matmul", "rows", "fallback"}
 
 
 def random_operators(m, chance):
@@ -48,11 +48,11 @@ def random_operators(m, chance):
 def random_recipes(bench, path, chance):
     """One for each task and each constructor that applies to it."""
     pairs = [
-        (task, Constructed(name, chance.choice(constructor.ranked())))
+        (task, Templated(name, chance.choice(template.ranked())))
         for task in bench.model(path).tasks.values()
-        if len(constructors := constructors_for(task, bench.target)) > 1
-        for name, constructor in constructors.items()
+        if len(templates := templates_for(task, bench.target)) > 1
+        for name, template in templates.items()
         if name != "fallback" or chance.random() < 0.4
     ]
-    assert {recipe.constructor for _, recipe in pairs} == CONSTRUCTORS
+    assert {recipe.template for _, recipe in pairs} == TEMPLATES
     return pairs

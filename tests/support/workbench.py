@@ -2,24 +2,24 @@
 
 import asyncio
 
-from tunefleet.assemble.library import describe_model, link_model
-from tunefleet.build.jobs import Build
-from tunefleet.constructors import constructors_for
-from tunefleet.devices.device import Device
-from tunefleet.devices.transports import transport_for
-from tunefleet.devices.urls import parse_url
-from tunefleet.graph.halving import store_in_halves
-from tunefleet.graph.importing import import_model
-from tunefleet.graph.samples import model_inputs
-from tunefleet.graph.tasks import extract_tasks
-from tunefleet.hardware import derive_target
-from tunefleet.kernels import Constructed
+from tunefleet.compiler.builder.jobs import Build
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.link.library import describe_model, link_model
+from tunefleet.compiler.passes.float16 import store_in_halves
+from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.schedules import templates_for
+from tunefleet.compiler.tasks import extract_tasks
+from tunefleet.core.checks import Checks
+from tunefleet.core.hardware import derive_target
+from tunefleet.device.device import Device
+from tunefleet.device.transports import transport_for
+from tunefleet.device.urls import parse_url
 from tunefleet.measure.models import run_model
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import model_answers
 from tunefleet.measure.requests import Measured
-from tunefleet.trail import Trail
-from tunefleet.wire.runner import Timing, Verdict
+from tunefleet.measure.samples import model_inputs
+from tunefleet.runtime.formats.runner import Timing, Verdict
 
 ONCE = Timing(deadline_s=60)
 
@@ -29,7 +29,7 @@ class Workbench:
         self.executor = executor
         self.loop = asyncio.new_event_loop()
         link = self.wait(
-            connect() if connect else transport_for(parse_url("local")).connect(Trail())
+            connect() if connect else transport_for(parse_url("local")).connect(Checks())
         )
         self.device = self.wait(Device.open(link, url=parse_url("local", backend=backend)))
         self._convert = store_in_halves if halves else lambda model: model
@@ -64,8 +64,8 @@ class Workbench:
         return built
 
     def first_recipe(self, task):
-        constructor = next(c for c in constructors_for(task, self.target).values() if c.ranked())
-        return Constructed(constructor.name, constructor.ranked()[0])
+        template = next(c for c in templates_for(task, self.target).values() if c.ranked())
+        return Templated(template.name, template.ranked()[0])
 
     def link(self, model):
         pairs = [(task, self.first_recipe(task)) for task in model.tasks.values()]

@@ -16,9 +16,9 @@ def doctor(
     verbose: Verbose = False,
 ) -> None:
     """Check each hop from this install to a right answer on a device, and say what to mend."""
-    from tunefleet.doctor import diagnose
-    from tunefleet.options import read_devices
-    from tunefleet.trail import Hop
+    from tunefleet.core.checks import Hop
+    from tunefleet.tuner.doctor import diagnose
+    from tunefleet.tuner.options import read_devices
 
     hops: list[Hop] = []
 

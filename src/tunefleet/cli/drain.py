@@ -41,8 +41,8 @@ def _change(
 
     from tunefleet.net.addresses import TRACKER_PORT, parse_address
     from tunefleet.net.draining import change_drain
+    from tunefleet.net.protocol.fleet import Drain
     from tunefleet.net.tokens import read_token
-    from tunefleet.wire.fleet import Drain
 
     address, token = parse_address("--tracker", tracker, TRACKER_PORT), read_token(token_file)
     asyncio.run(change_drain(address, token, Drain(name.strip(), drained, evicts), waits, say))

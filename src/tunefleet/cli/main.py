@@ -4,9 +4,9 @@ import sys
 
 import typer
 
-from tunefleet.cli import doctor, drain, keep, proxy, report, run, serve, status, tracker, tune
+from tunefleet.cli import attached, doctor, drain, proxy, report, run, serve, status, tracker, tune
 from tunefleet.cli.output import INTERRUPTED, complain, exit_status
-from tunefleet.errors import TunefleetError
+from tunefleet.core.errors import TunefleetError
 
 app = typer.Typer(
     help="Turns an ONNX model into the fastest verified code for a device.",
@@ -24,8 +24,8 @@ for command in (
     tracker.tracker,
     serve.serve,
     proxy.proxy,
-    keep.lend,
-    keep.watch,
+    attached.lend,
+    attached.watch,
     status.status,
     drain.drain,
     drain.undrain,

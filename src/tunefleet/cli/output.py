@@ -5,8 +5,8 @@ import os
 import sys
 from typing import TextIO
 
-from tunefleet.errors import InputError, TunefleetError
-from tunefleet.journal import printable
+from tunefleet.core.errors import InputError, TunefleetError
+from tunefleet.core.log import printable
 
 INTERRUPTED = 130
 

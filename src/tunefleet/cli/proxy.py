@@ -16,7 +16,7 @@ from tunefleet.cli.flags import (
     TokenFile,
     Verbose,
 )
-from tunefleet.errors import InputError
+from tunefleet.core.errors import InputError
 
 _MAX_CONNECTIONS = 4000
 
@@ -44,12 +44,12 @@ def proxy(
     import logging
 
     from tunefleet.cli.daemon import open_web_port, run_until_stopped
+    from tunefleet.fleet.proxy.pairing import Proxy
     from tunefleet.net.addresses import TRACKER_PORT, Address, parse_address
     from tunefleet.net.admission import Admission
     from tunefleet.net.listener import Listener, bind
     from tunefleet.net.tasks import race
     from tunefleet.net.tokens import read_token
-    from tunefleet.proxy.pairing import Proxy
 
     if example_rpc:
         raise InputError(
@@ -70,7 +70,7 @@ def proxy(
         pairing = Proxy(listener.address.port, address, token)
         duties = []
         if web:
-            from tunefleet.proxy.websockets import serve_websockets
+            from tunefleet.fleet.proxy.websockets import serve_websockets
 
             duties.append(serve_websockets(web, pairing))
             log.info("WebSockets at ws://%s/ws", Address(host, web_port))

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from tunefleet.cli.flags import AsJson, Verbose
 from tunefleet.cli.output import say, say_json
-from tunefleet.errors import InputError
+from tunefleet.core.errors import InputError
 
 
 def report(
@@ -17,11 +17,11 @@ def report(
     verbose: Verbose = False,
 ) -> None:
     """Explain a tune's folder, or a log of AutoTVM, auto_scheduler or MetaSchedule."""
-    from tunefleet.files import write_for_user
-    from tunefleet.report.page import report_page
-    from tunefleet.report.sections import sections_of
-    from tunefleet.report.sources import read_report
-    from tunefleet.report.text import report_lines
+    from tunefleet.core.files import write_for_user
+    from tunefleet.tuner.report.page import report_page
+    from tunefleet.tuner.report.sections import sections_of
+    from tunefleet.tuner.report.sources import read_report
+    from tunefleet.tuner.report.text import report_lines
 
     found = read_report(source.expanduser())
     sections = sections_of(found)

@@ -17,7 +17,7 @@ from tunefleet.cli.flags import (
     TokenFile,
     Verbose,
 )
-from tunefleet.errors import InputError
+from tunefleet.core.errors import InputError
 
 
 def serve(
@@ -56,12 +56,12 @@ def serve(
 ) -> None:
     """Offer this machine as a device, in place of TVM's rpc_server."""
     from tunefleet.cli.daemon import run_until_stopped
+    from tunefleet.fleet.server import service
+    from tunefleet.fleet.server.workers import WorkerSettings
     from tunefleet.net.addresses import TRACKER_PORT, Address, parse_address
     from tunefleet.net.admission import Admission
+    from tunefleet.net.protocol.tracker import MAX_KEY_LENGTH, is_usable_key
     from tunefleet.net.tokens import read_token
-    from tunefleet.server import service
-    from tunefleet.server.workers import WorkerSettings
-    from tunefleet.wire.tracker import MAX_KEY_LENGTH, is_usable_key
 
     if not is_usable_key(key):
         raise InputError(f"--key must be one word of at most {MAX_KEY_LENGTH} characters")

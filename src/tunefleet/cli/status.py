@@ -9,8 +9,8 @@ from typer import Option
 
 from tunefleet.cli.flags import AsJson, TokenFile, Verbose
 from tunefleet.cli.output import complain
-from tunefleet.errors import DeviceError
-from tunefleet.journal import printable
+from tunefleet.core.errors import DeviceError
+from tunefleet.core.log import printable
 
 _WATCH_PERIOD_S = 1
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -36,10 +36,10 @@ def status(
 
     import msgspec
 
+    from tunefleet.cli.status_table import status_lines
     from tunefleet.net.addresses import Address, parse_address
     from tunefleet.net.status import fetch_status
     from tunefleet.net.tokens import read_token
-    from tunefleet.report.fleet import status_lines
 
     bare_ipv6 = host.count(":") > 1 and "[" not in host
     address = (

@@ -54,13 +54,13 @@ def tracker(
     import logging
 
     from tunefleet.cli.daemon import open_web_port, run_until_stopped
+    from tunefleet.core.quantities import parse_duration
+    from tunefleet.fleet.tracker.service import MAX_CONNECTIONS, TrackerService
     from tunefleet.net.addresses import Address, parse_address
     from tunefleet.net.admission import Admission
     from tunefleet.net.listener import Listener, bind
     from tunefleet.net.tasks import race
     from tunefleet.net.tokens import read_token
-    from tunefleet.quantities import parse_duration
-    from tunefleet.tracker.service import MAX_CONNECTIONS, TrackerService
 
     secret = read_token(token_file)
     admission = Admission.from_flags(allow or (), secret is not None)
@@ -75,7 +75,7 @@ def tracker(
         service = TrackerService(listener, admission, secret, outside, idle_s)
         log, duties = logging.getLogger("tunefleet"), []
         if web and web_port:
-            from tunefleet.tracker.web import FleetPage
+            from tunefleet.fleet.tracker.web import FleetPage
 
             duties.append(FleetPage(service.state, service.activity).serve(web))
             log.info("The fleet's page is at http://%s/", Address(host, web_port))

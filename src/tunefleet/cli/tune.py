@@ -74,15 +74,15 @@ def tune(
 ) -> None:
     """Tune a model for a device. The same command again goes on from where it stopped."""
     started = time.monotonic()
-    from tunefleet.devices.urls import read_remedies
-    from tunefleet.options import check_precision, read_options
-    from tunefleet.quantities import parse_assignments
-    from tunefleet.report.progress import Progress
-    from tunefleet.report.summary import summary_lines
-    from tunefleet.supervision import model_goal, supervise
+    from tunefleet.core.quantities import parse_assignments
+    from tunefleet.device.urls import read_remedies
+    from tunefleet.tuner.options import check_precision, read_options
+    from tunefleet.tuner.report.progress import Progress
+    from tunefleet.tuner.report.summary import summary_lines
+    from tunefleet.tuner.supervision import model_workload, supervise
 
     check_precision(precision, backend)
-    goal = model_goal(model, parse_assignments("--shape", shape or ()), precision)
+    workload = model_workload(model, parse_assignments("--shape", shape or ()), precision)
     options = read_options(
         output,
         device,
@@ -99,7 +99,7 @@ def tune(
         backend=backend,
         ray=ray,
     )
-    ending = supervise(goal, options, Progress(), verbose, started)
+    ending = supervise(workload, options, Progress(), verbose, started)
     if ending.result:
         say("\n".join(summary_lines(ending.result, options.output)))
     if ending.signals or not ending.result:

@@ -1,6 +1,6 @@
 """When a device's own sensors say that it must rest."""
 
-from tunefleet.devices.sensors import Vitals
+from tunefleet.device.sensors import Vitals
 
 _HOT_C, _HOT_BATTERY_C = 80, 45
 _HOT_X86_C = 100  # laptops are built to work just below that

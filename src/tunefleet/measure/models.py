@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tunefleet.errors import TunefleetError
-from tunefleet.measure.fleet import Fleet
+from tunefleet.core.errors import TunefleetError
+from tunefleet.core.tensors import Array, TensorType
 from tunefleet.measure.policy import describe_failure
+from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.requests import Request
-from tunefleet.tensors import Array, TensorType
-from tunefleet.wire.runner import Blob, Output, Program, Timing, Verdict
+from tunefleet.runtime.formats.runner import Blob, Output, Program, Timing, Verdict
 
 _PATIENCE_S = 10
 
@@ -29,12 +29,12 @@ class ModelRun:
 
 
 async def run_model(
-    fleet: Fleet, library: bytes, description: Any, inputs: Sequence[Array], timing: Timing
+    pool: DevicePool, library: bytes, description: Any, inputs: Sequence[Array], timing: Timing
 ) -> ModelRun:
     kinds = {e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]}
     blobs = [Blob(array.tobytes()) for array in inputs]
     program = Program(Blob(library), blobs, [Output(kind.nbytes) for kind in kinds.values()])
-    measured = await fleet.run(Request([(program, timing)], compared=False), _PATIENCE_S)
+    measured = await pool.run(Request([(program, timing)], compared=False), _PATIENCE_S)
     (ended,), device = measured.runs, measured.device
     if ended.verdict != Verdict.OK:
         raise ModelFailure(f"the model failed on {device}: {describe_failure(ended, timing)}")

@@ -3,7 +3,7 @@
 import signal
 from dataclasses import replace
 
-from tunefleet.wire.runner import Ended, Timing, Verdict
+from tunefleet.runtime.formats.runner import Ended, Timing, Verdict
 
 NOT_COMPILED = "the GPU's driver cannot compile it"
 _WINDOW_S = 0.02
@@ -38,11 +38,11 @@ def reference_timing(flops: int) -> Timing:
     return Timing(60 + slowest_seconds(flops), _WINDOW_S, _WINDOW_S, doubt=_DOUBT / 2)
 
 
-def final_timing(best_s: float) -> Timing:
+def selection_timing(best_s: float) -> Timing:
     return Timing(_deadline_s(best_s), _WINDOW_S, _WINDOW_S)
 
 
-def heat_timing(round_s: float, rounds: int) -> Timing:
+def profiling_timing(round_s: float, rounds: int) -> Timing:
     window = max(_WINDOW_S, rounds * round_s)
     return Timing(20 + 4 * (window + 2 * round_s), window, window)
 

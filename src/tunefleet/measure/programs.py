@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tunefleet.build.jobs import Built
-from tunefleet.graph.samples import task_inputs
-from tunefleet.graph.tasks import Task
-from tunefleet.hardware import Target
-from tunefleet.kernels import InputOperand, Operand
+from tunefleet.compiler.builder.jobs import Built
+from tunefleet.compiler.recipes import InputOperand, Operand
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.tensors import Array, TensorType
 from tunefleet.measure.reference import task_answer
+from tunefleet.measure.samples import task_inputs
 from tunefleet.measure.tolerance import expected_output
-from tunefleet.tensors import Array, TensorType
-from tunefleet.wire.plan import Call, Placed, encode_plan
-from tunefleet.wire.runner import Blob, Output, Program
+from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
+from tunefleet.runtime.formats.runner import Blob, Output, Program
 
 _MOST_KEPT_BYTES = 384 << 20
 _T = TypeVar("_T")

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from tunefleet.errors import InputError
-from tunefleet.graph import reading
-from tunefleet.graph.exporting import task_to_onnx
-from tunefleet.graph.tasks import Task
-from tunefleet.tensors import Array
+from tunefleet.compiler.frontend import reading
+from tunefleet.compiler.frontend.exporting import task_to_onnx
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.errors import InputError
+from tunefleet.core.tensors import Array
 
 _OLDEST_RUNNABLE_OPSET = 7
 _FATAL_ONLY = 4

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
-from tunefleet.errors import TunefleetError
-from tunefleet.wire.runner import Blob, Ended, Program, Timing
+from tunefleet.core.errors import TunefleetError
+from tunefleet.runtime.formats.runner import Blob, Ended, Program, Timing
 
 LOSSES_TO_BAN = 2
 # Work that cannot be blamed is still not tried without end.
@@ -16,7 +16,7 @@ _SETBACKS_TO_GIVE_UP = 5
 _LONG_QUEUE, _CHOICES, _SMALL_UPLOAD_BYTES = 12, 24, 128 << 10
 
 
-class FleetError(TunefleetError):
+class PoolError(TunefleetError):
     """The fleet could not finish a program, and that says nothing about the program."""
 
 
@@ -88,7 +88,7 @@ class RequestQueue:
         while request := self._choose(missing_bytes, suspects_too):
             self._waiting.remove(request)
             if not request.is_wanted():
-                request.finish(FleetError("it is no longer wanted"))
+                request.finish(PoolError("it is no longer wanted"))
             if not request.answer.done():
                 return request
         if not self._waiting:
@@ -122,6 +122,6 @@ class RequestQueue:
         if suspect and suspect.losses >= LOSSES_TO_BAN:
             request.finish(KilledDevicesError(f"running at two device losses: {cause}"))
         elif request.setbacks >= _SETBACKS_TO_GIVE_UP:
-            request.finish(FleetError(f"it was cut short {request.setbacks} times: {cause}"))
+            request.finish(PoolError(f"it was cut short {request.setbacks} times: {cause}"))
         else:
             self.put_back(request)

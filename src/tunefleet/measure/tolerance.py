@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tunefleet.graph.ir import Graph
-from tunefleet.tensors import Array
-from tunefleet.wire.runner import Blob, Output
+from tunefleet.compiler.ir import Graph
+from tunefleet.core.tensors import Array
+from tunefleet.runtime.formats.runner import Blob, Output
 
 # Of an output's largest value. Rounding errors grow through a deep model.
 _MODEL_TOLERANCE = 2e-4

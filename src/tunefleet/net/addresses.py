@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from tunefleet.errors import InputError
+from tunefleet.core.errors import InputError
 
 TRACKER_PORT = 9190
 SERVER_PORT = 9090

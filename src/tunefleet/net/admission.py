@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunefleet.errors import InputError
+from tunefleet.core.errors import InputError
 from tunefleet.net.addresses import plain_ip
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network

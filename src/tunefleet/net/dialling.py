@@ -5,12 +5,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from tunefleet.errors import ClosedError, DeviceError, InputError, TunefleetError
+from tunefleet.core.binary import ProtocolError, pack
+from tunefleet.core.errors import ClosedError, DeviceError, InputError, TunefleetError
 from tunefleet.net.addresses import Address
+from tunefleet.net.protocol import fleet, tracker
 from tunefleet.net.stream import Stream
 from tunefleet.net.tokens import Token, peer_context
-from tunefleet.wire import fleet, tracker
-from tunefleet.wire.binary import ProtocolError, pack
 
 _LONGEST_REPLY = 16 << 20
 _NEW_TOKEN = "Copy the token file that it was started with"

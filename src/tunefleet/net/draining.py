@@ -7,13 +7,13 @@ from contextlib import closing
 
 import msgspec
 
-from tunefleet.errors import DeviceError, InputError
+from tunefleet.core.errors import DeviceError, InputError
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient
+from tunefleet.net.protocol.fleet import DeviceStatus, Drain
+from tunefleet.net.protocol.tracker import Code
 from tunefleet.net.status import fetch_status
 from tunefleet.net.tokens import Token
-from tunefleet.wire.fleet import DeviceStatus, Drain
-from tunefleet.wire.tracker import Code
 
 _POLL_S = 0.5
 

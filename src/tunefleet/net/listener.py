@@ -13,14 +13,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tunefleet.errors import ClosedError, DeviceError, InputError
+from tunefleet.core.binary import ProtocolError
+from tunefleet.core.errors import ClosedError, DeviceError, InputError
 from tunefleet.net.addresses import Address, plain_ip
 from tunefleet.net.admission import Admission
+from tunefleet.net.protocol import rpc, tracker
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import Background
 from tunefleet.net.tokens import SECRET_BYTES, Token, tracker_context
-from tunefleet.wire import rpc, tracker
-from tunefleet.wire.binary import ProtocolError
 
 HANDSHAKE_S = 5
 ADMITTED = b"\x01"

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from tunefleet.net.dialling import TrackerClient
-from tunefleet.wire import fleet
-from tunefleet.wire.tracker import Code
+from tunefleet.net.protocol import fleet
+from tunefleet.net.protocol.tracker import Code
 
 POLL_S = 1.0
 _UNCLAIMED_POLLS = 5

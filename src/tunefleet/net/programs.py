@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
-from tunefleet.files import tail
+from tunefleet.core.files import tail
 from tunefleet.net.stream import Stream, WatchedReader
 from tunefleet.net.tasks import within
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from tunefleet.errors import DeviceError
+from tunefleet.core.errors import DeviceError
+from tunefleet.net.protocol import rpc
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import race
-from tunefleet.wire import rpc
 
 
 class Relay:

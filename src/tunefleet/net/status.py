@@ -4,14 +4,14 @@ import difflib
 from collections.abc import Sequence
 from contextlib import closing
 
-from tunefleet.errors import DeviceError
+from tunefleet.core.binary import ProtocolError
+from tunefleet.core.errors import DeviceError
+from tunefleet.core.quantities import format_duration
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient
+from tunefleet.net.protocol.fleet import DeviceStatus, KeyStatus, Status, Wait
+from tunefleet.net.protocol.tracker import Code, Summary, decode_success
 from tunefleet.net.tokens import Token
-from tunefleet.quantities import format_duration
-from tunefleet.wire.binary import ProtocolError
-from tunefleet.wire.fleet import DeviceStatus, KeyStatus, Status, Wait
-from tunefleet.wire.tracker import Code, Summary, decode_success
 
 _MOST_NAMED = 3
 

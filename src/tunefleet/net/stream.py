@@ -8,9 +8,9 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tunefleet.errors import ClosedError, DeviceError
+from tunefleet.core.binary import Cursor
+from tunefleet.core.errors import ClosedError, DeviceError
 from tunefleet.net.tasks import within
-from tunefleet.wire.binary import Cursor
 
 SILENCE_LIMIT_S = 15.0
 PIECE_BYTES = 1 << 18

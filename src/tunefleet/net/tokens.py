@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
-from tunefleet.errors import InputError
+from tunefleet.core.errors import InputError
 
 FORMAT = 1
 SECRET_BYTES = 32

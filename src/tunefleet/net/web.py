@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tunefleet.errors import InputError
+from tunefleet.core.errors import InputError
 from tunefleet.net.admission import Admission
 
 MAX_CONNECTIONS = 800

@@ -16,9 +16,9 @@ from typing import TypeVar
 import msgspec
 import platformdirs
 
-from tunefleet import toolchain
-from tunefleet.files import replace_file
-from tunefleet.platforms import Platform
+from tunefleet.core.files import replace_file
+from tunefleet.core.platforms import Platform
+from tunefleet.runtime import toolchain
 
 SOURCES = Path(__file__).with_name("c")
 _MODEL = ("model", "model_python", "bytes", "plan", "system")

@@ -2,7 +2,7 @@
 #pragma once
 #include "plan.h"
 
-/* Written by assemble/library.py. The plan's first tensors are the inputs, then the outputs. */
+/* Written by compiler/link/library.py. The plan's first tensors are the inputs, then the outputs. */
 extern const struct ModelFacts {
     uint64_t backend, threads, input_count, output_count, kernel_count, arena_size, weights_size, plan_size;
 } model_facts;

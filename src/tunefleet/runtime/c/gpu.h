@@ -5,11 +5,11 @@
 #include <stdint.h>
 
 typedef enum { ON_CPU, ON_OPENCL, ON_CUDA, BACKEND_COUNT } Backend;
-/* As wire/gpu.py names them. */
+/* As runtime/formats/gpu.py names them. */
 typedef enum { GPU_FINE, GPU_NO_DRIVER, GPU_NO_DEVICE, GPU_OLD_DRIVER, GPU_NOT_COMPILED, GPU_FAILED } GpuFault;
 enum { MAX_GPUS = 32, MAX_LAUNCH_ARGUMENTS = 128, GPU_NAME_BYTES = 128, GPU_ERROR_BYTES = 3072 };
 
-/* wire/gpu.py reads these two as they lie in memory. */
+/* runtime/formats/gpu.py reads these two as they lie in memory. */
 typedef struct {
     char name[GPU_NAME_BYTES], driver[GPU_NAME_BYTES];
     uint32_t slot;         /* tells it from the machine's others */

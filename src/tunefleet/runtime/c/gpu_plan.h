@@ -1,5 +1,5 @@
 /* Runs a plan on the open GPU. There a kernel's symbol is not a function, but the code for the
- * driver and a list of its launches. wire/gpu.py writes that encoding. */
+ * driver and a list of its launches. runtime/formats/gpu.py writes that encoding. */
 #pragma once
 #include "gpu.h"
 #include "plan.h"

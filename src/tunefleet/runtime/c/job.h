@@ -1,4 +1,4 @@
-/* One program to run, check and time. wire/runner.py writes the encoding. */
+/* One program to run, check and time. runtime/formats/runner.py writes the encoding. */
 #pragma once
 #include "check.h"
 #include "gpu.h"

@@ -13,5 +13,5 @@ bool job_gpu_run(const Plan *calls, uint64_t repeats, uint64_t *elapsed_ns);
 bool job_gpu_run_by_kernel(const Plan *calls, double *seconds);
 void job_gpu_release(void);
 
-/* Returns the machine's GPUs, or why it has none, as wire/gpu.py reads them. */
+/* Returns the machine's GPUs, or why it has none, as runtime/formats/gpu.py reads them. */
 void job_list_gpus(const Job *job, Report *report);

@@ -4,7 +4,7 @@
 void tunefleet_serve(void);
 
 int main(void) {
-    puts("tunefleet:runner"); /* as devices/shells/install.py expects */
+    puts("tunefleet:runner"); /* as device/shells/install.py expects */
     fflush(stdout);
     tunefleet_serve();
     return 0;

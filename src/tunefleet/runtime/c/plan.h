@@ -1,4 +1,4 @@
-/* A straight list of kernel calls over planned buffers. wire/plan.py writes the encoding. */
+/* A straight list of kernel calls over planned buffers. runtime/formats/plan.py writes the encoding. */
 #pragma once
 #include "abi.h"
 #include "bytes.h"

@@ -18,7 +18,7 @@
 #include "system.h"
 
 enum {
-    PIECES_PER_THREAD = 8, /* constructors/writer.py cuts its loops to match */
+    PIECES_PER_THREAD = 8, /* compiler/schedules/writer.py cuts its loops to match */
     SPINS_PER_YIELD = 256,
     SPIN_BEFORE_SLEEP_NS = 1000000,
     STACK_BYTES = 8 << 20,

@@ -1,4 +1,4 @@
-/* The runner as one function from a request to a reply. wire/runner.py describes the messages. */
+/* The runner as one function from a request to a reply. runtime/formats/runner.py describes the messages. */
 #pragma once
 #include "bytes.h"
 

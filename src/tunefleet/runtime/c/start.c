@@ -11,7 +11,7 @@ void tunefleet_serve(void);
 __attribute__((force_align_arg_pointer))
 #endif
 TF_EXPORT _Noreturn void _start(void) {
-    dprintf(STDOUT_FILENO, "tunefleet:runner\n"); /* as devices/shells/install.py expects */
+    dprintf(STDOUT_FILENO, "tunefleet:runner\n"); /* as device/shells/install.py expects */
     tunefleet_serve();
     _exit(0);
 }

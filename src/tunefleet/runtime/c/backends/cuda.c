@@ -15,7 +15,7 @@ static struct {
 } cuda;
 
 static const char *const LIBRARIES[] = {"libcuda.so.1", "/usr/lib/aarch64-linux-gnu/tegra/libcuda.so.1", NULL};
-enum { OLDEST_VERSION = 10000 }; /* the first to read the PTX of build/gpu/ptx.py */
+enum { OLDEST_VERSION = 10000 }; /* the first to read the PTX of compiler/codegen/gpu/ptx.py */
 
 static CUdevice device;
 static CUcontext context;

@@ -1,0 +1,89 @@
+"""A process that imports TVM once and forks workers from itself, so that a new one is warm at once.
+
+Run as `python -m tunefleet.compiler.builder.fork_server FD SCRATCH`.
+It takes its whole process group and the
+scratch folder with it when the other end of FD closes, however the tuner ended.
+"""
+
+import faulthandler
+import os
+import pickle
+import shutil
+import signal
+import socket
+import struct
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+# Asks for a worker on the socket that comes with it. Any other number is a worker to kill.
+SPAWN = 0
+NUMBER = struct.Struct("i")
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    from tunefleet.compiler.codegen import compiler
+
+    compiler.prepare_process()
+    scratch = Path(sys.argv[2])
+    scratch.mkdir(mode=0o700)
+    workers: set[int] = set()
+    try:
+        while True:
+            request, files, _, _ = socket.recv_fds(control, NUMBER.size, 2)
+            if not request:
+                break
+            (answer,) = NUMBER.unpack(request)
+            if answer == SPAWN:
+                if not (answer := os.fork()):
+                    control.close()
+                    _work(*files, scratch=scratch / str(os.getpid()))
+                workers.add(answer)
+                for file in files:
+                    os.close(file)
+            else:
+                workers.remove(answer)
+                answer = _reap(answer, scratch)
+            control.sendall(NUMBER.pack(answer))
+    finally:
+        for worker in workers:
+            _reap(worker, scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+
+def _reap(worker: int, scratch: Path) -> int:
+    os.kill(worker, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    shutil.rmtree(scratch / str(worker), ignore_errors=True)
+    return status
+
+
+def _work(channel: int, output: int, *, scratch: Path) -> NoReturn:
+    from tunefleet.compiler.codegen.compiler import Compiler
+
+    try:
+        os.dup2(output, sys.stdout.fileno())
+        os.dup2(output, sys.stderr.fileno())
+        faulthandler.enable()
+        scratch.mkdir()
+        connection, compiler = Connection(channel), Compiler(scratch)
+        while True:
+            job = connection.recv()
+            try:
+                reply = pickle.dumps((compiler.do(job), None))
+            except Exception:
+                reply = pickle.dumps((None, traceback.format_exc()))
+            connection.send_bytes(reply)
+    except EOFError:
+        os._exit(0)
+    finally:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

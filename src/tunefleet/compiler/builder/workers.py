@@ -1,0 +1,218 @@
+"""Runs jobs on this machine, each in a worker that may crash, hang or leak."""
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import psutil
+
+from tunefleet.compiler.builder.fork_server import NUMBER, SPAWN
+from tunefleet.compiler.builder.jobs import Answer, Job, JobError
+from tunefleet.core.errors import TunefleetError
+from tunefleet.core.files import check_room, tail
+
+_JOBS_PER_WORKER = 200
+_WORKER_BYTES = 600 << 20
+_MOST_SLOTS = 32
+_START_DEADLINE_S = 300
+_ANSWER_DEADLINE_S = 20
+_EXIT_DEADLINE_S = 3
+_KEPT_OUTPUT_BYTES = 16384  # TVM follows a crash with a long backtrace
+
+
+class _Interrupted(JobError):
+    """The worker ended or stood still, which may or may not be the job's doing."""
+
+
+class _ForkServerLost(TunefleetError):
+    pass
+
+
+class LocalExecutor:
+    def __init__(self, slots: int | None = None) -> None:
+        self.slots = slots or min(len(os.sched_getaffinity(0)), _MOST_SLOTS)
+        self._fork_server = _ForkServer()
+        self._replacing = Lock()
+        self._closed = False
+        self._threads = ThreadPoolExecutor(self.slots, "tunefleet-build")
+        self._idle: list[_Worker] = []
+
+    async def run(self, job: Job[Answer], deadline_s: float) -> Answer:
+        return await asyncio.wrap_future(self.submit(job, deadline_s))
+
+    def submit(self, job: Job[Answer], deadline_s: float) -> Future[Answer]:
+        return self._threads.submit(self._run, job, deadline_s)
+
+    def abandon_jobs(self) -> None:
+        for worker in list(self._fork_server.busy):
+            worker.abandon()
+
+    def close(self) -> None:
+        with self._replacing:
+            self._closed = True
+        self.abandon_jobs()
+        self._fork_server.close()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._idle:
+            worker.close()
+
+    def _run(self, job: Job[Answer], deadline_s: float) -> Answer:
+        """A job is blamed only for the second worker that it loses."""
+        interrupted = False
+        while True:
+            fork_server = self._fork_server
+            try:
+                return self._attempt(fork_server, job, deadline_s, fresh=interrupted)
+            except _ForkServerLost:
+                self._replace(fork_server)
+            except JobError as error:
+                check_room(Path(tempfile.gettempdir()))
+                if interrupted or not isinstance(error, _Interrupted):
+                    raise
+                interrupted = True
+
+    def _attempt(
+        self, fork_server: "_ForkServer", job: Job[Answer], deadline_s: float, fresh: bool
+    ) -> Answer:
+        worker = None
+        with suppress(IndexError):
+            worker = self._idle.pop()
+        if worker and (fresh or worker.is_abandoned or worker.fork_server is not fork_server):
+            worker.retire()
+            worker = None
+        worker = worker or _Worker(fork_server)
+        answer: Answer
+        answer, error = worker.ask(job, deadline_s)
+        if worker.is_worn_out():
+            worker.retire()
+        else:
+            self._idle.append(worker)
+        if error:
+            raise JobError(error.strip())
+        return answer
+
+    def _replace(self, lost: "_ForkServer") -> None:
+        with self._replacing:
+            if self._closed or not lost.has_started:
+                check_room(Path(tempfile.gettempdir()))
+                raise TunefleetError(f"the compiler's process ended:\n{lost.last_words()}")
+            if self._fork_server is lost:
+                lost.kill()
+                self._fork_server = _ForkServer()
+
+
+class _ForkServer:
+    def __init__(self) -> None:
+        self.busy: set[_Worker] = set()
+        self._lock = Lock()
+        self.has_started = False
+        self._scratch = Path(tempfile.gettempdir(), f"tunefleet-build-{uuid.uuid4().hex}")
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._control, theirs = socket.socketpair()
+        self._control.settimeout(_START_DEADLINE_S)
+        with theirs:
+            arguments = [str(theirs.fileno()), str(self._scratch)]
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "tunefleet.compiler.builder.fork_server", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                cwd="/",  # `-m` would let a `tvm` or `onnx` in the user's folder shadow ours
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "TVM_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the tuner, which still needs its workers
+            )
+
+    def ask(self, number: int, files: list[int]) -> int:
+        with self._lock, suppress(OSError):
+            socket.send_fds(self._control, [NUMBER.pack(number)], files)
+            if reply := self._control.recv(NUMBER.size):
+                self.has_started = True
+                self._control.settimeout(_ANSWER_DEADLINE_S)
+                return int(NUMBER.unpack(reply)[0])
+        raise _ForkServerLost("it did not answer")
+
+    def last_words(self) -> str:
+        return tail(self._output, _KEPT_OUTPUT_BYTES)
+
+    def kill(self) -> None:
+        """With its workers, which share its process group."""
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._control.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        with suppress(subprocess.TimeoutExpired):  # or it is still importing TVM, or stuck
+            self._process.wait(_EXIT_DEADLINE_S if self.has_started else 0)
+        self.kill()
+
+
+class _Worker:
+    def __init__(self, fork_server: _ForkServer) -> None:
+        self.fork_server = fork_server
+        self.is_abandoned = False  # which may happen just after it has answered
+        self._jobs = 0
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._pid = fork_server.ask(SPAWN, [theirs.fileno(), self._output.fileno()])
+
+    def ask(self, job: Job[Any], deadline_s: float) -> Any:
+        self._jobs += 1
+        self.fork_server.busy.add(self)
+        worked_before = self._cpu_s()
+        try:
+            self._connection.send(job)
+            if self._connection.poll(deadline_s):
+                return self._connection.recv()
+            late = True
+        except (EOFError, OSError):
+            late = False
+        finally:
+            self.fork_server.busy.discard(self)
+        stood_still = self._cpu_s() - worked_before < deadline_s / 10
+        output, status = tail(self._output, _KEPT_OUTPUT_BYTES), self.retire()
+        cause = signal.Signals(-status).name if status < 0 else f"status {status}"
+        ending = f"took over {deadline_s:g} s" if late else f"ended with {cause}"
+        again = (stood_still or not late) and not self.is_abandoned
+        raise (_Interrupted if again else JobError)(f"{output}\nthe compiler {ending}".strip())
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as channel:
+            channel.shutdown(socket.SHUT_RDWR)
+
+    def is_worn_out(self) -> bool:
+        with suppress(psutil.Error):
+            memory = psutil.Process(self._pid).memory_info()
+            return self._jobs >= _JOBS_PER_WORKER or memory.rss - memory.shared > _WORKER_BYTES
+        return True
+
+    def _cpu_s(self) -> float:
+        with suppress(psutil.Error):
+            return float(sum(psutil.Process(self._pid).cpu_times()[:2]))
+        return 0
+
+    def retire(self) -> int:
+        self.close()
+        return self.fork_server.ask(self._pid, [])
+
+    def close(self) -> None:
+        self._connection.close()
+        self._output.close()

@@ -1,0 +1,179 @@
+"""Does the workers' jobs. This is where a recipe meets TVM."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from tunefleet.compiler.builder import jobs, ranking
+from tunefleet.compiler.codegen import lowering, metaschedule, records, vector_math
+from tunefleet.compiler.codegen.gpu.fallback import leave_nothing_to_the_host
+from tunefleet.compiler.codegen.gpu.launches import lower_for_gpu
+from tunefleet.compiler.codegen.gpu.objects import gpu_object
+from tunefleet.compiler.codegen.subjects import Prepared, PreparedFunction, prepare_subject
+from tunefleet.compiler.codegen.user_knobs import list_knobs
+from tunefleet.compiler.recipes import InputOperand, Kernel, Operand, Traced, Untuned
+from tunefleet.compiler.schedules.gpu.writer import GpuWriter
+from tunefleet.compiler.schedules.writer import KernelWriter
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.platforms import ARCHITECTURES
+from tunefleet.runtime import toolchain
+
+_QUICK_PASSES = {
+    "tirx.disable_assert": True,  # plans are checked when they are made
+    "tirx.disable_cse_tir": True,  # LLVM does it, and TVM's trips over vector_math
+}
+
+
+def prepare_process() -> None:
+    """Changes TVM's global state, so it belongs in our own processes only."""
+    metaschedule.skip_tensor_intrinsics()
+    vector_math.register()
+
+
+class Compiler:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch, self._object = scratch, scratch / "kernel.o"
+        self._subjects: dict[tuple[object, str], Prepared] = {}
+
+    def do(self, job: jobs.Job[Any]) -> Any:
+        match job:
+            case jobs.TaskJob(task, target):
+                key = task.key if isinstance(task, Task) else task, target.key
+                if key not in self._subjects:
+                    self._subjects[key] = prepare_subject(task, target)
+                return self._do_for(self._subjects[key], job)
+            case jobs.BuildModule():
+                return self._build_module(job)
+            case jobs.Rank():
+                return ranking.rank(job)
+            case jobs.HashWorkload(line):
+                return records.workload_hash(records.read_workload(line))
+            case jobs.ArchitectureOf(processor, likeliest):
+                return _architecture_of(processor, likeliest)
+        raise TypeError(job)
+
+    def _do_for(self, subject: Prepared, job: jobs.TaskJob[Any]) -> Any:
+        match job:
+            case jobs.Build():
+                return self._build(subject, job)
+            case jobs.Define():
+                return _check_self_contained(subject)
+            case jobs.Propose(seed=seed, parent=parent):
+                trace = subject.space.propose(seed, parent.trace if parent else None)
+                return trace and Traced(trace)
+            case jobs.ListKnobs() if isinstance(subject, PreparedFunction):
+                space, schedule = list_knobs(subject.run_template)
+                return space, metaschedule.trace_text(schedule.trace)
+            case jobs.TraceOf(recipe=recipe):
+                schedule = subject.schedule(recipe) or s_tir.Schedule(subject.workload)
+                return metaschedule.trace_text(schedule.trace)
+            case jobs.StockWorkload():
+                return None if subject.workload is None else records.workload_hash(subject.workload)
+            case jobs.ReadRecord(record=record):
+                return records.read_record(subject, record, self._scratch)
+            case jobs.WriteRecord(recipe=recipe, seconds=seconds):
+                return records.write_record(subject, recipe, seconds, self._scratch)
+        raise TypeError(job)
+
+    def _build(self, subject: Prepared, job: jobs.Build) -> jobs.Built:
+        task, recipe, gpu = job.task, job.recipe, job.target.gpu
+        template = subject.loop_template(recipe)
+        if template:
+            assert isinstance(task, Task) and not isinstance(recipe, Traced | Untuned)
+            packing = template.packing(recipe.knobs)
+            body, writer = (
+                partial(template.write, recipe.knobs),
+                GpuWriter if gpu else KernelWriter,
+            )
+            function = writer.write_function(task, job.target, packing, body)
+            operands = lowering.input_operands(task, packing)
+        else:
+            schedule = subject.schedule(recipe)
+            function = schedule.mod["main"] if schedule else subject.definition.function
+            operands = subject.definition.operands
+        if gpu:
+            if not template and (isinstance(task, Task) or recipe == Untuned()):
+                function = leave_nothing_to_the_host(function)
+            lowered = lower_for_gpu(function, gpu, _halves(task, operands), bool(template))
+            symbol, code = gpu_object(lowered, job.target.profile, task.key, self._scratch)
+        else:
+            symbol, code = self._code_object(function, subject, job, bool(template))
+        return jobs.Built(Kernel(symbol, code, operands), self._link(code))
+
+    def _code_object(
+        self, function: Any, subject: Prepared, job: jobs.Build, is_written: bool
+    ) -> tuple[str, bytes]:
+        key = job.task.key
+        module = tvm.IRModule({f"task_{key}": function.with_attr("global_symbol", f"task_{key}")})
+        # A user's schedule must be timed as their own TVM will compile it.
+        fast_math = isinstance(job.task, Task) and job.recipe != Untuned()
+        with tvm.transform.PassContext(
+            config={**_QUICK_PASSES, "tirx.enable_fast_math": fast_math}
+        ):
+            if is_written:
+                compiled = _compile_written(module, job.target)
+            else:
+                compiled = tirx.build(module, subject.tvm_target)
+        # Named after its code, a kernel can be linked beside the task's others.
+        code = self._object_code(compiled)
+        digest = hashlib.shake_128(code).hexdigest(len(key))[: len(key)]
+        return f"__tvm_ffi_task_{digest}", code.replace(key.encode(), digest.encode())
+
+    def _build_module(self, job: jobs.BuildModule) -> bytes:
+        strip = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
+        module, target = strip(tvm.ir.load_json(job.code)), json.loads(job.target)
+        with tvm.transform.PassContext(config=_QUICK_PASSES):
+            return self._link(self._object_code(tirx.build(module, tvm.target.Target(target))))
+
+    def _object_code(self, compiled: Any) -> bytes:
+        compiled.write_to_file(str(self._object))
+        return self._object.read_bytes()
+
+    def _link(self, code: bytes) -> bytes:
+        self._object.write_bytes(code)
+        return toolchain.link([self._object], self._scratch / "kernel.so").read_bytes()
+
+
+def _compile_written(module: Any, target: Target) -> Any:
+    """Written loops are final. The usual passes would spend seconds failing to improve them."""
+    llvm = tvm.target.Target({"opt-level": 1, **target.llvm})
+    llvm, passes = llvm.with_host(llvm), tirx.transform
+    for step in (
+        passes.BindTarget(llvm),
+        passes.AnnotateEntryFunc(),
+        passes.MakePackedAPI(),
+        passes.LowerTVMBuiltin(),
+        passes.LowerIntrin(),
+        passes.SkipAssert(),
+    ):
+        module = step(module)
+    return tvm.get_global_func("target.build.llvm")(module, llvm)
+
+
+def _halves(task: jobs.Subject, operands: Sequence[Operand]) -> set[int]:
+    """The parameters that are stored as float16."""
+    if not isinstance(task, Task):
+        return set()
+    positions = [each.position if isinstance(each, InputOperand) else None for each in operands]
+    numbered = enumerate([*positions, -1])
+    return {number for number, at in numbered if at is not None and task.edges[at] in task.halves}
+
+
+def _check_self_contained(subject: Prepared) -> None:
+    if "call_packed" in subject.definition.function.script():
+        raise NotImplementedError("TVM implements it in its own runtime, which model.so lacks")
+
+
+def _architecture_of(processor: str, likeliest: str) -> str | None:
+    for architecture in (likeliest, *ARCHITECTURES):
+        family = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-linux-gnu"})
+        if processor in tvm.target.codegen.llvm_get_cpu_archlist(family):
+            return architecture
+    return None

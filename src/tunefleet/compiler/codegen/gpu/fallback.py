@@ -1,0 +1,147 @@
+"""The fallback schedule for a GPU: a launch for each stage, and a thread for each result."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tunefleet.compiler.codegen.stages import Block, Loop, StageScheduler
+from tunefleet.compiler.recipes import Knobs
+from tunefleet.core.hardware import Gpu
+
+_FEWEST_TERMS_ACROSS = 16
+_UNTUNED_THREADS = 64
+
+
+def schedule_for_gpu(function: Any, knobs: Knobs | None, gpu: Gpu) -> Any:
+    """With no knobs, only as much as a GPU needs to run it. None if it has no blocks."""
+    if not isinstance(function.body, s_tir.SBlockRealize):
+        return None
+    least = {"threads": min(_UNTUNED_THREADS, gpu.threads, gpu.block[0]), "across": 0}
+    return _Scheduler(function, knobs or least).run(inlines=bool(knobs))
+
+
+def leave_nothing_to_the_host(function: Any) -> Any:
+    """Each stage that no schedule could bind runs on one thread."""
+    root = function.body.block if isinstance(function.body, s_tir.SBlockRealize) else None
+    body = root.body if root else function.body
+    stages = list(body.seq) if root and isinstance(body, tirx.SeqStmt) else [body]
+    if all(map(_is_bound, stages)):
+        return function
+    bound = [stage if _is_bound(stage) else _on_one_thread(stage) for stage in stages]
+    whole = tirx.SeqStmt(bound) if len(bound) > 1 else bound[0]
+    if root:
+        block = s_tir.SBlock([], [], [], root.name_hint, whole, alloc_buffers=root.alloc_buffers)
+        whole = s_tir.SBlockRealize([], True, block)
+    return function.with_body(whole)
+
+
+def _is_bound(statement: Any) -> bool:
+    bindings: list[object] = []
+    tvm_ffi.structural_walk(
+        statement,
+        [
+            (tirx.For, lambda loop: bindings.append(loop.thread_binding is not None)),
+            (
+                tirx.AttrStmt,
+                lambda attribute: bindings.append(attribute.attr_key == "thread_extent"),
+            ),
+        ],
+    )
+    return any(bindings)
+
+
+def _on_one_thread(statement: Any) -> Any:
+    index = tirx.Var("only", "int32")
+    thread = tirx.IterVar(tvm.ir.Range(0, 1), index, tirx.IterVar.ThreadIndex, "threadIdx.x")
+    return tirx.AttrStmt(thread, "thread_extent", tirx.const(1, "int32"), statement)
+
+
+class _Scheduler(StageScheduler):
+    def __init__(self, function: Any, knobs: Knobs) -> None:
+        super().__init__(function)
+        self._threads, self._across = knobs["threads"], knobs["across"]
+
+    def run(self, inlines: bool) -> Any:
+        for block in self._stages() if inlines else ():
+            with suppress(s_tir.ScheduleError):
+                self._inline_if_cheap(block)
+        for block in self._stages():
+            if self._is_free(block) and self._terms(block) > 1:
+                _ = (
+                    self._attempt(self._sum_across_threads, block)
+                    or (inlines and self._attempt(self._sum_within_reader, block))
+                    or self._attempt(self._sum_within_copy, block)
+                )
+        for block in self._stages():
+            if self._is_free(block):
+                self._attempt(self._bind, block)
+        return self._schedule
+
+    def _attempt(self, step: Callable[[Block], object], block: Block) -> bool:
+        before = self._schedule.copy()
+        with suppress(s_tir.ScheduleError):
+            if step(block):
+                return True
+        self._schedule = before
+        return False
+
+    def _is_free(self, block: Block) -> bool:
+        loops = map(self._schedule.get, self._schedule.get_loops(block))
+        return all(loop.thread_binding is None for loop in loops)
+
+    def _terms(self, block: Block) -> int:
+        return self._steps(block) // max(1, math.prod(self._shape(block)))
+
+    def _results_and_terms(self, block: Block) -> tuple[Loop, list[Loop]]:
+        """One loop over all the results, outside the summed ones."""
+        schedule = self._schedule
+        loops = list(schedule.get_loops(block))
+        unit = schedule.add_unit_loop(loops[0] if loops else block)
+        outer, summed = self._outer_and_summed(loops)
+        if len(outer) + len(summed) < len(loops):
+            return unit, []
+        schedule.reorder(unit, *outer, *summed)
+        return schedule.fuse(unit, *outer), summed
+
+    def _bind(self, block: Block) -> Loop:
+        schedule, results = self._schedule, self._results_and_terms(block)[0]
+        blocks, threads = schedule.split(results, [None, min(self._threads, self._extent(results))])
+        schedule.bind(blocks, "blockIdx.x")
+        schedule.bind(threads, "threadIdx.x")
+        return threads
+
+    def _sum_across_threads(self, block: Block) -> bool:
+        if not self._across or self._terms(block) < _FEWEST_TERMS_ACROSS:
+            return False
+        schedule, (results, summed) = self._schedule, self._results_and_terms(block)
+        width = min(self._threads, 1 << (self._terms(block) - 1).bit_length())
+        if summed:
+            schedule.bind(results, "blockIdx.x")
+            schedule.bind(schedule.split(schedule.fuse(*summed), [None, width])[1], "threadIdx.x")
+        return bool(summed)
+
+    def _sum_within_reader(self, block: Block) -> bool:
+        """In a register, and not in the result, which may be stored as float16."""
+        schedule, steps = self._schedule, self._steps(block)
+        readers = schedule.get_consumers(block)
+        if len(readers) != 1 or not self._is_free(reader := readers[0]):
+            return False
+        if self._steps(reader) != math.prod(self._shape(block)) or self._terms(reader) > 1:
+            return False
+        schedule.compute_at(block, self._bind(reader))
+        for position in range(len(schedule.get(block).writes)):
+            schedule.set_scope(block, position, "local")
+        extents = map(self._extent, schedule.get_loops(block))
+        return 0 < math.prod(extents) < steps + self._threads * self._terms(block)
+
+    def _sum_within_copy(self, block: Block) -> bool:
+        if len(self._schedule.get(block).writes) > 1:
+            return False
+        self._schedule.cache_write(block, 0, "global")
+        self._attempt(self._sum_within_reader, block)
+        return True

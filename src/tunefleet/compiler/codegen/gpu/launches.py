@@ -1,0 +1,113 @@
+"""Lowers a scheduled function to launches, and holds each to the GPU's limits."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tunefleet.compiler.codegen.gpu import source
+from tunefleet.compiler.codegen.gpu.objects import GpuCode
+from tunefleet.core.hardware import Gpu
+from tunefleet.core.tensors import ALIGNMENT, ceil_div
+from tunefleet.runtime.formats.gpu import IN_SCRATCH, MAX_ARGUMENTS, Extents, Launch
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_MOST_LAUNCHES = 256
+# With a warp of one, TVM relies on no threads running in step. The limits are checked here.
+_OPENCL = {"kind": "opencl", "host": {"kind": "llvm"}, "thread_warp_size": 1}
+
+Place = tuple[int, int]
+
+
+@tvm.instrument.pass_instrument
+class _WithoutHostCode:
+    def should_run(self, module: Any, about: Any) -> bool:
+        return not about.name.endswith(("MakePackedAPI", "StorageLegalize"))
+
+
+def lower_for_gpu(function: Any, gpu: Gpu, halves: Collection[int], is_final: bool) -> GpuCode:
+    """`halves` are the parameters that are stored as float16. Final loops get no more passes."""
+    module = _lower(function, is_final)
+    host = module["main"]
+    places: dict[Any, Place] = {buffer: (number, 0) for number, buffer in enumerate(host.params)}
+    launches: list[Launch] = []
+    scratch_size, sources = 0, []
+    for statement in host.body.seq if isinstance(host.body, tirx.SeqStmt) else [host.body]:
+        if isinstance(statement, tirx.AllocBuffer):
+            places[statement.buffer] = IN_SCRATCH, scratch_size
+            scratch_size += ceil_div(_size(statement.buffer), ALIGNMENT) * ALIGNMENT
+        elif isinstance(statement, tirx.DeclBuffer):
+            places[statement.buffer] = _place(statement.data, places)
+        else:
+            launch, kernel = _read_launch(statement, module, places, f"launch{len(launches)}")
+            _check_limits(launch, kernel, gpu)
+            in_halves = [operand in halves for operand, _ in launch.arguments]
+            sources.append(source.write(kernel, launch, in_halves, tvm.target.Target(_OPENCL)))
+            launches.append(launch)
+    if len(launches) > _MOST_LAUNCHES:
+        raise ValueError(f"it takes {len(launches)} launches, and {_MOST_LAUNCHES} are allowed")
+    return GpuCode(source.join(sources), launches, scratch_size)
+
+
+def _lower(function: Any, is_final: bool) -> Any:
+    passes = tirx.transform
+    module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
+    module = passes.BindTarget(tvm.target.Target(_OPENCL))(module)
+    pipeline, _, finalise = tirx.get_tir_pipeline("default")
+    config = {"tirx.disable_cse_tir": True}  # it would move values out to the host
+    with tvm.transform.PassContext(config=config, instruments=[_WithoutHostCode()]):
+        module = (passes.SplitHostDevice() if is_final else pipeline)(module)
+        kernels = passes.Filter(lambda each: "calling_conv" in each.attrs)(module)
+        module.update((passes.LowerIntrin() if is_final else finalise())(kernels))
+    return module
+
+
+def _read_launch(
+    statement: Any, module: Any, places: dict[Any, Place], name: str
+) -> tuple[Launch, Any]:
+    call = statement.value if isinstance(statement, tirx.Evaluate) else None
+    if not isinstance(call, tvm.ir.Call) or call.op.name != "tirx.call_ffi_kernel":
+        raise ValueError("a part of it is bound to no thread of the GPU")
+    callee, *values = call.args
+    kernel, tags = module[callee.value], list(call.attrs.launch_params)
+    count = len(kernel.params)
+    extents = dict(zip(map(str, tags), map(int, values[count:]), strict=True))
+
+    def along(kind: str) -> Extents:
+        x, y, z = (extents.pop(f"{kind}.{axis}", 1) for axis in "xyz")
+        return x, y, z
+
+    arguments = [_place(value, places) for value in values[:count]]
+    launch = Launch(name, along("blockIdx"), along("threadIdx"), arguments)
+    if extents:
+        raise ValueError(f"it launches with {', '.join(extents)}, which is unsupported")
+    return launch, kernel
+
+
+def _place(pointer: Any, places: dict[Any, Place]) -> Place:
+    if not isinstance(pointer, tvm.ir.Call) or pointer.op.name != "tirx.buffer_data":
+        raise ValueError(f"it passes {pointer} to a launch, which takes only tensors")
+    return places[pointer.args[0]]
+
+
+def _size(buffer: Any) -> int:
+    element = buffer.ty.dtype.dtype
+    return math.prod(map(int, buffer.ty.shape)) * ceil_div(element.bits, 8) * int(element.lanes)
+
+
+def _check_limits(launch: Launch, kernel: Any, gpu: Gpu) -> None:
+    buffers: list[Any] = []
+    tvm_ffi.structural_walk(kernel.body, (tirx.AllocBuffer, lambda at: buffers.append(at.buffer)))
+    shared = sum(_size(buffer) for buffer in buffers if buffer.scope().startswith("shared"))
+    for what, wanted, limit in (
+        ("threads in a block", math.prod(launch.block), gpu.threads),
+        *zip(["threads along one axis"] * 3, launch.block, gpu.block, strict=True),
+        *zip(["blocks along one axis"] * 3, launch.grid, _GRID_LIMITS, strict=True),
+        ("bytes of shared memory", shared, gpu.shared_bytes),
+        ("tensors in one launch", len(launch.arguments), MAX_ARGUMENTS),
+    ):
+        if wanted > limit:
+            raise ValueError(f"it needs {wanted} {what}, and the GPU allows {limit}")

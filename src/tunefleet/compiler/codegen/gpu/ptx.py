@@ -1,0 +1,62 @@
+"""Turns OpenCL C into PTX that every NVIDIA driver from CUDA 10.0 on compiles for its own GPU."""
+
+import math
+import re
+import subprocess
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from tunefleet.core.hardware import Gpu
+from tunefleet.runtime import toolchain
+from tunefleet.runtime.formats.gpu import Launch
+
+_VERSION = "ptx63"
+# Those that this version of PTX knows. Code for one runs on all that are newer.
+_ARCHITECTURES = (50, 52, 53, 60, 61, 62, 70, 72, 75)
+_BUILT_INS = Path(__file__).with_name("built_ins.cl")
+_MATH, _ASSEMBLER = "nvvm/libdevice/libdevice.10.bc", "bin/ptxas"
+_ASSEMBLER_RELEASE = 12  # of CUDA. No older driver takes its code.
+
+
+def compile_to_ptx(code: str, architecture: int, launches: Sequence[Launch], scratch: Path) -> str:
+    target = max(each for each in _ARCHITECTURES if each <= architecture)
+    # The widest load from shared memory needs this.
+    code = re.sub(r"^(\s*__local .*\]);$", r"\1 __attribute__((aligned(16)));", code, flags=re.M)
+    source = scratch / "kernel.cl"
+    source.write_text(_BUILT_INS.read_text() + _conversions(code) + code)
+    text = toolchain.compile_ptx(source, f"sm_{target}", _VERSION, _from_nvidia(_MATH))
+    for launch in launches:  # or the driver may give each thread more registers than a block has
+        entry = rf"(\.entry {launch.function}\([^)]*\))[^{{]*"
+        text = re.sub(entry, rf"\1\n.maxntid {math.prod(launch.block)}, 1, 1\n", text)
+    return text
+
+
+def assemble_ptx(text: str, gpu: Gpu, scratch: Path) -> bytes:
+    """Machine code for this GPU, or nothing, which leaves the work to its driver.
+
+    A driver compiles one kernel at a time while the GPU waits. The builders do many at once.
+    """
+    if int(gpu.driver.partition(".")[0] or 0) < _ASSEMBLER_RELEASE:
+        return b""
+    source, binary = scratch / "kernel.ptx", scratch / "kernel.cubin"
+    source.write_text(text)
+    command = [_from_nvidia(_ASSEMBLER), f"-arch=sm_{gpu.architecture}", source, "-o", binary]
+    knows_gpu = subprocess.run(list(map(str, command)), capture_output=True).returncode == 0
+    return binary.read_bytes() if knows_gpu else b""
+
+
+def _from_nvidia(file: str) -> Path:
+    package = metadata.distribution("nvidia-cuda-nvcc-cu12")
+    return Path(str(package.locate_file(f"nvidia/cuda_nvcc/{file}")))
+
+
+def _conversions(code: str) -> str:
+    """Of the hundreds that OpenCL has, those that the code uses."""
+    lines = []
+    for verb, kind, lanes in sorted(set(re.findall(r"\b(as|convert)_([a-z]+)(\d*)\(", code))):
+        name = f"{kind}{lanes}"
+        converting = f"__builtin_convertvector(value, {name})" if lanes else f"(({name})(value))"
+        meaning = f"__builtin_astype(value, {name})" if verb == "as" else converting
+        lines.append(f"#define {verb}_{name}(value) {meaning}\n")
+    return "".join(lines)

@@ -1,0 +1,122 @@
+"""What a worker keeps between the jobs of one task or function, and how a recipe schedules it."""
+
+import pickle
+import sys
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import tvm
+from tvm import s_tir
+
+from tunefleet.compiler.builder.jobs import Function, Subject
+from tunefleet.compiler.codegen import lowering, metaschedule
+from tunefleet.compiler.codegen.automatic import AutomaticTemplate
+from tunefleet.compiler.codegen.fallback import schedule_fallback
+from tunefleet.compiler.codegen.gpu.fallback import schedule_for_gpu
+from tunefleet.compiler.codegen.user_knobs import Template, TemplateKnobs
+from tunefleet.compiler.recipes import Recipe, Templated, Traced
+from tunefleet.compiler.schedules import LoopTemplate, templates_for
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+
+normalise = tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")
+
+
+class Prepared(ABC):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.tvm_target = tvm.target.Target(target.attributes)
+
+    @property
+    @abstractmethod
+    def definition(self) -> lowering.Definition: ...
+
+    @property
+    @abstractmethod
+    def workload(self) -> Any:
+        """The module that stock TVM would tune in its place, or None."""
+
+    @abstractmethod
+    def _construct(self, recipe: Templated) -> Any: ...
+
+    @cached_property
+    def space(self) -> metaschedule.Space:
+        return metaschedule.Space(self.definition.function, self.tvm_target)
+
+    def schedule(self, recipe: Recipe) -> Any:
+        """None where the recipe takes no scheduling steps."""
+        if isinstance(recipe, Traced):
+            return self.space.apply(recipe.trace)
+        if isinstance(recipe, Templated):
+            return self._construct(recipe)
+        gpu = self.target.gpu
+        return gpu and schedule_for_gpu(self.definition.function, None, gpu)
+
+    def loop_template(self, recipe: Recipe) -> LoopTemplate[Any] | None:
+        return None
+
+
+class PreparedTask(Prepared):
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(target)
+        self._task = task
+
+    @cached_property
+    def definition(self) -> lowering.Definition:
+        return lowering.define(self._task)
+
+    @cached_property
+    def workload(self) -> Any:
+        function = lowering.stock_function(self._task)
+        return None if function is None else normalise(function)
+
+    def loop_template(self, recipe: Recipe) -> LoopTemplate[Any] | None:
+        if not isinstance(recipe, Templated):
+            return None
+        template = templates_for(self._task, self.target)[recipe.template]
+        return template if isinstance(template, LoopTemplate) else None
+
+    def _construct(self, recipe: Templated) -> Any:
+        if self.loop_template(recipe):
+            return None
+        if self.target.gpu:
+            return schedule_for_gpu(self.definition.function, recipe.knobs, self.target.gpu)
+        return schedule_fallback(self.definition.function, recipe.knobs, self.target)
+
+
+class PreparedFunction(Prepared):
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(target)
+        self._function = function
+
+    @cached_property
+    def definition(self) -> lowering.Definition:
+        return lowering.Definition(self.workload["main"], ())
+
+    @cached_property
+    def workload(self) -> Any:
+        return normalise(tvm.ir.load_json(self._function.code))
+
+    @cached_property
+    def template(self) -> Template:
+        if self._function.template is None:
+            return AutomaticTemplate(self.space)
+        sys.path += [path for path in self._function.import_path if path not in sys.path]
+        template: Template = pickle.loads(self._function.template)
+        return template
+
+    def run_template(self, knobs: TemplateKnobs) -> Any:
+        schedule = s_tir.Schedule(self.workload, seed=1, error_render_level="fast")
+        with self.tvm_target:
+            self.template(schedule, knobs)
+        return schedule
+
+    def _construct(self, recipe: Templated) -> Any:
+        return self.run_template(TemplateKnobs(recipe.knobs))
+
+
+def prepare_subject(subject: Subject, target: Target) -> Prepared:
+    if isinstance(subject, Function):
+        return PreparedFunction(subject, target)
+    return PreparedTask(subject, target)

@@ -1,0 +1,70 @@
+"""Writes a task as a standard ONNX model, for TVM to compile and ONNX Runtime to check."""
+
+import onnx
+from onnx import helper, numpy_helper
+
+from tunefleet.compiler.ir import (
+    BLOCKED_CONV,
+    OPERAND_ORDERS,
+    RESULT_ORDER,
+    VIEW,
+    Graph,
+    Node,
+    type_proto,
+)
+from tunefleet.compiler.tasks import Task
+
+_IR_VERSION = 8
+
+
+def task_to_onnx(task: Task) -> onnx.ModelProto:
+    graph = task.graph.successor()
+    for node in task.graph.nodes:
+        if node.op == BLOCKED_CONV:
+            _spell_out_conv(graph, node)
+        elif node.op == "MatMul" and node.attributes:
+            _spell_out_product(graph, node)
+        else:
+            graph.nodes.append(node)
+    nodes = [
+        Node("Reshape", (*node.inputs, graph.integers(graph.shape(node.output))), node.output)
+        if node.op == VIEW
+        else node
+        for node in graph.nodes
+    ]
+    inputs, outputs = [
+        [helper.make_value_info(name, type_proto(graph.types[name])) for name in names]
+        for names in (task.inputs, [nodes[-1].output])
+    ]
+    constants = [numpy_helper.from_array(value, name) for name, value in graph.constants.items()]
+    body = helper.make_graph([node.to_onnx() for node in nodes], "task", inputs, outputs, constants)
+    opsets = [helper.make_opsetid("", graph.opset)]
+    return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def _spell_out_product(graph: Graph, node: Node) -> None:
+    operands = tuple(
+        graph.transpose(name, node.attributes[order]) if order in node.attributes else name
+        for name, order in zip(node.inputs, OPERAND_ORDERS, strict=True)
+    )
+    last = Node("MatMul", operands, node.output)
+    if order := node.attributes.get(RESULT_ORDER):
+        last = Node("Transpose", (graph.apply("MatMul", *operands),), node.output, {"perm": order})
+    graph.nodes.append(last)
+
+
+def _spell_out_conv(graph: Graph, node: Node) -> None:
+    data, weights = node.inputs
+    batch, blocks, height, width, block = graph.shape(data)
+    outputs, inputs = graph.shape(weights)[:2]
+    image = graph.view(
+        graph.transpose(data, (0, 1, 4, 2, 3)), (batch, blocks * block, height, width)
+    )
+    image = graph.slice(image, 1, 0, inputs * node.attributes["group"])
+    result = graph.apply("Conv", image, weights, **node.attributes)
+
+    batch, blocks, height, width, lanes = graph.shape(node.output)
+    spare = blocks * lanes - outputs
+    result = graph.apply("Pad", result, graph.integers([0, 0, 0, 0, 0, spare, 0, 0]))
+    split = graph.view(result, (batch, blocks, lanes, height, width))
+    graph.nodes.append(Node("Transpose", (split,), node.output, {"perm": [0, 1, 3, 4, 2]}))

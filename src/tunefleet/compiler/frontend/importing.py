@@ -1,0 +1,184 @@
+"""Turns an ONNX model into a graph, working out all that does not depend on the inputs' values."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.frontend import reading, support
+from tunefleet.compiler.frontend.rewriting import simplify
+from tunefleet.compiler.frontend.shapes import bind_shapes
+from tunefleet.compiler.ir import Graph, infer_types, type_proto
+from tunefleet.core.errors import InputError
+from tunefleet.core.tensors import Array, Shape, TensorType, shape_text
+
+MAX_RANK = 8
+MAX_ELEMENTS = 2**31 - 1
+
+
+def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
+    model = reading.read_model(path)
+    try:
+        support.refuse_unsupported(model.graph)
+        inputs = bind_shapes(model, shapes)
+        weights = reading.detach_weights(model)
+        model = reading.upgrade(model)
+        importer = _Importer(reading.default_opset(model), inputs, weights)
+        names = [value.name for value in model.graph.output]
+        importer.graph.outputs = dict(zip(names, importer.visit(model.graph), strict=True))
+        return simplify(importer.graph.prune())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+class _Importer:
+    def __init__(
+        self, opset: int, inputs: Mapping[str, TensorType], weights: Mapping[str, Array]
+    ) -> None:
+        self.graph = graph = Graph(opset)
+        graph.inputs = {
+            name: graph.tensor(_checked(kind, repr(name))) for name, kind in inputs.items()
+        }
+        self._tensors = {"": "", **graph.inputs}
+        self._tensors.update({name: graph.constant(value) for name, value in weights.items()})
+
+    def visit(self, source: onnx.GraphProto) -> list[str]:
+        for tensor in source.initializer:
+            self._tensors[tensor.name] = self.graph.constant(reading.read_tensor(tensor))
+        nodes = support.needed_nodes(source)
+        outputs = [value.name for value in source.output]
+        used = set(outputs).union(*map(support.tensors_read, nodes))
+        for node in nodes:
+            results = self._convert(node, [self._tensor(name) for name in node.input])
+            if used.intersection(filter(None, node.output[len(results) :])):
+                raise InputError(
+                    f"only the first output of {support.describe(node)} is supported. "
+                    "Export the model without the others"
+                )
+            self._tensors.update({n: r for n, r in zip(node.output, results, strict=False) if n})
+        return [self._tensor(name) for name in outputs]
+
+    def _tensor(self, name: str) -> str:
+        if name not in self._tensors:
+            raise InputError(
+                f"{name!r} is used before anything computes it. Export the model again"
+            )
+        return self._tensors[name]
+
+    def _convert(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
+        graph, op = self.graph, node.op_type
+        attributes = {entry.name: _attribute(entry) for entry in node.attribute}
+        if op == "Constant" and "value" in attributes:
+            return [graph.constant(reading.read_tensor(attributes["value"]))]
+        if op == "If" and inputs[0] in graph.constants:
+            taken = graph.constants[inputs[0]].item()
+            return self.visit(attributes["then_branch" if taken else "else_branch"])
+        read = inputs[:1] if op == "CastLike" else inputs
+        if op in operators.TYPE_READING or all(n in graph.constants for n in read if n):
+            return self._fold(node, inputs)
+        if op not in operators.SUPPORTED:
+            raise InputError(
+                f"{support.describe(node)} is unsupported. Export the model without it"
+            )
+
+        if op in operators.EXPANDED:
+            return self._expand(node, inputs)
+        kinds = self._infer(node, inputs)
+        if op == "Split":
+            axis, start, parts = attributes.get("axis", 0), 0, []
+            for kind in kinds:
+                parts.append(graph.slice(inputs[0], axis, start, start + kind.shape[axis]))
+                start += kind.shape[axis]
+            return parts
+        if kinds[0].size == 0:
+            return [graph.constant(np.zeros(kinds[0].shape, kinds[0].dtype))]
+        return [graph.append(op, inputs, kinds[0], **attributes)]
+
+    def _expand(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
+        graph, outer = self.graph, self._tensors
+        own = helper.make_node(node.op_type, inputs, node.output)
+        own.attribute.extend(node.attribute)
+        given = dict.fromkeys(filter(None, inputs))
+        alone = helper.make_graph(
+            [own],
+            "expand",
+            [helper.make_value_info(name, type_proto(graph.types[name])) for name in given],
+            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
+        )
+        self._tensors = {name: name for name in ("", *given)}
+        try:
+            if any(node.output[3:]):  # ONNX Runtime and the standard mask Attention's differently
+                raise InputError("its scores are unsupported as an output. Export it without them")
+            results = iter(self.visit(reading.spell_out(alone, graph.opset)))
+            return [next(results) if name else "" for name in node.output]
+        except InputError as error:
+            raise InputError(f"in {support.describe(node)}: {error}") from None
+        finally:
+            self._tensors = outer
+
+    def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> list[TensorType]:
+        graph = self.graph
+        renamed = helper.make_node(node.op_type, inputs, node.output)
+        renamed.attribute.extend(node.attribute)
+        try:
+            kinds = infer_types(renamed, graph.opset, graph.types, graph.constants)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise self._misfit(node, inputs, error) from None
+        wanted = kinds if node.op_type == "Split" else kinds[:1]
+        static = [
+            _checked(kind, f"the output of {support.describe(node)}") for kind in wanted if kind
+        ]
+        if len(static) < len(wanted):
+            raise InputError(support.data_dependent_shapes([support.describe(node)]))
+        if node.op_type in operators.RESHAPING and static[0].size != graph.types[inputs[0]].size:
+            raise self._misfit(node, inputs, f"it reshapes to {shape_text(static[0].shape)}")
+        return static
+
+    def _fold(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
+        graph, feeds = self.graph, {}
+        for name, tensor in zip(node.input, inputs, strict=True):
+            if tensor in graph.constants:
+                feeds[name] = graph.constants[tensor]
+            elif tensor:
+                kind = graph.types[tensor]
+                feeds[name] = np.broadcast_to(np.zeros((), kind.dtype), kind.shape)
+        alone = helper.make_graph(
+            [node],
+            "fold",
+            [helper.make_empty_tensor_value_info(name) for name in feeds],
+            [helper.make_empty_tensor_value_info(name) for name in node.output],
+        )
+        try:
+            with np.errstate(all="ignore"):
+                values = ReferenceEvaluator(alone, opsets={"": graph.opset}).run(None, feeds)
+            return [graph.constant(np.asarray(value)) for value in values]
+        except Exception as error:
+            raise self._misfit(node, inputs, error) from None
+
+    def _misfit(self, node: onnx.NodeProto, inputs: list[str], cause: object) -> InputError:
+        shapes = ", ".join(shape_text(self.graph.shape(name)) for name in inputs if name)
+        return InputError(
+            f"{support.describe(node)} cannot take its inputs ({shapes}): {cause}\n"
+            "Check --shape, or export the model again"
+        )
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _checked(kind: TensorType, name: str) -> TensorType:
+    if kind.dtype not in operators.DTYPES:
+        raise InputError(f"{name} has the unsupported type {kind.dtype}. Export it as float32")
+    if len(kind.shape) > MAX_RANK or kind.size > MAX_ELEMENTS:
+        raise InputError(
+            f"{name} is {shape_text(kind.shape)}, past the limit of {MAX_RANK} dimensions and "
+            f"{MAX_ELEMENTS:,} elements. Use a smaller --shape"
+        )
+    return kind

@@ -1,0 +1,153 @@
+"""Opens an ONNX file, or says what is wrong with it."""
+
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper, numpy_helper
+
+from tunefleet.core.errors import InputError
+from tunefleet.core.tensors import Array
+
+# Older models are upgraded, so that the rest of the code knows one spelling of each operator.
+OLDEST_OPSET = 18
+_LARGEST_FILE = 2**31
+_SMALLEST_DETACHED_WEIGHT = 1024
+_LFS_POINTER = b"git-lfs"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export or unpack the ONNX model",
+    b"\x1f\x8b": "a gzip archive. Unpack it",
+    b"<": "a web page. Download the raw file instead",
+}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model, with its external weights, and with its own functions inlined."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(200)
+        if path.stat().st_size >= _LARGEST_FILE:
+            raise InputError(f"{path} is over ONNX's limit of 2 GB. Save it with external weights")
+        _refuse_lfs_pointer(path, start)
+        for magic, advice in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise InputError(f"{path} is not an ONNX model: it is {advice}")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise InputError(
+            f"cannot read the model {path}: {error.strerror}. Check the path"
+        ) from None
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise InputError(f"{path} is cut off or is not an ONNX model. Download or export it again")
+    _load_external_weights(model, path)
+    try:
+        return onnx.inliner.inline_local_functions(model, True) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"cannot inline the functions in {path}: {error}") from None
+
+
+def default_opset(model: onnx.ModelProto) -> int:
+    versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    return max(versions, default=0)
+
+
+def read_tensor(tensor: onnx.TensorProto) -> Array:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError, onnx.checker.ValidationError):
+        raise InputError(
+            f"the weights {tensor.name!r} are damaged. Download or export the model again"
+        ) from None
+
+
+def detach_weights(model: onnx.ModelProto) -> dict[str, Array]:
+    """Turn large initializers into inputs, so that ONNX's own passes need not copy them."""
+    graph, weights = model.graph, {}
+    declared = {value.name for value in graph.input}
+    for position in reversed(range(len(graph.initializer))):
+        tensor = graph.initializer[position]
+        array = read_tensor(tensor)
+        if array.size >= _SMALLEST_DETACHED_WEIGHT:
+            weights[tensor.name] = array
+            if tensor.name not in declared:
+                value = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+                graph.input.append(value)
+            del graph.initializer[position]
+    return weights
+
+
+def upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same model at `OLDEST_OPSET` or newer."""
+    opset = default_opset(model)
+    if opset >= OLDEST_OPSET:
+        return model
+    try:
+        model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    except Exception as error:
+        raise InputError(
+            f"cannot upgrade the model from opset {opset}: {error}\n"
+            f"Export it again with opset {OLDEST_OPSET} or newer"
+        ) from None
+    model.ir_version = max(model.ir_version, 8)
+    if opset < 11:
+        _keep_old_resize_rules(model)
+    return model
+
+
+def spell_out(graph: onnx.GraphProto, opset: int) -> onnx.GraphProto:
+    """With its one node replaced by ONNX's own definition of that operator."""
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    wanted = [("", op := graph.node[0].op_type)]
+    try:
+        spelt = onnx.inliner.inline_selected_functions(model, wanted, inline_schema_functions=True)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(f"it is unsupported in this form: {error}") from None
+    if any(node.op_type == op for node in spelt.graph.node):
+        raise InputError("it is unsupported in this form. Export the model without it")
+    return spelt.graph
+
+
+def _keep_old_resize_rules(model: onnx.ModelProto) -> None:
+    """ONNX's converter leaves these to the new defaults, which sample other pixels."""
+    rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    for node in model.graph.node:
+        if node.op_type == "Resize":
+            kept = [attribute for attribute in node.attribute if attribute.name not in rules]
+            del node.attribute[:]
+            node.attribute.extend(
+                [*kept, *(helper.make_attribute(*rule) for rule in rules.items())]
+            )
+
+
+def _refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if b"version https://" in start[:24] and _LFS_POINTER in start:
+        raise InputError(f"{path} is a Git LFS pointer, not the real file. Run `git lfs pull`")
+
+
+def _load_external_weights(model: onnx.ModelProto, path: Path) -> None:
+    for tensor in model.graph.initializer:
+        if not external_data_helper.uses_external_data(tensor):
+            continue
+        stored = external_data_helper.ExternalDataInfo(tensor)
+        file = path.parent / stored.location
+        if not file.is_file():
+            raise InputError(
+                f"{path} keeps its weights in {file}, which is missing. Copy it beside the model"
+            )
+        # A hub's cache links each file to a blob, and ONNX's own loader refuses links.
+        if Path(stored.location).is_absolute() or ".." in Path(stored.location).parts:
+            raise InputError(f"{path} names weights outside its folder ({file}). Export it again")
+        try:
+            with file.open("rb") as weights:
+                _refuse_lfs_pointer(file, weights.read(200))
+                weights.seek(stored.offset or 0)
+                tensor.raw_data = weights.read(stored.length or -1)
+        except OSError as error:
+            raise InputError(f"cannot read the weights file {file}: {error.strerror}") from None
+        if len(tensor.raw_data) < (stored.length or 1):
+            raise InputError(f"the weights file {file} is cut off. Download or export it again")
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]

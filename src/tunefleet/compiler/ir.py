@@ -1,0 +1,155 @@
+"""A graph of ONNX operators in which every shape is known."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tunefleet.core.tensors import Array, Shape, TensorType
+
+# These operators are ours. A view gives its input another shape and costs nothing.
+VIEW = "View"
+# Nor does a concatenation of tensors that are computed side by side.
+JOIN = "Join"
+# Takes [N, C/b, H, W, b] and OIHW weights, and gives [N, O/lanes, H, W, lanes].
+BLOCKED_CONV = "BlockedConv"
+# A MatMul with these attributes transposes its operands, or its result, on the way.
+OPERAND_ORDERS, RESULT_ORDER = ("left_order", "right_order"), "result_order"
+
+_LARGEST_SHAPE_OPERAND = 1024
+
+
+class Node(msgspec.Struct, frozen=True):
+    op: str
+    inputs: tuple[str, ...]  # "" stands for an optional input left out
+    output: str
+    attributes: dict[str, Any] = {}
+
+    def to_onnx(self) -> onnx.NodeProto:
+        return helper.make_node(self.op, self.inputs, [self.output], **self.attributes)
+
+
+@dataclass
+class Graph:
+    """Nodes are in running order. `inputs` and `outputs` map the model's names to tensors."""
+
+    opset: int
+    nodes: list[Node] = field(default_factory=list)
+    types: dict[str, TensorType] = field(default_factory=dict)
+    constants: dict[str, Array] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+
+    def tensor(self, kind: TensorType) -> str:
+        name = f"t{len(self.types)}"
+        self.types[name] = kind
+        return name
+
+    def constant(self, value: Array) -> str:
+        name = self.tensor(TensorType.of(value))
+        self.constants[name] = value
+        return name
+
+    def integers(self, values: Sequence[int]) -> str:
+        return self.constant(np.array(values, np.int64))
+
+    def shape(self, tensor: str) -> Shape:
+        return self.types[tensor].shape
+
+    def append(self, op: str, inputs: Sequence[str], kind: TensorType, **attributes: Any) -> str:
+        node = Node(op, tuple(inputs), self.tensor(kind), attributes)
+        self.nodes.append(node)
+        return node.output
+
+    def apply(self, op: str, *inputs: str, **attributes: Any) -> str:
+        """Append an ONNX operator, and infer its output's type."""
+        node = helper.make_node(op, inputs, ["result"], **attributes)
+        (kind,) = infer_types(node, self.opset, self.types, self.constants)
+        assert kind is not None, f"the output of {op} has no static shape"
+        return self.append(op, inputs, kind, **attributes)
+
+    def view(self, tensor: str, shape: Shape) -> str:
+        if tensor in self.constants:
+            return self.constant(self.constants[tensor].reshape(shape))
+        if self.shape(tensor) == shape:
+            return tensor
+        return self.append(VIEW, [tensor], TensorType(shape, self.types[tensor].dtype))
+
+    def transpose(self, tensor: str, order: Sequence[int]) -> str:
+        if tensor in self.constants:
+            return self.constant(self.constants[tensor].transpose(order))
+        shape = self.shape(tensor)
+        moved = [axis for axis in order if shape[axis] > 1]
+        if moved == sorted(moved):
+            return self.view(tensor, tuple(shape[axis] for axis in order))
+        return self.apply("Transpose", tensor, perm=list(order))
+
+    def slice(self, tensor: str, axis: int, start: int, stop: int) -> str:
+        if stop - start == self.shape(tensor)[axis]:
+            return tensor
+        bounds = [self.integers([value]) for value in (start, stop, axis)]
+        return self.apply("Slice", tensor, *bounds)
+
+    def consumers(self) -> dict[str, list[Node]]:
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for tensor in dict.fromkeys(node.inputs):
+                readers[tensor].append(node)
+        return readers
+
+    def prune(self) -> "Graph":
+        """Drop all that no output needs."""
+        needed, kept = set(self.outputs.values()), []
+        for node in reversed(self.nodes):
+            if node.output in needed:
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes = kept[::-1]
+        self.constants = {name: value for name, value in self.constants.items() if name in needed}
+        return self
+
+    def successor(self) -> "Graph":
+        """A graph for a pass to fill: the same tensors, and no nodes."""
+        return Graph(self.opset, [], dict(self.types), dict(self.constants), dict(self.inputs))
+
+
+def type_proto(kind: TensorType) -> onnx.TypeProto:
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(kind.dtype))
+    return helper.make_tensor_type_proto(element, kind.shape)
+
+
+def infer_types(
+    node: onnx.NodeProto,
+    opset: int,
+    types: Mapping[str, TensorType],
+    constants: Mapping[str, Array],
+) -> list[TensorType | None]:
+    """The types of the node's outputs, or None where a shape is not static."""
+    operands = [name for name in node.input if name]
+    inferred = onnx.shape_inference.infer_node_outputs(
+        onnx.defs.get_schema(node.op_type, opset),
+        node,
+        {name: type_proto(types[name]) for name in operands},
+        {
+            name: numpy_helper.from_array(constants[name], name)
+            for name in operands
+            if name in constants and constants[name].size <= _LARGEST_SHAPE_OPERAND
+        },
+        opset_imports=[helper.make_opsetid("", opset)],
+    )
+    return [_static_type(inferred.get(name)) for name in node.output]
+
+
+def _static_type(proto: onnx.TypeProto | None) -> TensorType | None:
+    if proto is None or not proto.tensor_type.HasField("shape"):
+        return None
+    dimensions = proto.tensor_type.shape.dim
+    if not all(size.HasField("dim_value") and size.dim_value >= 0 for size in dimensions):
+        return None
+    dtype = helper.tensor_dtype_to_np_dtype(proto.tensor_type.elem_type)
+    return TensorType(tuple(size.dim_value for size in dimensions), dtype.name)

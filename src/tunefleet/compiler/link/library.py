@@ -1,0 +1,123 @@
+"""Links kernels, their plan and the packed weights into model.so."""
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tunefleet.compiler.ir import Graph
+from tunefleet.compiler.link.memory import aligned
+from tunefleet.compiler.link.planning import ARENA, Planner, write_constant
+from tunefleet.compiler.recipes import Kernel
+from tunefleet.compiler.tasks import Model
+from tunefleet.core.hardware import Target
+from tunefleet.core.platforms import Platform
+from tunefleet.core.tensors import ALIGNMENT, TensorType
+from tunefleet.runtime import toolchain
+from tunefleet.runtime.binaries import binaries_for
+from tunefleet.runtime.formats.gpu import BACKENDS
+from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
+from tunefleet.runtime.model import FORMAT, MARKER
+
+_EXPORTS = "{ global: tunefleet_*; __tvm_ffi_main; PyInit_model; local: *; };"
+# An app's libraries are named lib*.so, and newer phones have larger pages.
+_ANDROID_OPTIONS = ("-soname=libmodel.so", "-zmax-page-size=65536")
+
+
+def describe_model(graph: Graph, target: Target) -> dict[str, Any]:
+    inputs, outputs = (
+        {name: graph.types[tensor] for name, tensor in edges.items()}
+        for edges in (graph.inputs, graph.outputs)
+    )
+    return describe_edges(inputs, outputs, target)
+
+
+def describe_edges(
+    inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType], target: Target
+) -> dict[str, Any]:
+    def entries(kinds: Mapping[str, TensorType]) -> list[dict[str, Any]]:
+        return [{"name": n, "shape": list(k.shape), "dtype": k.dtype} for n, k in kinds.items()]
+
+    return {
+        "format": FORMAT,
+        "architecture": target.profile.architecture,
+        "android": target.profile.is_android,
+        "features": list(target.required_features),
+        "threads": target.threads,
+        "backend": target.profile.backend,
+        "inputs": entries(inputs),
+        "outputs": entries(outputs),
+    }
+
+
+def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> bytes:
+    """`kernels` has one for each task's key."""
+
+    def lay_out(weights: BinaryIO) -> tuple[bytes, int]:
+        planner = Planner(model)
+        planner.add_pass(kernels, partial(write_constant, weights))
+        return planner.encode(), planner.arena_size
+
+    return _link(describe_model(model.graph, target), kernels, lay_out)
+
+
+def link_function(kernel: Kernel, arguments: Mapping[str, TensorType], description: Any) -> bytes:
+    """An argument that is both an input and an output has one place."""
+    places, arena_size = {}, 0
+    for name, kind in arguments.items():
+        places[name] = Placed(ARENA, arena_size, kind)
+        arena_size += aligned(kind.nbytes)
+    edges = [places[entry["name"]] for entry in (*description["inputs"], *description["outputs"])]
+    call = Call(0, range(len(edges), len(edges) + len(places)))
+    plan = encode_plan([*edges, *places.values()], [call])
+    return _link(description, {"function": kernel}, lambda _: (plan, arena_size))
+
+
+def _link(
+    description: Any,
+    kernels: Mapping[str, Kernel],
+    lay_out: Callable[[BinaryIO], tuple[bytes, int]],
+) -> bytes:
+    """`lay_out` writes the weights, and returns the plan and the size of its arena."""
+    platform = Platform(description["architecture"], description["android"])
+    with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
+        scratch = Path(name)
+        with (scratch / "weights").open("wb") as weights:
+            plan, arena_size = lay_out(weights)
+            weights_size = weights.tell()
+        (scratch / "plan").write_bytes(plan)
+        (scratch / "description").write_bytes(MARKER + json.dumps(description).encode() + b"\0")
+        (scratch / "exports").write_text(_EXPORTS)
+
+        edges = (len(description[side]) for side in ("inputs", "outputs"))
+        backend = BACKENDS.index(description["backend"])
+        facts = (backend, description["threads"], *edges, len(kernels))
+        text = _data_source([*facts, arena_size, weights_size, len(plan)], kernels)
+        parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
+        parts.update(binaries_for(platform).model_parts(on_gpu=bool(backend)))
+        for file, content in parts.items():
+            (scratch / file).write_bytes(content)
+        data = toolchain.assemble(text, platform, scratch / "data.o")
+        objects = [data, *(scratch / file for file in parts)]
+        library = scratch / "model.so"
+        options = _ANDROID_OPTIONS if platform.is_android else ()
+        return toolchain.link(objects, library, "--version-script=exports", *options).read_bytes()
+
+
+def _data_source(facts: list[int], kernels: Mapping[str, Kernel]) -> str:
+    def symbol(name: str, *lines: str) -> list[str]:
+        return [f".balign {ALIGNMENT}", f".globl {name}", f"{name}:", *lines]
+
+    lines = [
+        ".section .rodata",
+        '.incbin "description"',
+        *symbol("model_facts", *(f".quad {fact}" for fact in facts)),
+        *symbol("model_plan", '.incbin "plan"'),
+        '.section .data.rel.ro, "aw"',
+        *symbol("model_kernels", *(f".dc.a {kernel.symbol}" for kernel in kernels.values())),
+        '.section .weights, "a"',
+        *symbol("model_weights", '.incbin "weights"'),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,59 @@
+"""Places a model's tensors in one arena, reusing the space of those no longer needed."""
+
+from tunefleet.compiler.tasks import Model
+from tunefleet.core.tensors import ALIGNMENT, ceil_div
+
+
+def aligned(size: int) -> int:
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+
+
+def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int], int]:
+    """The offset of each tensor that is not constant, and the arena's size."""
+    graph, homes = model.graph, _homes(model)
+    born = dict.fromkeys(graph.inputs.values(), -1)
+    dies = dict(born)
+    for moment, step in enumerate(model.steps):
+        born.setdefault(homes[step.output][0], moment)
+        dies.update(
+            {homes[name][0]: moment for name in (*step.inputs, step.output) if name in homes}
+        )
+    kept = (*graph.outputs.values(), *(graph.inputs.values() if keep_inputs else ()))
+    dies.update({homes[name][0]: len(model.steps) for name in kept if name in homes})
+
+    spans: dict[str, tuple[int, int]] = {}
+    live: list[str] = []
+    for name, moment in born.items():
+        live = [other for other in live if dies[other] >= moment]
+        size, offset = aligned(graph.types[name].nbytes), 0
+        for start, stop in sorted(spans[other] for other in live):
+            if start - offset >= size:
+                break
+            offset = max(offset, stop)
+        spans[name] = (offset, offset + size)
+        live.append(name)
+    size = max((stop for _, stop in spans.values()), default=0)
+    return {name: spans[owner][0] + offset for name, (owner, offset) in homes.items()}, size
+
+
+def _homes(model: Model) -> dict[str, tuple[str, int]]:
+    """The tensor that owns each one's memory, and how far into it that lies."""
+    graph = model.graph
+    within: dict[str, tuple[str, int]] = {}
+
+    def home(name: str) -> tuple[str, int]:
+        offset = 0
+        while name in within:
+            name, offset = within[name][0], offset + within[name][1]
+        return name, offset
+
+    for step in model.steps:
+        if step.task is None and len(step.inputs) == 1:
+            within[step.output] = step.inputs[0], 0
+        elif step.task is None:
+            offset = 0
+            for part in step.inputs:
+                within[home(part)[0]] = step.output, offset
+                offset += graph.types[part].nbytes
+    names = (*graph.inputs.values(), *(step.output for step in model.steps))
+    return {name: home(name) for name in names}

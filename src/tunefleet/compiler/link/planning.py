@@ -1,0 +1,63 @@
+"""Turns a model's steps and their kernels into a plan of calls."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import BinaryIO
+
+from tunefleet.compiler.link.memory import aligned, plan_arena
+from tunefleet.compiler.recipes import InputOperand, Kernel, Packing
+from tunefleet.compiler.tasks import Model
+from tunefleet.core.tensors import Array, TensorType
+from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
+
+CONSTANTS, ARENA = 0, 1  # the regions of runtime/c/model.c
+
+
+def write_constant(file: BinaryIO, array: Array, packing: Packing | None) -> Placed:
+    array = packing.apply(array) if packing else array
+    placed = Placed(CONSTANTS, file.tell(), TensorType.of(array))
+    file.write(array.tobytes().ljust(aligned(array.nbytes), b"\0"))
+    return placed
+
+
+class Planner:
+    def __init__(self, model: Model, keep_inputs: bool = False) -> None:
+        self.kernels: dict[str, Kernel] = {}  # by symbol, in the order in which calls number them
+        self._model = model
+        self._offsets, self.arena_size = plan_arena(model, keep_inputs)
+        self._calls: list[Call] = []
+        self._tensors: list[Placed] = []
+
+    def add_pass(
+        self, kernels: Mapping[str, Kernel], store: Callable[[Array, Packing | None], Placed]
+    ) -> None:
+        """Through the model, with a kernel for each task. Constants are stored as they are read."""
+        graph, tensors = self._model.graph, self._tensors
+        self.kernels.update((kernel.symbol, kernel) for kernel in kernels.values())
+        numbers = {symbol: number for number, symbol in enumerate(self.kernels)}
+        stored: dict[Hashable, Placed] = {}
+
+        def store_once(key: Hashable, array: Array, packing: Packing | None = None) -> Placed:
+            if key not in stored:
+                stored[key] = store(array, packing)
+            return stored[key]
+
+        def place(name: str, packing: Packing | None = None) -> Placed:
+            if name in graph.constants:
+                return store_once((name, packing), graph.constants[name], packing)
+            return Placed(ARENA, self._offsets[name], graph.types[name])
+
+        tensors += map(place, (*graph.inputs.values(), *graph.outputs.values()))
+        for step in self._model.steps:
+            if step.task is None:
+                continue
+            kernel, first = kernels[step.task.key], len(tensors)
+            for operand in kernel.operands:
+                if isinstance(operand, InputOperand):
+                    tensors.append(place(step.inputs[operand.position], operand.packing))
+                else:
+                    tensors.append(store_once(operand, operand.array))
+            tensors.append(place(step.output))
+            self._calls.append(Call(numbers[kernel.symbol], range(first, len(tensors))))
+
+    def encode(self) -> bytes:
+        return encode_plan(self._tensors, self._calls)

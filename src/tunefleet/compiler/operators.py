@@ -1,0 +1,88 @@
+"""The ONNX operators that can be compiled, by how they fuse."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tunefleet.compiler.ir import Node
+from tunefleet.core.tensors import Array, TensorType
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These can follow a convolution or a matrix product inside its register tile.
+EPILOGUE = _names(
+    "Abs Add Clip Div Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Max Min Mul Neg PRelu Relu "
+    "Sigmoid Sqrt Sub Tanh"
+)
+ELEMENTWISE = EPILOGUE | _names(
+    "Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast "
+    "Ceil Cos Cosh Elu Equal Floor Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Log Mish "
+    "Mod Not Or Pow Reciprocal Round Selu Shrink Sign Sin Sinh Softplus Softsign Tan "
+    "ThresholdedRelu Where Xor"
+)
+MOVING = _names("Concat Expand Gather GatherElements GatherND Pad Slice Tile Transpose Trilu")
+REDUCING = _names(
+    "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin "
+    "ReduceProd ReduceSum ReduceSumSquare"
+)
+ROW_REDUCING = _names("ReduceMax ReduceMean ReduceSum")
+ROW_NORMALISING = _names("LayerNormalization Softmax")
+COMPOUND = _names(
+    "AveragePool Conv ConvTranspose CumSum DepthToSpace Einsum GlobalLpPool GridSample "
+    "GroupNormalization Hardmax InstanceNormalization LayerNormalization LogSoftmax LpPool LRN "
+    "MatMul MaxPool Resize RMSNormalization ScatterElements "
+    "ScatterND Softmax SpaceToDepth"
+)
+RESHAPING = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
+REWRITTEN = _names(
+    "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool LpNormalization Mean OneHot "
+    "Split Sum"
+)
+# Upgrading the opset replaces these.
+RETIRED = _names("Scatter Upsample")
+# ONNX itself defines these in terms of others.
+EXPANDED = _names("Attention Celu MeanVarianceNormalization RotaryEmbedding Swish")
+SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN | EXPANDED
+
+# Only the type of their input matters, so they always fold into constants.
+TYPE_READING = _names("EyeLike Shape Size")
+DATA_SHAPED = _names("Compress ConstantOfShape NonMaxSuppression NonZero Range Unique")
+RANDOM = _names(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+)
+QUANTISED = _names(
+    "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul "
+    "QuantizeLinear"
+)
+# Their second input picks elements of their first.
+INDEXING = _names("Gather GatherElements GatherND ScatterElements ScatterND")
+
+# Positions of the inputs that are settings rather than data, and so must be constant.
+SETTINGS: Mapping[str, tuple[int, ...]] = {
+    **dict.fromkeys(REDUCING | _names("CumSum Expand Split Tile Trilu"), (1,)),
+    **dict.fromkeys(_names("Reshape Squeeze Unsqueeze Upsample"), (1,)),
+    "OneHot": (1, 2),
+    "Pad": (1, 2, 3),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+
+# Attributes that TVM's importer would ignore, with the one value for which that is right.
+IGNORED_ATTRIBUTES: Mapping[str, Mapping[str, int]] = {
+    "BatchNormalization": {"training_mode": 0},
+    "Resize": {"antialias": 0},
+}
+
+DTYPES = _names("bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64")
+
+
+def index_limits(node: Node, types: Mapping[str, TensorType]) -> Array:
+    """What an indexing node's indices must stay below; broadcasts against them."""
+    data, indices = (types[name] for name in node.inputs[:2])
+    if node.op.endswith("ND"):
+        first = node.attributes.get("batch_dims", 0)
+        return np.array(data.shape[first : first + indices.shape[-1]], indices.dtype)
+    return np.array(data.shape[node.attributes.get("axis", 0)], indices.dtype)

@@ -1,0 +1,27 @@
+"""Finds the concatenations whose parts can be computed in their places."""
+
+import math
+
+from tunefleet.compiler.ir import JOIN, VIEW, Graph, Node
+from tunefleet.core.tensors import ALIGNMENT
+
+
+def join_in_place(graph: Graph) -> None:
+    """Each part must be one aligned stretch of the whole, and can lie in only one whole."""
+    storage: dict[str, str] = {}  # of the computed tensors
+    taken: set[str] = set()
+    for position, node in enumerate(graph.nodes):
+        if node.op != VIEW:
+            storage[node.output] = node.output
+        elif node.inputs[0] in storage:
+            storage[node.output] = storage[node.inputs[0]]
+        if (
+            node.op != "Concat"
+            or math.prod(graph.shape(node.output)[: node.attributes["axis"]]) > 1
+        ):
+            continue
+        parts = {storage[name] for name in node.inputs if name in storage} - taken
+        is_aligned = not any(graph.types[name].nbytes % ALIGNMENT for name in node.inputs[:-1])
+        if is_aligned and len(parts) == len(node.inputs):
+            taken |= parts
+            graph.nodes[position] = Node(JOIN, node.inputs, node.output)

@@ -1,0 +1,47 @@
+"""Stores a model's float32 tensors as float16. Its edges and all arithmetic stay float32."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tunefleet.compiler.tasks import Model, Step
+from tunefleet.core.tensors import Array, TensorType
+
+
+def store_in_halves(source: Model) -> Model:
+    graph = source.graph.successor()
+    graph.outputs = source.graph.outputs
+    halves = _halvable(source)
+    for name in halves:
+        graph.types[name] = TensorType(graph.shape(name), "float16")
+        if name in graph.constants:
+            graph.constants[name] = graph.constants[name].astype(np.float16)
+    model = Model(graph, [], {}, {})
+    for step in source.steps:
+        if task := step.task:
+            edges = zip(task.edges, (*step.inputs, step.output), strict=True)
+            task = replace(task, halves=frozenset(own for own, name in edges if name in halves))
+            model.calls[task.key] = model.calls.get(task.key, 0) + 1
+            task = model.tasks.setdefault(task.key, task)
+        model.steps.append(Step(task, step.inputs, step.output))
+    return model
+
+
+def _halvable(model: Model) -> set[str]:
+    graph = model.graph
+    kept = {*graph.inputs.values(), *graph.outputs.values()}
+    kept.update(name for name, value in graph.constants.items() if not _fits(value))
+    for step in model.steps:
+        # Floats that become indices or flags must not be rounded first.
+        if step.task and any(node.op == "Cast" for node in step.task.graph.nodes):
+            kept.update(step.inputs)
+    sharing_memory = [{*step.inputs, step.output} for step in model.steps if not step.task]
+    while spread := [names for names in sharing_memory if names & kept and names - kept]:
+        kept.update(*spread)
+    used = {name for step in model.steps for name in (*step.inputs, step.output)}
+    return {name for name in used - kept if graph.types[name].dtype == "float32"}
+
+
+def _fits(values: Array) -> bool:
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    return bool(largest <= np.finfo(np.float16).max)

@@ -1,0 +1,127 @@
+"""Folds operators into the convolution or product beside them, where they cost nothing."""
+
+from collections import Counter
+
+import numpy as np
+
+from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, Graph, Node
+from tunefleet.compiler.passes.fusion import is_anchor
+from tunefleet.core.tensors import Array
+
+
+def fold(source: Graph) -> Graph:
+    folder = _Folder(source)
+    for node in source.nodes:
+        folder.visit(node)
+    folder.graph.outputs = source.outputs
+    return folder.graph.prune()
+
+
+class _Folder:
+    """A node that takes over another's work keeps its output's name. The other is pruned."""
+
+    def __init__(self, source: Graph) -> None:
+        self.graph = source.successor()
+        self._uses = Counter(name for node in source.nodes for name in node.inputs)
+        self._uses.update(source.outputs.values())
+        self._producers: dict[str, Node] = {}
+        self._rules = {
+            "Add": self._shift,
+            "Conv": self._padding,
+            "MatMul": self._operand_orders,
+            "Mul": self._scale,
+            "Transpose": self._result_order,
+        }
+
+    def visit(self, node: Node) -> None:
+        rule = self._rules.get(node.op)
+        self._emit((rule and rule(node)) or node)
+
+    def _emit(self, node: Node) -> None:
+        self.graph.nodes.append(node)
+        self._producers[node.output] = node
+
+    def _private(self, tensor: str, op: str) -> Node | None:
+        """The producer, if it is of that kind and nothing else needs its result."""
+        producer = self._producers.get(tensor)
+        return producer if producer and producer.op == op and self._uses[tensor] <= 1 else None
+
+    def _by_channel(self, node: Node | None) -> tuple[str, Array] | None:
+        """The operands of a node that meets a tensor with one finite value for each channel."""
+        graph = self.graph
+        for tensor, constant in (node.inputs, node.inputs[::-1]) if node else ():
+            shape, value = graph.shape(tensor), graph.constants.get(constant)
+            if value is not None and value.ndim <= len(shape) > 2 and np.isfinite(value).all():
+                value = value.reshape((1,) * (len(shape) - value.ndim) + value.shape)
+                if value.size == value.shape[1] and value.size in (1, shape[1]):
+                    return tensor, value
+        return None
+
+    def _shifted_conv(self, tensor: str) -> tuple[Node, Array | None] | None:
+        """The convolution that gives the tensor, and the bias that is added on the way."""
+        tensor, bias = self._by_channel(self._private(tensor, "Add")) or (tensor, None)
+        conv = self._private(tensor, "Conv")
+        return (conv, bias) if conv and conv.inputs[1] in self.graph.constants else None
+
+    def _scale(self, node: Node) -> Node | None:
+        graph, operands = self.graph, self._by_channel(node)
+        if not (operands and (found := self._shifted_conv(operands[0]))):
+            return None
+        (conv, bias), factor = found, operands[1]
+        weights = graph.constant(graph.constants[conv.inputs[1]] * factor.swapaxes(0, 1))
+        output = node.output if bias is None else graph.tensor(graph.types[conv.output])
+        scaled = Node("Conv", (conv.inputs[0], weights), output, conv.attributes)
+        if bias is None:
+            return scaled
+        self._emit(scaled)
+        return Node("Add", (output, graph.constant(bias * factor)), node.output)
+
+    def _shift(self, node: Node) -> Node | None:
+        operands = self._by_channel(node)
+        if not (operands and (found := self._shifted_conv(operands[0]))) or found[1] is None:
+            return None
+        conv, bias = found[0], found[1] + operands[1]
+        return Node("Add", (conv.output, self.graph.constant(bias)), node.output)
+
+    def _padding(self, node: Node) -> Node | None:
+        pad, constants = self._producers.get(node.inputs[0]), self.graph.constants
+        if not pad or pad.op != "Pad" or pad.attributes.get("mode", "constant") != "constant":
+            return None
+        image, amounts, value, axes = (*pad.inputs, "", "")[:4]
+        if axes or (value and constants[value].any()):
+            return None
+        margins = constants[amounts].reshape(2, -1)
+        if margins[:, :2].any() or (margins < 0).any():
+            return None
+        pads = (margins[:, 2:].ravel() + node.attributes["pads"]).tolist()
+        return Node("Conv", (image, node.inputs[1]), node.output, node.attributes | {"pads": pads})
+
+    def _operand_orders(self, node: Node) -> Node | None:
+        """Only where rows stay whole, so that the product reads them as fast as ever."""
+        if not is_anchor(node, self.graph):
+            return None
+        inputs, attributes = list(node.inputs), {}
+        for position, name in enumerate(OPERAND_ORDERS):
+            if (transpose := self._private(inputs[position], "Transpose")) and _keeps_rows(
+                transpose
+            ):
+                inputs[position], attributes[name] = (
+                    transpose.inputs[0],
+                    transpose.attributes["perm"],
+                )
+        return Node("MatMul", tuple(inputs), node.output, attributes)
+
+    def _result_order(self, node: Node) -> Node | None:
+        product = self._private(node.inputs[0], "MatMul")
+        if not (product and is_anchor(product, self.graph) and _keeps_rows(node)):
+            return None
+        earlier = product.attributes.get(RESULT_ORDER, sorted(node.attributes["perm"]))
+        order = [earlier[axis] for axis in node.attributes["perm"]]
+        return Node(
+            "MatMul", product.inputs, node.output, product.attributes | {RESULT_ORDER: order}
+        )
+
+
+def _keeps_rows(transpose: Node) -> bool:
+    order = transpose.attributes["perm"]
+    return bool(order[-1] == len(order) - 1)

@@ -1,0 +1,121 @@
+"""Groups nodes into kernels. Only a group's last node is visible outside it."""
+
+import bisect
+from collections.abc import Callable
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.core.tensors import Shape, TensorType
+
+# Inlining repeats shared values, so a group's expression can double with each node.
+_LARGEST_GROUP = 12
+_INLINED = operators.ELEMENTWISE | operators.MOVING
+_ABSORBING = _INLINED | operators.REDUCING
+
+
+def is_anchor(node: Node, graph: Graph) -> bool:
+    """Whether the node is one that schedules are constructed for."""
+    if node.op == "MatMul":
+        operands = [graph.types[name] for name in node.inputs]
+        return all(kind.dtype == "float32" and len(kind.shape) > 1 for kind in operands)
+    return node.op == BLOCKED_CONV
+
+
+def is_along_rows(node: Node, graph: Graph) -> bool:
+    """Whether the node reduces or normalises float32 values along their last axis alone."""
+    data = graph.types[node.inputs[0]]
+    if node.op in operators.ROW_REDUCING:
+        axes = graph.constants[node.inputs[1]].tolist() if any(node.inputs[1:]) else []
+        axes = axes if node.attributes.get("keepdims", 1) else []
+    else:
+        axes = [node.attributes.get("axis", -1)] if node.op in operators.ROW_NORMALISING else []
+    return data.dtype == "float32" and axes in ([-1], [len(data.shape) - 1]) and data.shape[-1] > 1
+
+
+def fits_rows(node: Node, shape: Shape, graph: Graph) -> bool:
+    """Whether the node works on rows of that shape, or on one value for each of them."""
+    if is_along_rows(node, graph):
+        return graph.shape(node.inputs[0]) == shape
+    kinds = (TensorType(each, "float32") for each in (shape, (*shape[:-1], 1)))
+    return node.op in operators.EPILOGUE and graph.types[node.output] in kinds
+
+
+def fuse(graph: Graph) -> list[list[Node]]:
+    """The groups, in an order in which they can run."""
+    fuser = _Fuser(graph)
+    for node in graph.nodes:
+        if is_anchor(node, graph):
+            fuser.grow_epilogue(node)
+    for node in graph.nodes:
+        if is_along_rows(node, graph):
+            fuser.grow_rows(node)
+    for node in reversed(graph.nodes):
+        fuser.join_consumers(node)
+    groups = (fuser.group_of[node.output] for node in graph.nodes)
+    return [group for group, node in zip(groups, graph.nodes, strict=True) if group[-1] is node]
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.group_of: dict[str, list[Node]] = {}
+        self._graph = graph
+        self._consumers = graph.consumers()
+        self._outputs = set(graph.outputs.values())
+        self._position = {node.output: position for position, node in enumerate(graph.nodes)}
+
+    def grow_epilogue(self, anchor: Node) -> None:
+        types = self._graph.types
+        kind = types[anchor.output]
+        self._grow(
+            anchor, lambda node: node.op in operators.EPILOGUE and types[node.output] == kind
+        )
+
+    def grow_rows(self, first: Node) -> None:
+        """A normalisation that was exported as its steps becomes one pass over each row."""
+        if first.output not in self.group_of:
+            shape = self._graph.shape(first.inputs[0])
+            self._grow(first, lambda node: fits_rows(node, shape, self._graph))
+
+    def _grow(self, first: Node, fits: Callable[[Node], bool]) -> None:
+        """Take the longest run of fitting nodes that ends in one visible result."""
+        grown, best = [first], [first]
+        waiting = {node.output: node for node in self._consumers[first.output]}
+        while waiting and len(grown) < _LARGEST_GROUP and grown[-1].output not in self._outputs:
+            node = waiting.pop(min(waiting, key=self._position.__getitem__))
+            if node.output in self.group_of or not fits(node):
+                break
+            grown.append(node)
+            if not waiting:
+                best = list(grown)
+            waiting.update({reader.output: reader for reader in self._consumers[node.output]})
+        self.group_of.update(dict.fromkeys((node.output for node in best), best))
+
+    def join_consumers(self, node: Node) -> None:
+        if node.output in self.group_of:
+            return
+        readers = self._consumers[node.output]
+        group = self.group_of[readers[0].output] if readers else []
+        private = node.output not in self._outputs and all(
+            self.group_of[reader.output] is group for reader in readers
+        )
+        if not (private and self._may_join(node, readers, group)):
+            group = []
+        bisect.insort(group, node, key=lambda member: self._position[member.output])
+        self.group_of[node.output] = group
+
+    def _may_join(self, node: Node, readers: list[Node], group: list[Node]) -> bool:
+        graph = self._graph
+        if node.op in (VIEW, JOIN) or len(group) >= _LARGEST_GROUP:
+            return False
+        if any(is_anchor(member, graph) for member in (node, *group)):
+            return False
+        if rows := next((member for member in group if is_along_rows(member, graph)), None):
+            shape = graph.shape(rows.inputs[0])
+            return fits_rows(node, shape, graph) and graph.shape(node.output) == shape
+        # A value that its reader repeats or picks from is computed once, in a kernel of its own.
+        size = graph.types[node.output].size
+        for reader in readers:
+            repeated = graph.types[reader.output].size > size and reader.op not in ("Concat", "Pad")
+            if repeated or reader.op not in _ABSORBING or reader.op in operators.INDEXING:
+                return False
+        return node.op in _INLINED or all(member.op in operators.ELEMENTWISE for member in group)

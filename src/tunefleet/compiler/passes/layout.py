@@ -1,0 +1,247 @@
+"""Moves images into the channel-blocked layout, and keeps them there for as long as it can.
+
+A blocked image is [N, C/lanes, H, W, lanes]. Lanes past the last channel hold values that nothing
+reads as channels. Most operators need no new form: they treat it as a tensor with one more axis.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import BLOCKED_CONV, Graph, Node
+from tunefleet.core.tensors import Array, TensorType, ceil_div
+
+_CHANNELS = 1
+
+
+def block_channels(source: Graph, lanes: int) -> Graph:
+    layout = _Layout(source, lanes)
+    for node in source.nodes:
+        layout.visit(node)
+    layout.graph.outputs = {name: layout.plain(tensor) for name, tensor in source.outputs.items()}
+    return layout.graph.prune()
+
+
+class _Layout:
+    """Knows each of the source's tensors in one form or both, and converts on demand."""
+
+    def __init__(self, source: Graph, lanes: int) -> None:
+        self.graph = source.successor()
+        self._lanes = lanes
+        self._plain = {name: name for name in ("", *source.inputs.values(), *source.constants)}
+        self._blocked: dict[str, str] = {}
+        self._born_blocked: set[str] = set()
+        self._rules: dict[str, Callable[[Node], str | None]] = {
+            **dict.fromkeys(operators.ELEMENTWISE, self._elementwise),
+            **dict.fromkeys(("AveragePool", "MaxPool"), self._pool),
+            **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceSum"), self._reduce),
+            "Concat": self._concat,
+            "Conv": self._conv,
+            "ConvTranspose": self._conv_transpose,
+            "Pad": self._pad,
+            "Resize": self._resize,
+        }
+
+    def visit(self, node: Node) -> None:
+        kind = self.graph.types[node.output]
+        is_image = len(kind.shape) == 4 and kind.dtype == "float32"
+        worthwhile = node.op.startswith("Conv") or self._born_blocked.intersection(node.inputs)
+        rule = self._rules.get(node.op) if is_image and worthwhile else None
+        if blocked := rule and rule(node):
+            self._blocked[node.output] = blocked
+            self._born_blocked.add(node.output)
+        else:
+            inputs = [self.plain(name) for name in node.inputs]
+            self._plain[node.output] = self.graph.append(node.op, inputs, kind, **node.attributes)
+
+    def plain(self, tensor: str) -> str:
+        if tensor not in self._plain:
+            graph = self.graph
+            batch, channels, height, width = graph.shape(tensor)
+            moved = graph.transpose(self._blocked[tensor], (0, 1, 4, 2, 3))
+            padded = graph.view(moved, (batch, self._padded(channels), height, width))
+            self._plain[tensor] = graph.slice(padded, _CHANNELS, 0, channels)
+        return self._plain[tensor]
+
+    def blocked(self, tensor: str) -> str:
+        if tensor not in self._blocked:
+            graph, padded = self.graph, self.plain(tensor)
+            batch, channels, height, width = shape = (1, 1, 1, 1, *graph.shape(tensor))[-4:]
+            padded = graph.view(padded, shape)
+            spare = self._padded(channels) - channels
+            if padded in graph.constants:  # repeating the last channel never divides by zero
+                margins = ((0, 0), (0, spare), (0, 0), (0, 0))
+                padded = graph.constant(np.pad(graph.constants[padded], margins, "edge"))
+            elif spare:
+                padded = graph.apply("Pad", padded, graph.integers([0, 0, 0, 0, 0, spare, 0, 0]))
+            blocks = (channels + spare) // self._lanes
+            split = graph.view(padded, (batch, blocks, self._lanes, height, width))
+            self._blocked[tensor] = graph.transpose(split, (0, 1, 3, 4, 2))
+        return self._blocked[tensor]
+
+    def _padded(self, channels: int) -> int:
+        return ceil_div(channels, self._lanes) * self._lanes
+
+    def _with_unit_block(self, tensor: str) -> str:
+        return self.graph.view(self.plain(tensor), (*self.graph.shape(tensor), 1))
+
+    def _append(self, op: str, inputs: list[str], like: str, **attributes: object) -> str:
+        batch, channels, height, width = self.graph.shape(like)
+        shape = (batch, ceil_div(channels, self._lanes), height, width, self._lanes)
+        return self.graph.append(op, inputs, TensorType(shape, "float32"), **attributes)
+
+    def _conv(self, node: Node) -> str | None:
+        data, weights = node.inputs
+        if weights not in self.graph.constants:
+            return None
+        kernel, groups = self.graph.constants[weights], node.attributes.get("group", 1)
+        depthwise = groups > 1 and kernel.shape[:2] == (groups, 1)
+        if groups > 1 and not depthwise:
+            kernel, groups = _merge_groups(kernel, groups, self._lanes)
+            weights = self.graph.constant(kernel)
+        few_channels = kernel.shape[1] < self._lanes and not depthwise
+        as_it_is = few_channels and data not in self._born_blocked
+        return self._append(
+            BLOCKED_CONV,
+            [self._with_unit_block(data) if as_it_is else self.blocked(data), weights],
+            node.output,
+            group=groups,
+            **{name: node.attributes[name] for name in ("strides", "pads", "dilations")},
+        )
+
+    def _conv_transpose(self, node: Node) -> str | None:
+        """Each pixel gives a patch of the strides' size: a convolution, and then a shuffle."""
+        graph, attributes, lanes = self.graph, node.attributes, self._lanes
+        data, weights, bias = (*node.inputs, "")[:3]
+        usual = {"group": 1, "dilations": [1, 1], "auto_pad": "NOTSET", "output_shape": None}
+        if any(attributes.get(name, value) != value for name, value in usual.items()):
+            return None
+        if any(name and name not in graph.constants for name in (weights, bias)):
+            return None
+        strides, pads = attributes.get("strides", [1, 1]), attributes.get("pads", [0] * 4)
+        batch, channels, *results = graph.shape(node.output)
+        sizes, blocks = graph.shape(data)[2:], ceil_div(channels, lanes)
+        kernel = _patch_kernel(graph.constants[weights], strides, blocks * lanes)
+        patches = [
+            max(size, ceil_div(pad + result, stride))
+            for size, pad, result, stride in zip(sizes, pads, results, strides, strict=False)
+        ]
+        margins = [taps - 1 for taps in kernel.shape[2:]]
+        margins += [count - size for count, size in zip(patches, sizes, strict=True)]
+        kind = TensorType((batch, len(kernel) // lanes, *patches, lanes), "float32")
+        settings = {"group": 1, "strides": [1, 1], "dilations": [1, 1], "pads": margins}
+        inputs = [self.blocked(data), graph.constant(kernel)]
+        result = graph.append(BLOCKED_CONV, inputs, kind, **settings)
+        if bias:
+            padded = np.pad(graph.constants[bias], (0, blocks * lanes - channels))
+            repeated = np.tile(padded, math.prod(strides)).reshape(1, -1, 1, 1, lanes)
+            result = graph.apply("Add", result, graph.constant(repeated))
+        split = graph.view(result, (batch, *strides, blocks, *patches, lanes))
+        shuffled = graph.transpose(split, (0, 3, 4, 1, 5, 2, 6))
+        height, width = (count * stride for count, stride in zip(patches, strides, strict=True))
+        result = graph.view(shuffled, (batch, blocks, height, width, lanes))
+        for axis, (start, size) in enumerate(zip(pads, results, strict=False), 2):
+            result = graph.slice(result, axis, start, start + size)
+        return result
+
+    def _elementwise(self, node: Node) -> str | None:
+        types, inputs = self.graph.types, []
+        channels = types[node.output].shape[_CHANNELS]
+        if any(name and types[name].dtype != "float32" for name in node.inputs):
+            return None
+        for name in node.inputs:
+            if not name or (types[name].size == 1 and name not in self._born_blocked):
+                inputs.append(name and self.graph.view(self.plain(name), ()))
+            elif (1, 1, 1, *types[name].shape)[-3] == channels:
+                inputs.append(self.blocked(name))
+            else:
+                inputs.append(self._with_unit_block(name))
+        if all(not name or self.graph.shape(name)[-1:] != (self._lanes,) for name in inputs):
+            return None
+        return self._append(node.op, inputs, node.output, **node.attributes)
+
+    def _pool(self, node: Node) -> str:
+        attributes = dict(node.attributes)
+        for name in attributes.keys() & {"kernel_shape", "strides", "dilations"}:
+            attributes[name] = [*attributes[name], 1]
+        attributes["pads"] = _with_unpadded_lanes(attributes["pads"])
+        return self._append(node.op, [self.blocked(node.inputs[0])], node.output, **attributes)
+
+    def _reduce(self, node: Node) -> str | None:
+        given = self.graph.constants.get(node.inputs[-1], np.array([]))
+        axes = sorted(int(axis) % 4 for axis in given.flat)
+        if not axes or _CHANNELS in axes:
+            return None
+        inputs = [self.blocked(node.inputs[0]), self.graph.integers(axes)]
+        return self._append(node.op, inputs, node.output, **node.attributes)
+
+    def _concat(self, node: Node) -> str | None:
+        ragged = any(self.graph.shape(name)[_CHANNELS] % self._lanes for name in node.inputs[:-1])
+        if ragged and node.attributes["axis"] == _CHANNELS:
+            return None
+        inputs = [self.blocked(name) for name in node.inputs]
+        return self._append(node.op, inputs, node.output, **node.attributes)
+
+    def _pad(self, node: Node) -> str | None:
+        data, amounts, value, axes = (*node.inputs, "", "")[:4]
+        pads = self.graph.constants[amounts].tolist()
+        if axes or pads[_CHANNELS] or pads[4 + _CHANNELS]:
+            return None
+        inputs = [self.blocked(data), self.graph.integers(_with_unpadded_lanes(pads)), value]
+        return self._append(node.op, inputs, node.output, **node.attributes)
+
+    def _resize(self, node: Node) -> str | None:
+        """Enlarging by whole factors to the nearest pixel repeats pixels, in any layout."""
+        graph, attributes = self.graph, node.attributes
+        before, after = graph.shape(node.inputs[0]), graph.shape(node.output)
+        sampling = (
+            attributes.get("coordinate_transformation_mode", "half_pixel"),
+            attributes.get("nearest_mode", "round_prefer_floor"),
+        )
+        repeats = sampling == ("asymmetric", "floor") or (
+            sampling[0] == "half_pixel" and sampling[1].startswith("round")
+        )
+        scales = graph.constants.get((*node.inputs, "", "")[2], np.array([]))
+        whole = not (after[2] % before[2] or after[3] % before[3] or (scales % 1).any())
+        if attributes.get("mode", "nearest") != "nearest" or before[:2] != after[:2]:
+            return None
+        if not (repeats and whole):
+            return None
+        batch, blocks, height, width, lanes = graph.shape(data := self.blocked(node.inputs[0]))
+        spread = graph.view(data, (batch * blocks, height, 1, width, 1, lanes))
+        grown = (batch * blocks, height, after[2] // height, width, after[3] // width, lanes)
+        expanded = graph.apply("Expand", spread, graph.integers(grown))
+        return graph.view(expanded, (batch, blocks, *after[2:], lanes))
+
+
+def _with_unpadded_lanes(pads: list[int]) -> list[int]:
+    half = len(pads) // 2
+    return [*pads[:half], 0, *pads[half:], 0]
+
+
+def _patch_kernel(kernel: Array, strides: list[int], outputs: int) -> Array:
+    """From IOHW to OIHW, with the output channels once for each pixel of a patch."""
+    inputs, channels, height, width = kernel.shape
+    spare = (0, outputs - channels, -height % strides[0], -width % strides[1])
+    padded = np.pad(kernel, [(0, count) for count in spare])
+    taps = (ceil_div(height, strides[0]), ceil_div(width, strides[1]))
+    split = padded.reshape(inputs, outputs, taps[0], strides[0], taps[1], strides[1])
+    return split[:, :, ::-1, :, ::-1].transpose(3, 5, 1, 0, 2, 4).reshape(-1, inputs, *taps)
+
+
+def _merge_groups(kernel: Array, groups: int, lanes: int) -> tuple[Array, int]:
+    """Join neighbouring groups, with zeros between them, until each fills whole blocks."""
+    outputs, inputs = kernel.shape[0] // groups, kernel.shape[1]
+    joined = next(
+        count
+        for count in range(1, groups + 1)
+        if count == groups
+        or not (groups % count or count * outputs % lanes or count * inputs % lanes)
+    )
+    merged = np.zeros((kernel.shape[0], joined * inputs, *kernel.shape[2:]), kernel.dtype)
+    for group in range(groups):
+        rows, first = slice(group * outputs, (group + 1) * outputs), group % joined * inputs
+        merged[rows, first : first + inputs] = kernel[rows]
+    return merged, groups // joined

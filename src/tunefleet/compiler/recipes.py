@@ -1,0 +1,86 @@
+"""Recipes, which say how to build a task, and the kernels that come of them."""
+
+import msgspec
+import numpy as np
+
+from tunefleet.core.tensors import Array, Shape, TensorType
+
+Knobs = dict[str, int]
+Matrix = tuple[tuple[float, ...], ...]
+
+
+class Untuned(msgspec.Struct, frozen=True, tag="untuned"):
+    """The task's loops as TVM defines them, with no schedule."""
+
+
+class Templated(msgspec.Struct, frozen=True, tag="constructed"):
+    template: str = msgspec.field(name="constructor")  # the name under which it is stored
+    knobs: Knobs
+
+
+class Traced(msgspec.Struct, frozen=True, tag="traced"):
+    """A point in MetaSchedule's space."""
+
+    trace: str
+
+
+Recipe = Untuned | Templated | Traced
+
+
+def recipe_text(recipe: Recipe) -> str:
+    """The same text for equal recipes."""
+    return msgspec.json.encode(recipe, order="sorted").decode()
+
+
+def recipe_label(recipe: Recipe) -> str:
+    if isinstance(recipe, Templated):
+        return " ".join([recipe.template, *(f"{k}={v}" for k, v in sorted(recipe.knobs.items()))])
+    return "metaschedule" if isinstance(recipe, Traced) else "untuned"
+
+
+class Packing(msgspec.Struct, frozen=True):
+    """Transforms weights, pads them with zeros, splits their axes and reorders them."""
+
+    padded: Shape
+    split: Shape
+    order: tuple[int, ...]
+    transform: tuple[Matrix, Matrix] | None = None  # for the last two axes
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.split[axis] for axis in self.order)
+
+    def apply(self, weights: Array) -> Array:
+        if self.transform:
+            both = np.kron(*map(np.array, self.transform))
+            flat = weights.reshape(-1, both.shape[1]) @ both.T
+            weights = flat.astype(weights.dtype).reshape(*weights.shape[:-2], *self.padded[-2:])
+        margins = [(0, full - size) for full, size in zip(self.padded, weights.shape, strict=True)]
+        return np.pad(weights, margins).reshape(self.split).transpose(self.order).copy()
+
+
+class InputOperand(msgspec.Struct, frozen=True, tag="input"):
+    position: int  # among the task's inputs
+    packing: Packing | None = None
+
+
+class TableOperand(msgspec.Struct, frozen=True, tag="table"):
+    """A constant that the compiler asked for."""
+
+    kind: TensorType
+    data: bytes
+
+    @property
+    def array(self) -> Array:
+        return np.frombuffer(self.data, self.kind.dtype).reshape(self.kind.shape)
+
+
+Operand = InputOperand | TableOperand
+
+
+class Kernel(msgspec.Struct, frozen=True):
+    """Its function takes the operands and then the output."""
+
+    symbol: str
+    object_code: bytes
+    operands: tuple[Operand, ...]

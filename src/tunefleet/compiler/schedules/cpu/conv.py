@@ -1,0 +1,149 @@
+"""Direct convolution: a register tile of pixels in a row by blocks of output channels."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.compiler.recipes import Knobs, Packing
+from tunefleet.compiler.schedules import tiling
+from tunefleet.compiler.schedules.base import LoopTemplate
+from tunefleet.compiler.schedules.cpu.blocking import Blocking, Visit, chunk_counts, slice_counts
+from tunefleet.compiler.schedules.tiling import TileRun
+from tunefleet.compiler.schedules.window import Axis, Window, is_conv
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.tensors import ceil_div
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+
+class DirectConv(LoopTemplate["KernelWriter"]):
+    """Knobs: the tile's `pixels` and `vectors`; the `chunks` and `slices` of its blocking; and what
+    to fetch `ahead`: nothing, weights, or all else too.
+    """
+
+    name = "conv"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return is_conv(task) and not Window.of(task).is_depthwise
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        window = Window.of(task)
+        if window.rows.is_pointwise and window.columns.is_pointwise:  # one long row tiles better
+            pixels = window.rows.size * window.columns.size
+            row, columns = Axis(1, 1, 1, 1, 1, 0), Axis(pixels, pixels, 1, 1, 1, 0)
+            window = replace(window, rows=row, columns=columns)
+        self._window = window
+        self._group_blocks = window.output_blocks // window.groups
+        self._source_blocks = ceil_div(window.group_inputs, window.input_block)
+        self._tiles = {
+            pixels: window.columns.tiles(pixels)
+            for pixels in tiling.useful_widths(window.columns.results, target.registers - 2)
+        }
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        window = self._window
+        whole_blocks = window.group_inputs % window.input_block == 0
+        return {
+            "pixels": list(self._tiles),
+            "vectors": [count for count in (1, 2, 3, 4, 6) if count <= self._group_blocks],
+            "chunks": chunk_counts(self.target),
+            "slices": slice_counts(self._source_blocks if whole_blocks else 1, window.terms),
+            "ahead": [0, 1, 2],
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        window, columns = self._window, self._tiles[knobs["pixels"]]
+        rows = window.batch * window.rows.results
+        straddles_groups = window.groups > 1 and self._group_blocks % knobs["vectors"]
+        if knobs["chunks"] > rows * tiling.tile_count(columns) or straddles_groups:
+            return math.inf
+        vectors = tiling.full_tiles(self._group_blocks, knobs["vectors"])
+        blocking = Blocking.of(knobs, tiling.tile_count(vectors) * window.groups)
+        cycles = tiling.product_cycles(columns, vectors, self.target) * rows * window.groups
+        cycles *= blocking.steps(window.terms, self.target)
+        weights = window.terms * window.outputs
+        return blocking.cycles(cycles, window.input_size, weights, knobs["ahead"], self.target)
+
+    def packing(self, knobs: Knobs) -> Packing:
+        """[panel, slice, column tap, input block, row tap, input channel, output channel]"""
+        window, slices = self._window, knobs["slices"]
+        width = knobs["vectors"] * window.lanes
+        panels = window.groups * ceil_div(self._group_blocks, knobs["vectors"])
+        taps = (window.rows.taps, window.columns.taps)
+        return Packing(
+            (panels * width, self._source_blocks * window.input_block, *taps),
+            (panels, width, slices, self._source_blocks // slices, window.input_block, *taps),
+            (0, 2, 6, 3, 5, 4, 1),
+        )
+
+    def write(self, knobs: Knobs, code: "KernelWriter") -> None:
+        window, columns = self._window, self._tiles[knobs["pixels"]]
+        vectors = tiling.full_tiles(window.output_blocks, knobs["vectors"])
+        grid = (window.batch, window.rows.results, tiling.tile_count(columns))
+        for visit in Blocking.of(knobs, tiling.tile_count(vectors)).visits(code, math.prod(grid)):
+            image, row, in_row = code.unravel(visit.tile, grid)
+            for blocks, first_block in code.dispatch(visit.panel, vectors):
+                for run, column in code.dispatch(in_row, columns):
+                    pixel = row * window.columns.results + column
+                    sums = [[code.sum(window.lanes) for _ in range(blocks.width)]
+                            for _ in range(run.width)]  # fmt: skip
+                    placed = [
+                        (sums[step][block], _place(image, first_block + block, pixel + step))
+                        for block, step in itertools.product(range(blocks.width), range(run.width))
+                    ]
+                    for _, place in placed[:: run.width] if knobs["ahead"] > 1 else ():
+                        code.prefetch_finish(place, run.width * window.lanes)
+                    visit.resume(placed)
+                    self._reduce(visit, knobs, sums, run, (image, row, column))
+                    visit.leave(placed)
+
+    def _reduce(
+        self, visit: Visit, knobs: Knobs, sums: list[list[Any]], run: TileRun, at: Any
+    ) -> None:
+        window, code, (image, row, column) = self._window, visit.code, at
+        block, width = window.input_block, knobs["vectors"] * window.lanes
+        pixel_stride = window.columns.stride * block
+        terms_shape = self.packing(knobs).shape[2:-1]
+        terms = math.prod(terms_shape)
+        weights = code.share((visit.panel * visit.slices + visit.slice) * (terms * width))
+        first_block = visit.slice * (self._source_blocks // visit.slices)
+        if window.groups > 1:
+            group = visit.panel // (self._group_blocks // knobs["vectors"])
+            first_block += group * self._source_blocks
+
+        def add_block(source: Any, channels: int, tap: Any, pixels: Sequence[int]) -> None:
+            for row_tap in window.rows.taps_inside(code, row):
+                corner = window.rows.source(row, row_tap), window.columns.source(column, tap)
+                data = code.offset(window.input_shape, (image, first_block + source, *corner, 0))
+                first_term = code.offset(terms_shape, (tap, source, row_tap, 0))
+                if knobs["ahead"] > 1:  # for the next tile
+                    span = run.width * pixel_stride
+                    code.prefetch(code.data, data + span, span)
+                for channel in code.loop(0, channels):
+                    if knobs["ahead"]:
+                        visit.prefetch(weights, terms, width, first_term + channel)
+                    code.add_outer_product(
+                        [sums[pixel] for pixel in pixels],
+                        [
+                            code.load(code.data, data + channel + p * pixel_stride, 1)
+                            for p in pixels
+                        ],
+                        weights + (first_term + channel) * width,
+                    )
+
+        # Column taps are outermost: nearer in, LLVM would share their loads and spill the tile.
+        for first_tap, last_tap, pixels in window.columns.tap_runs(run.start, run.width):
+            for tap in code.loop(first_tap, last_tap):
+                for channels in tiling.full_tiles(window.group_inputs // visit.slices, block):
+                    for source in code.loop(channels.first, channels.first + channels.tiles):
+                        add_block(source, channels.width, tap, pixels)
+
+
+def _place(image: Any, block: Any, pixel: Any) -> list[tuple[Any, int]]:
+    return [(image, 1), (block, 1), (pixel, 2), (0, 1)]

@@ -1,0 +1,86 @@
+"""Depthwise convolution: a register tile of pixels in a row, for one block of channels."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.compiler.recipes import Knobs, Packing
+from tunefleet.compiler.schedules import tiling
+from tunefleet.compiler.schedules.base import LoopTemplate
+from tunefleet.compiler.schedules.cpu.blocking import Blocking
+from tunefleet.compiler.schedules.tiling import TileRun
+from tunefleet.compiler.schedules.window import Window, is_depthwise, place_in_image
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+_MOST_UNROLLED_TAPS = 7
+
+
+class DepthwiseConv(LoopTemplate["KernelWriter"]):
+    """Knobs: the tile's `pixels`; whether to `unroll` the column taps; and into how many `chunks`
+    the rows are cut. Threads do best with the part of the image that they have just computed.
+    """
+
+    name = "depthwise"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return is_depthwise(task)
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self._window = Window.of(task)
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        columns = self._window.columns
+        return {
+            "pixels": tiling.useful_widths(columns.results, self.target.registers - 2),
+            "unroll": [1, 0] if 1 < columns.taps <= _MOST_UNROLLED_TAPS else [0],
+            "chunks": sorted({1, self.target.threads}),
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        window = self._window
+        if knobs["chunks"] > window.batch * window.rows.results:
+            return math.inf
+        # The convolutions around it divide whichever is larger, the image or their weights.
+        is_large = window.rows.size * window.columns.size > window.outputs
+        misfit = abs(knobs["pixels"] - self.target.registers / 2) + (
+            is_large != (knobs["chunks"] > 1)
+        )
+        return 1 + 0.02 * misfit - 0.03 * knobs["unroll"]
+
+    def packing(self, knobs: Knobs) -> Packing:
+        return self._window.depthwise_packing
+
+    def write(self, knobs: Knobs, code: "KernelWriter") -> None:
+        window = self._window
+        rows = (window.batch, window.rows.results)
+        for visit in Blocking(window.output_blocks, knobs["chunks"]).visits(code, math.prod(rows)):
+            block, (image, row) = visit.panel, code.unravel(visit.tile, rows)
+            for run in window.columns.tiles(knobs["pixels"]):
+                for tile in code.loop(0, run.tiles):
+                    column = run.start + tile * run.width
+                    sums = [code.sum(window.lanes) for _ in range(run.width)]
+                    self._reduce(code, knobs, sums, run, (image, block, row, column))
+                    for pixel, total in enumerate(sums):
+                        code.finish(total, place_in_image(image, block, row, column + pixel))
+
+    def _reduce(
+        self, code: "KernelWriter", knobs: Knobs, sums: list[Any], run: TileRun, at: Any
+    ) -> None:
+        window, (image, block, row, column) = self._window, at
+        rows, columns, lanes = window.rows, window.columns, window.lanes
+        for row_tap in rows.taps_inside(code, row):
+            for first, stop, pixels in columns.tap_runs(run.start, run.width):
+                for tap in range(first, stop) if knobs["unroll"] else code.loop(first, stop):
+                    corner = (rows.source(row, row_tap), columns.source(column, tap))
+                    data = code.offset(window.input_shape, (image, block, *corner, 0))
+                    at_tap = code.offset(self.packing(knobs).shape, (block, row_tap, tap, 0))
+                    weights = code.load(code.weights, at_tap, lanes)
+                    for pixel in pixels:
+                        values = code.load(code.data, data + pixel * columns.stride * lanes, lanes)
+                        code.add(sums[pixel], values * weights)

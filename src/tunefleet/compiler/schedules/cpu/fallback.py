@@ -1,0 +1,38 @@
+"""A parallel, vectorised schedule for any task. compiler/codegen/fallback.py applies it."""
+
+from collections.abc import Sequence
+
+from tunefleet.compiler.recipes import Knobs
+from tunefleet.compiler.schedules.base import ScheduleTemplate
+from tunefleet.compiler.tasks import Task
+
+# Below this many values, waking other cores costs more than they save.
+_SMALLEST_PARALLEL = 8192
+
+
+def is_worth_threads(task: Task) -> bool:
+    return max(task.flops, task.output_type.size) >= _SMALLEST_PARALLEL
+
+
+class Fallback(ScheduleTemplate):
+    """Knobs: whether to run in `parallel`; the `vectors` in each step; and whether to `nest` all
+    stages under the outer loop of the last, so that a row passes through them while in cache.
+    """
+
+    name = "fallback"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return True
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        return {
+            "parallel": [1, 0] if self.target.threads > 1 else [0],
+            "vectors": [1, 2, 4],
+            "nest": [1, 0],
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        large = is_worth_threads(self.task)
+        misfit = 4 * (knobs["parallel"] != large) + (knobs["vectors"] != 2) + (not knobs["nest"])
+        return 1 + 0.02 * misfit

@@ -1,0 +1,224 @@
+"""The loops of a Winograd convolution: transform patches, multiply them, and transform back."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.compiler.recipes import Knobs
+from tunefleet.compiler.schedules import tiling
+from tunefleet.compiler.schedules.cpu.blocking import Visit
+from tunefleet.compiler.schedules.transforms import Transform
+from tunefleet.compiler.schedules.window import Axis, Window, place_in_image
+from tunefleet.core.tensors import ceil_div
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+
+class PatchLayout:
+    """Patches make register tiles, and those make chunks. Output channels make panels."""
+
+    def __init__(self, window: Window, knobs: Knobs) -> None:
+        self.rows = Transform(window.rows.taps, knobs["height"])
+        self.columns = Transform(window.columns.taps, knobs["width"])
+        self.points = knobs["height"] * knobs["width"]
+        self.grid = (
+            window.batch,
+            ceil_div(window.rows.results, self.rows.results),
+            ceil_div(window.columns.results, self.columns.results),
+        )
+        self.patches = math.prod(self.grid)
+        self.tiles = tiling.even_tiles(self.patches, knobs["patches"])
+        self.tile_count = tiling.tile_count(self.tiles)
+        self.chunks = ceil_div(self.tile_count, knobs["chunk"])
+        self.chunk_tiles = ceil_div(self.tile_count, self.chunks)
+        self.chunk_patches = self.chunk_tiles * self.tiles[0].width
+        self.panels = tiling.full_tiles(window.output_blocks, knobs["vectors"])
+        self.panel_count = tiling.tile_count(self.panels)
+        self.panel_width = knobs["vectors"] * window.lanes
+
+
+class PatchWriter:
+    """Transformed patches and their products both lie as [patch, point, channel]."""
+
+    def __init__(self, window: Window, knobs: Knobs, code: "KernelWriter") -> None:
+        self._window, self._code = window, code
+        self._shape = shape = PatchLayout(window, knobs)
+        self._ahead, self._shares = knobs["ahead"], bool(knobs["share"])
+        self._number = partial(code.number, lanes=window.lanes)
+        self._channels = window.input_blocks * window.lanes
+        self._square_size = shape.points * window.lanes
+        self._patch_stride = _odd_lines(shape.points * self._channels)
+        self._product_stride = _odd_lines(shape.points * shape.panel_width)
+
+    def write(self) -> None:
+        window, shape, code = self._window, self._shape, self._code
+        if self._shares:
+            patches = code.scratch(shape.patches * self._patch_stride)
+            for item in code.parallel(shape.patches * window.input_blocks):
+                block, patch = code.unravel(item, (window.input_blocks, shape.patches))
+                self._transform(patches, 0, patch, block, code.scratch(self._square_size))
+            for item in code.parallel(shape.chunks * shape.panel_count):
+                chunk, panel = code.unravel(item, (shape.chunks, shape.panel_count))
+                self._finish_panel(patches, 0, chunk, panel)
+            return
+        for chunk in code.parallel(shape.chunks):
+            patches = code.scratch(shape.chunk_patches * self._patch_stride)
+            square = code.scratch(self._square_size)
+            first, stop = self._patch_range(chunk)
+            for block in code.loop(0, window.input_blocks):
+                for patch in code.loop(first, stop):
+                    self._transform(patches, first, patch, block, square)
+            for panel in code.loop(0, shape.panel_count):
+                self._finish_panel(patches, first, chunk, panel)
+
+    def _patch_range(self, chunk: Any) -> list[Any]:
+        return [self._first_patch(tile) for tile in self._tile_range(chunk)]
+
+    def _first_patch(self, tile: Any) -> Any:
+        narrow, wider = divmod(self._shape.patches, self._shape.tile_count)
+        return self._code.share(tile * narrow + self._code.min(tile, wider))
+
+    def _tile_range(self, chunk: Any) -> list[Any]:
+        return [(chunk + end) * self._shape.tile_count // self._shape.chunks for end in (0, 1)]
+
+    def _transform(self, patches: Any, first: Any, patch: Any, block: Any, square: Any) -> None:
+        """Along the rows into `square`, and then along its columns."""
+        window, shape, code, lanes = self._window, self._shape, self._code, self._window.lanes
+        image, top, left = self._corner(patch)
+        width = shape.columns.points
+        columns = [
+            self._source(window.columns, shape.columns, left, point, point)
+            for point in range(width)
+        ]
+        for point in code.loop(0, shape.rows.points):
+            row, row_mask = self._source(window.rows, shape.rows, top, point, None)
+            start = code.offset(window.input_shape, (image, block, row, 0, 0))
+            values = [
+                self._masked(code.load(code.data, start + column * lanes, lanes), mask)
+                for column, mask in columns
+            ]
+            for column, value in enumerate(shape.columns.of_data(values, self._number)):
+                code.store(square, (point * width + column) * lanes, self._masked(value, row_mask))
+        start = code.share((patch - first) * self._patch_stride + block * lanes)
+        for column in code.loop(0, width):
+            points = [row * width + column for row in range(shape.rows.points)]
+            values = [code.named(code.load(square, point * lanes, lanes)) for point in points]
+            for point, value in zip(points, shape.rows.of_data(values, self._number), strict=True):
+                code.store(patches, start + point * self._channels, value)
+
+    def _corner(self, patch: Any) -> tuple[Any, Any, Any]:
+        image, row, column = self._code.unravel(patch, self._shape.grid)
+        return image, row * self._shape.rows.results, column * self._shape.columns.results
+
+    def _source(
+        self, axis: Axis, transform: Transform, corner: Any, point: Any, known: int | None
+    ) -> tuple[Any, Any]:
+        """The nearest place in the image, and if it may be padding, a factor for its value."""
+        code, last_corner = self._code, (axis.results - 1) // transform.results * transform.results
+        lowest, highest = (0, transform.points - 1) if known is None else (known, known)
+        place = axis.source(corner, point)
+        if axis.source(0, lowest) >= 0 and axis.source(last_corner, highest) < axis.size:
+            return place, None
+        nearest = code.share(code.max(0, code.min(place, axis.size - 1)))
+        return nearest, code.one_if(nearest == place)
+
+    def _masked(self, value: Any, mask: Any) -> Any:
+        code = self._code
+        return code.named(value if mask is None else value * code.spread(mask, self._window.lanes))
+
+    def _finish_panel(self, patches: Any, first_held: Any, chunk: Any, panel: Any) -> None:
+        shape, code = self._shape, self._code
+        products = code.scratch(shape.chunk_patches * self._product_stride)
+        square = code.scratch(self._square_size)
+        first, stop = self._patch_range(chunk)
+        first_tile, stop_tile = map(code.share, self._tile_range(chunk))
+        for blocks, _ in code.dispatch(panel, shape.panels):
+            for point in code.loop(0, shape.points):
+                for tile in code.loop(first_tile, stop_tile):
+                    if self._ahead > 1:
+                        for patch in code.loop(*map(self._first_patch, (tile, tile + 1))):
+                            self._prefetch(patch, stop - first, panel, blocks.width, point)
+                    for run, patch in code.dispatch(tile, shape.tiles):
+                        source = (patch - first_held) * self._patch_stride + point * self._channels
+                        turn, sharers = tile - first_tile, shape.tile_count // shape.chunks
+                        visit = Visit(code, shape.points, tile, panel, point, turn, sharers)
+                        sums = self._multiply(visit, patches, source, (run.width, blocks.width))
+                        start = (patch - first) * self._product_stride + point * shape.panel_width
+                        self._keep(products, code.share(start), sums)
+        vectors = shape.panel_width // self._window.lanes
+        for block in code.loop(0, code.min(vectors, self._window.output_blocks - panel * vectors)):
+            for patch in code.loop(first, stop):
+                start = (patch - first) * self._product_stride + block * self._window.lanes
+                self._restore(products, code.share(start), patch, panel * vectors + block, square)
+
+    def _prefetch(self, patch: Any, chunk_size: Any, panel: Any, blocks: int, point: Any) -> None:
+        """One pixel at each point: first of the next chunk's input, last of this one's output."""
+        window, shape, code = self._window, self._shape, self._code
+        results = (shape.rows.results, shape.columns.results)
+        for _ in code.when(not self._shares and point < math.prod(results)):
+            image, top, left = self._corner(patch + chunk_size)
+            row, column = code.unravel(point, results)
+            row = window.rows.source(top + row, window.rows.taps - 1)
+            column = window.columns.source(left + column, window.columns.taps - 1)
+            each = ceil_div(window.input_blocks, shape.panel_count)
+            for block in code.loop(panel * each, (panel + 1) * each):
+                source = code.offset(window.input_shape, (image, block, row, column, 0))
+                code.prefetch(code.data, source)
+        pixel = point - (shape.points - math.prod(results))
+        for _ in code.when(pixel >= 0):
+            (image, top, left), (row, column) = self._corner(patch), code.unravel(pixel, results)
+            first_block = panel * (shape.panel_width // window.lanes)
+            for block in range(blocks):
+                place = place_in_image(image, first_block + block, top + row, left + column)
+                code.prefetch_finish(place, 1)
+
+    def _multiply(
+        self, visit: Visit, patches: Any, source: Any, size: tuple[int, int]
+    ) -> list[list[Any]]:
+        code, width, terms = self._code, self._shape.panel_width, self._window.group_inputs
+        sums = [[code.sum(self._window.lanes) for _ in range(size[1])] for _ in range(size[0])]
+        matrix = visit.panel * visit.slices + visit.slice
+        source, weights = code.share(source), code.share(matrix * (terms * width))
+        for term in code.loop(0, terms):
+            if self._ahead:
+                visit.prefetch(weights, terms, width, term)
+            places = [source + term + patch * self._patch_stride for patch in range(size[0])]
+            scalars = [code.load(patches, place, 1) for place in places]
+            code.add_outer_product(sums, scalars, weights + term * width)
+        return sums
+
+    def _keep(self, products: Any, start: Any, sums: list[list[Any]]) -> None:
+        for patch, row in enumerate(sums):
+            for block, total in enumerate(row):
+                distance = patch * self._product_stride + block * self._window.lanes
+                self._code.store(products, start + distance, total[0])
+
+    def _restore(self, products: Any, start: Any, patch: Any, block: Any, square: Any) -> None:
+        window, shape, code, lanes = self._window, self._shape, self._code, self._window.lanes
+        image, top, left = self._corner(patch)
+        width = shape.columns.points
+        for column in code.loop(0, width):
+            points = [row * width + column for row in range(shape.rows.points)]
+            values = [
+                code.named(code.load(products, start + point * shape.panel_width, lanes))
+                for point in points
+            ]
+            for row, value in enumerate(shape.rows.of_products(values, self._number)):
+                code.store(square, points[row] * lanes, value)
+        always_inside = window.columns.results % shape.columns.results or shape.columns.results
+        for row in code.loop(0, code.min(shape.rows.results, window.rows.results - top)):
+            values = [
+                code.named(code.load(square, (row * width + column) * lanes, lanes))
+                for column in range(width)
+            ]
+            for column, value in enumerate(shape.columns.of_products(values, self._number)):
+                is_inside = column < always_inside or left + column < window.columns.results
+                for _ in code.when(is_inside):
+                    place = place_in_image(image, block, top + row, left + column)
+                    code.finish(code.variable(value), place)
+
+
+def _odd_lines(size: int) -> int:
+    """Rows so far apart do not compete for the same sets of a cache."""
+    return (ceil_div(size, tiling.VALUES_PER_LINE) | 1) * tiling.VALUES_PER_LINE

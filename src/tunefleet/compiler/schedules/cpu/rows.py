@@ -1,0 +1,107 @@
+"""Softmax, layer normalisation and their kin: a few passes over each row while it is in cache."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import Node
+from tunefleet.compiler.recipes import Knobs
+from tunefleet.compiler.schedules.base import LoopTemplate
+from tunefleet.compiler.schedules.cpu.fallback import is_worth_threads
+from tunefleet.compiler.schedules.row_values import (
+    Row,
+    in_steps,
+    reduction_of,
+    row_shape,
+    works_on_rows,
+)
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+Expr = Any
+
+
+class RowPasses(LoopTemplate["KernelWriter"]):
+    """Knobs: how many `rows` go through each pass together, which hides the delays of their sums;
+    the `vectors` of each in one step; and whether to run in `parallel`.
+    """
+
+    name = "rows"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return works_on_rows(task.graph)
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self._shape = row_shape(task.graph)
+        self._rows = math.prod(self._shape[:-1])
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        most_vectors = max(1, self._shape[-1] // self.target.lanes)
+        return {
+            "rows": [count for count in (1, 2, 3, 4) if self._rows % count == 0],
+            "vectors": [count for count in (1, 2, 4) if count <= most_vectors],
+            "parallel": [1, 0] if self.target.threads > 1 else [0],
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        chains = knobs["rows"] * knobs["vectors"]
+        misfit = abs(math.log2(chains) - 2) + 0.5 / knobs["rows"]
+        misfit += 8 * (knobs["parallel"] != is_worth_threads(self.task))
+        return (1 + 0.03 * misfit) * self.task.flops if chains <= 8 else math.inf
+
+    def packing(self, knobs: Knobs) -> None:
+        return None
+
+    def write(self, knobs: Knobs, code: "KernelWriter") -> None:
+        graph, count = in_steps(self.task.graph), knobs["rows"]
+        groups = self._rows // count
+        for group in code.parallel(groups) if knobs["parallel"] else code.loop(0, groups):
+            rows = [Row(graph, self._shape, code, group * count + each) for each in range(count)]
+            for node in graph.nodes:
+                if node.op in operators.ROW_REDUCING:
+                    self._reduce(code, knobs, rows, node)
+                elif graph.shape(node.output) != self._shape:
+                    for row in rows:
+                        row.scalars[node.output] = row.value(node.output, 0, 1, {})
+            is_wide = self.task.output_type.shape == self._shape
+            for column, lanes, _ in self._steps(code, knobs) if is_wide else [(0, 1, 0)]:
+                for row in rows:
+                    row.store(row.value(graph.nodes[-1].output, column, lanes, {}), column)
+
+    def _steps(self, code: "KernelWriter", knobs: Knobs) -> Iterator[tuple[Expr, int, int]]:
+        """Loops over a row. Each step has a column, its lanes, and the chain of sums it is on."""
+        lanes, size = self.target.lanes, self._shape[-1]
+        for first, count in code.unrolled_loop(size // lanes, knobs["vectors"]):
+            yield from (((first + chain) * lanes, lanes, chain) for chain in range(count))
+        column = size - size % lanes
+        while column < size:  # in ever narrower vectors
+            lanes = 1 << (size - column).bit_length() - 1
+            yield column, lanes, -1
+            column += lanes
+
+    def _reduce(self, code: "KernelWriter", knobs: Knobs, rows: list[Row], node: Node) -> None:
+        (start, join), source, lanes = reduction_of(node, code), node.inputs[0], self.target.lanes
+        # The last chain is a scalar one, for what is left of a row after its whole vectors.
+        widths = [*[lanes] * knobs["vectors"], 1]
+        totals = [[code.variable(code.number(start, width)) for width in widths] for _ in rows]
+        parks = rows[0].is_worth_parking(source)
+        for column, width, chain in self._steps(code, knobs):
+            for row, chains in zip(rows, totals, strict=True):
+                value = row.value(source, column, width, {})
+                if parks:
+                    row.store(value, column)
+                value = code.fold(value, join) if chain < 0 else value
+                code.assign(chains[chain], join(chains[chain][0], value))
+        for row, (*vectors, rest) in zip(rows, totals, strict=True):
+            total = join(code.fold(reduce(join, (each[0] for each in vectors)), join), rest[0])
+            if node.op == "ReduceMean":
+                total = total * code.number(1 / self._shape[-1], 1)
+            row.scalars[node.output] = code.named(total)
+            row.parked = source if parks else row.parked

@@ -1,0 +1,100 @@
+"""Convolution by Winograd's method, which takes up to four times fewer multiplications.
+
+The image is cut into overlapping patches, which are transformed. Each point of a patch then has its
+own matrix product with the transformed weights, and the products are transformed back.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tunefleet.compiler.recipes import Knobs, Packing
+from tunefleet.compiler.schedules import tiling
+from tunefleet.compiler.schedules.base import LoopTemplate
+from tunefleet.compiler.schedules.cpu.blocking import Blocking
+from tunefleet.compiler.schedules.cpu.patches import PatchLayout, PatchWriter
+from tunefleet.compiler.schedules.transforms import point_counts
+from tunefleet.compiler.schedules.window import Window, is_conv
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+_CYCLES_TO_TRANSFORM = 6  # one vector at one point
+_MOST_SCRATCH = 16 << 20  # values
+
+
+class WinogradConv(LoopTemplate["KernelWriter"]):
+    """Knobs: the points of a patch in `height` and `width`; the register tile's `patches` and
+    `vectors`; how many such tiles in a `chunk` meet the weights together; whether the threads
+    `share` all patches and divide the output channels; and what to fetch `ahead`: nothing,
+    weights, or all else too.
+    """
+
+    name = "winograd"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        if not is_conv(task):
+            return False
+        window = Window.of(task)
+        axes = window.rows, window.columns
+        return (
+            window.groups == 1
+            and window.input_block == window.lanes
+            and any(axis.taps > 1 for axis in axes)
+            and all(axis.stride == axis.dilation == 1 and point_counts(axis.taps) for axis in axes)
+        )
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self._window = Window.of(task)
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        window, registers = self._window, self.target.registers
+        return {
+            "height": point_counts(window.rows.taps),
+            "width": point_counts(window.columns.taps),
+            "patches": [count for count in (2, 3, 4, 5, 6, 7, 8, 9, 12, 14) if count < registers],
+            "vectors": [count for count in (1, 2, 3, 4, 6) if count <= window.output_blocks],
+            "chunk": [1, 2, 4, 8, 16],
+            "share": [0, 1],
+            "ahead": [0, 1, 2],
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        window, target = self._window, self.target
+        if knobs["patches"] * knobs["vectors"] >= target.registers:
+            return math.inf
+        shape = PatchLayout(window, knobs)
+        transformed = shape.patches * shape.points * window.group_inputs
+        widest = max(2, shape.tiles[0].width)
+        repeats_another = knobs["chunk"] >= 2 * shape.tile_count or knobs["patches"] > widest
+        if repeats_another or (knobs["share"] and transformed > _MOST_SCRATCH):
+            return math.inf
+        cycles = tiling.product_cycles(shape.tiles, shape.panels, target)
+        cycles *= shape.points * (window.group_inputs + 4)
+        blocks = window.input_blocks + window.output_blocks
+        cycles += _CYCLES_TO_TRANSFORM * shape.patches * shape.points * blocks
+        inputs = transformed if knobs["share"] else window.input_size
+        weights = shape.points * window.group_inputs * window.outputs
+        blocking = Blocking(shape.panel_count, shape.chunks, shape.points)
+        cycles = blocking.cycles(cycles, inputs, weights, knobs["ahead"], target)
+        held = shape.chunk_patches * shape.points * (window.group_inputs + shape.panel_width)
+        crowding = 1 + 0.2 * held * 4 / target.profile.l2_bytes
+        items = blocking if knobs["share"] else Blocking(1, shape.chunks)
+        return cycles * crowding * items.imbalance(target)
+
+    def packing(self, knobs: Knobs) -> Packing:
+        """[panel, point, input channel, output channel]"""
+        shape, inputs = PatchLayout(self._window, knobs), self._window.group_inputs
+        return Packing(
+            (shape.panel_count * shape.panel_width, inputs, knobs["height"], knobs["width"]),
+            (shape.panel_count, shape.panel_width, inputs, shape.points),
+            (0, 3, 2, 1),
+            (shape.rows.of_weights, shape.columns.of_weights),
+        )
+
+    def write(self, knobs: Knobs, code: "KernelWriter") -> None:
+        PatchWriter(self._window, knobs, code).write()

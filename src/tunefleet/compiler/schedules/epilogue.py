@@ -1,0 +1,84 @@
+"""The elementwise operators that follow an anchor, as expressions over scalars or vectors."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tvm import tirx
+
+from tunefleet.compiler.ir import Node
+from tunefleet.compiler.tasks import Task
+
+Expr = Any
+
+
+def apply_epilogue(
+    task: Task, value: Expr, load: Callable[[str], Expr], share: Callable[[Expr], Expr]
+) -> Expr:
+    """`load` reads a task's input at the value's place; `share` names a value used twice."""
+    graph, lanes = task.graph, value.ty.dtype.lanes
+    values = {graph.nodes[0].output: value}
+
+    def operand(name: str) -> Expr:
+        if name in graph.constants:
+            return number(graph.constants[name].item(), lanes)
+        if name and name not in values:
+            values[name] = load(name)
+        return values.get(name)
+
+    for node in graph.nodes[1:]:
+        operands = [operand(name) for name in node.inputs]
+        value = values[node.output] = share(express(node, operands))
+    return value
+
+
+def number(scalar: float, lanes: int) -> Expr:
+    constant = tirx.const(scalar, "float32")
+    return tirx.Broadcast(constant, lanes) if lanes > 1 else constant
+
+
+def express(node: Node, operands: list[Expr]) -> Expr:
+    x, y, z = (operands + [None] * 2)[:3]
+    attributes, constant = node.attributes, partial(number, lanes=x.ty.dtype.lanes)
+    zero, one = constant(0), constant(1)
+
+    def clip(value: Expr, low: Expr, high: Expr) -> Expr:
+        value = value if low is None else tirx.max(low, value)
+        return value if high is None else tirx.min(high, value)
+
+    def ramp(slope: float, middle: float) -> Expr:
+        return clip(x * constant(slope) + constant(middle), zero, one)
+
+    def gelu() -> Expr:
+        if attributes.get("approximate") == "tanh":
+            curve = tirx.tanh(
+                constant(math.sqrt(2 / math.pi)) * (x + constant(0.044715) * x * x * x)
+            )
+        else:
+            curve = tirx.erf(x * constant(math.sqrt(0.5)))
+        return constant(0.5) * x * (one + curve)
+
+    forms: dict[str, Callable[[], Expr]] = {
+        "Abs": lambda: tirx.abs(x),
+        "Add": lambda: x + y,
+        "Clip": lambda: clip(x, y, z),
+        "Div": lambda: x / y,
+        "Erf": lambda: tirx.erf(x),
+        "Exp": lambda: tirx.exp(x),
+        "Gelu": gelu,
+        "HardSigmoid": lambda: ramp(attributes.get("alpha", 0.2), attributes.get("beta", 0.5)),
+        "HardSwish": lambda: x * ramp(1 / 6, 0.5),
+        "LeakyRelu": lambda: tirx.Select(x < zero, x * constant(attributes.get("alpha", 0.01)), x),
+        "Max": lambda: tirx.max(y, x),
+        "Min": lambda: tirx.min(y, x),
+        "Mul": lambda: x * y,
+        "Neg": lambda: x * constant(-1),
+        "PRelu": lambda: tirx.Select(x < zero, x * y, x),
+        "Relu": lambda: clip(x, zero, None),
+        "Sigmoid": lambda: one / (one + tirx.exp(zero - x)),
+        "Sqrt": lambda: tirx.sqrt(x),
+        "Sub": lambda: x - y,
+        "Tanh": lambda: tirx.tanh(x),
+    }
+    return forms[node.op]()

@@ -1,0 +1,83 @@
+"""A depthwise convolution: each thread takes one vector of channels of a few pixels in a row."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.compiler.recipes import Knobs, Packing
+from tunefleet.compiler.schedules.base import LoopTemplate
+from tunefleet.compiler.schedules.gpu.fallback import block_sizes
+from tunefleet.compiler.schedules.gpu.products import is_on_image, load_pixel
+from tunefleet.compiler.schedules.window import Window, is_depthwise, place_in_image
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.tensors import ceil_div
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.gpu.writer import GpuWriter
+
+Expr = Any
+
+_MOST_UNROLLED_TAPS = 25
+
+
+class GpuDepthwise(LoopTemplate["GpuWriter"]):
+    """Knobs: each thread's `pixels`, and the `threads` in a block."""
+
+    name = "depthwise"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return is_depthwise(task)
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self._window = Window.of(task)
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        pixels = [count for count in (1, 2, 4, 7) if count <= self._window.columns.results]
+        return {"pixels": pixels, "threads": block_sizes(self.target)}
+
+    def estimate(self, knobs: Knobs) -> float:
+        misfit = abs(math.log2(knobs["pixels"] / 2)) + abs(math.log2(knobs["threads"] / 64))
+        return self.task.flops * (1 + 0.05 * misfit)
+
+    def packing(self, knobs: Knobs) -> Packing:
+        return self._window.depthwise_packing
+
+    def write(self, knobs: Knobs, code: "GpuWriter") -> None:
+        window, pixels = self._window, knobs["pixels"]
+        rows, columns = window.rows, window.columns
+        shape = window.batch, window.output_blocks, rows.results, ceil_div(columns.results, pixels)
+        for index in code.each(math.prod(shape), knobs["threads"]):
+            image, block, y, run = code.unravel(index, shape)
+            sums = [code.sum(window.lanes) for _ in range(pixels)]
+            for row_tap in _taps(code, rows.taps, rows.taps * columns.taps):
+                self._add_row(code, sums, (image, block, y, run * pixels), row_tap)
+            for pixel, total in enumerate(sums):
+                x = run * pixels + pixel
+                for _ in code.when(code.below(x, columns.results, shape[3] * pixels)):
+                    code.finish(total, place_in_image(image, block, y, x))
+
+    def _add_row(
+        self, code: "GpuWriter", sums: list[Any], first: Sequence[Expr], row_tap: Expr
+    ) -> None:
+        """One row of taps, for the pixels from the `first` on."""
+        window, (image, block, top, left) = self._window, first
+        rows, columns, lanes = window.rows, window.columns, window.lanes
+        weights = window.output_blocks, rows.taps, columns.taps, lanes
+        y = code.share(rows.source(top, row_tap))
+        for tap in _taps(code, columns.taps, columns.taps):
+            at = code.offset(weights, (block, row_tap, tap, 0))
+            weight = code.named(code.load(code.weights, at, lanes))
+            for pixel, total in enumerate(sums):
+                # Spelled so that the compiler sees which pixels read the same place.
+                x = code.share(left * columns.stride + columns.source(pixel, tap))
+                is_real = is_on_image(code, window, y, x)
+                value = load_pixel(code, window, (image, y, x), block, lanes, is_real)
+                code.add(total, value * weight)
+
+
+def _taps(code: "GpuWriter", count: int, in_all: int) -> Iterable[Expr]:
+    """Unrolled, a thread's loads all wait for memory together."""
+    return range(count) if in_all <= _MOST_UNROLLED_TAPS else code.loop(0, count)

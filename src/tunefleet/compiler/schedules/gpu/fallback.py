@@ -1,0 +1,40 @@
+"""A valid schedule on a GPU for any task. compiler/codegen/gpu/fallback.py applies it."""
+
+import math
+from collections.abc import Sequence
+
+from tunefleet.compiler.recipes import Knobs
+from tunefleet.compiler.schedules.base import ScheduleTemplate
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+
+_RESULTS_TO_FILL_A_UNIT = 256
+
+
+def block_sizes(target: Target) -> list[int]:
+    assert target.gpu
+    most = min(target.gpu.threads, target.gpu.block[0])
+    return [count for count in (32, 64, 128, 256) if count <= most] or [1 << most.bit_length() - 1]
+
+
+class GpuFallback(ScheduleTemplate):
+    """Knobs: the `threads` in a block, and whether they share each sum (`across`)."""
+
+    name = "fallback"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return True
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        across = [0, 1] if self.task.reduction_length > 1 else [0]
+        return {"threads": block_sizes(self.target), "across": across}
+
+    def estimate(self, knobs: Knobs) -> float:
+        task, gpu = self.task, self.target.gpu
+        assert gpu
+        largest = max(kind.size for kind in task.graph.types.values())
+        sums = task.output_type.size if task.anchor else largest // task.reduction_length
+        are_few = sums < gpu.units * _RESULTS_TO_FILL_A_UNIT and not gpu.is_processor
+        misfit = 4 * (knobs["across"] != are_few) + abs(math.log2(knobs["threads"] / 64))
+        return 1 + 0.02 * misfit

@@ -1,0 +1,111 @@
+"""The vocabulary of `KernelWriter`, with launches, threads and their memories."""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder
+
+from tunefleet.compiler.schedules.writer import Expr, KernelWriter
+from tunefleet.core.tensors import Shape, ceil_div
+
+_USUAL_THREADS = 64
+
+
+class GpuWriter(KernelWriter):
+    """A vector is read or written only at a multiple of its lanes."""
+
+    _INDEX_TYPE, _VARIABLE_SCOPE = "int32", "local"
+
+    def launch(self, blocks: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
+        with (
+            builder.launch_thread("blockIdx.x", blocks) as block,
+            builder.launch_thread("threadIdx.x", threads) as thread,
+        ):
+            yield self.share(block + 0), self.share(thread + 0)
+
+    def each(self, count: int, threads: int = _USUAL_THREADS) -> Iterator[Expr]:
+        """A launch with one thread for each index."""
+        assert self._target.gpu
+        threads = min(threads, self._target.gpu.threads, self._target.gpu.block[0])
+        blocks = ceil_div(count, threads)
+        for block, number in self.launch(blocks, threads):
+            index = self.share(block * threads + number)
+            for _ in self.when(self.below(index, count, blocks * threads)):
+                yield index
+
+    def shared(self, size: int) -> Any:
+        """Only at the top of a launch."""
+        return builder.alloc_buffer((size,), "float32", scope="shared")
+
+    def private(self, size: int) -> Any:
+        return builder.alloc_buffer((size,), "float32", scope="local")
+
+    def barrier(self) -> None:
+        builder.evaluate(builder.tvm_storage_sync("shared"))
+
+    def all(self, *conditions: Expr) -> Expr:
+        uncertain = [each for each in conditions if each is not True]
+        return tirx.all(*uncertain) if uncertain else True
+
+    def below(self, index: Expr, limit: int, reach: int) -> Expr:
+        """Whether an index that stays below `reach` is below the limit too."""
+        return reach <= limit or index < limit
+
+    def clamp(self, index: Expr, limit: int, reach: int) -> Expr:
+        return self.share(index if reach <= limit else self.min(index, limit - 1))
+
+    def unravel(self, index: Expr, shape: Shape) -> list[Expr]:
+        """No index is negative, and this division is the cheaper one."""
+        if isinstance(index, int):
+            return super().unravel(index, shape)
+        positions, rest = [], self.share(tirx.Cast("uint32", index))
+        for size in reversed(shape[1:]):
+            positions.append(tirx.truncmod(rest, tirx.const(size, "uint32")))
+            rest = self.share(tirx.truncdiv(rest, tirx.const(size, "uint32")))
+        return [
+            self.share(tirx.Cast("int32", position)) if size > 1 else 0
+            for position, size in zip([rest, *reversed(positions)], shape, strict=False)
+        ]
+
+    def load_if(self, condition: Expr, buffer: Any, offset: Expr, lanes: int) -> Expr:
+        """Or else zeros. Only the load is guarded, so that it takes no branch."""
+        varying, constant = _split_constant(self._index(offset))
+        index, value = self.share(varying) + constant, self.sum(lanes)
+        for _ in self.when(condition):
+            self.assign(value, self.load(buffer, index, lanes))
+        return value[0]
+
+    def lanes_of(self, vector: Expr) -> Any:
+        """As a private array."""
+        self.store(values := self.private(vector.ty.dtype.lanes), 0, vector)
+        return values
+
+    def fold(self, vector: Expr, join: Callable[[Expr, Expr], Expr]) -> Expr:
+        """TVM's shuffles are not valid OpenCL."""
+        values = self.lanes_of(vector)
+        return reduce(join, (values[lane] for lane in range(vector.ty.dtype.lanes)))
+
+    def _lanes_from(self, offset: Expr, lanes: int) -> Expr:
+        """Spelled so that TVM can see the multiple, and the GPU's instruction take the constant."""
+        varying, constant = _split_constant(self._index(offset))
+        if lanes > 1:
+            varying, constant = (
+                (varying + constant % lanes) // lanes * lanes,
+                constant // lanes * lanes,
+            )
+        return super()._lanes_from(varying + constant, lanes)
+
+
+def _split_constant(index: Expr) -> tuple[Expr, int]:
+    """Two parts that add up to it."""
+    if isinstance(index, tirx.IntImm):
+        return 0, int(index)
+    if isinstance(index, tirx.Add):
+        (left, first), (right, second) = map(_split_constant, (index.a, index.b))
+        return left + right, first + second
+    if isinstance(index, tirx.Mul) and isinstance(index.b, tirx.IntImm):
+        varying, constant = _split_constant(index.a)
+        return varying * int(index.b), constant * int(index.b)
+    return index, 0

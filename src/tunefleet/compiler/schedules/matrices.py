@@ -1,0 +1,64 @@
+"""The geometry of a matrix multiplication."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER
+from tunefleet.compiler.recipes import Packing
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.tensors import Shape, ceil_div
+
+
+class Matrices:
+    def __init__(self, task: Task) -> None:
+        node, graph = task.graph.nodes[0], task.graph
+        self.left, self.right = (
+            Strided.of(graph.shape(name), node.attributes.get(order))
+            for name, order in zip(node.inputs, OPERAND_ORDERS, strict=True)
+        )
+        self.is_packed = node.inputs[1] in task.weights
+        self.terms, self.columns = self.right.shape[-2:]
+        shape = task.output_type.shape
+        self._result_order = node.attributes.get(RESULT_ORDER)
+        if self._result_order:
+            shape = tuple(shape[self._result_order.index(axis)] for axis in range(len(shape)))
+        # Where all batches share the right matrix, their rows are those of one tall matrix.
+        is_tall = math.prod(self.right.shape[:-2]) == 1 and not node.attributes
+        self._row_axes = len(shape) - 1 if is_tall else 1
+        self.batch_shape = shape[: -1 - self._row_axes]
+        self.batches = math.prod(self.batch_shape)
+        self.rows = math.prod(shape[:-1]) // self.batches
+
+    def packing(self, width: int) -> Packing | None:
+        """[batch, panel, term, column]"""
+        if not self.is_packed:
+            return None
+        shape = self.right.shape
+        panels, batches = ceil_div(self.columns, width), math.prod(shape[:-2])
+        return Packing(
+            (*shape[:-1], panels * width), (batches, self.terms, panels, width), (0, 2, 1, 3)
+        )
+
+    def place(self, batch: list[Any], row: Any, column: Any) -> list[tuple[Any, int]]:
+        place = [*((index, 1) for index in batch), (row, self._row_axes), (column, 1)]
+        return [place[axis] for axis in self._result_order or range(len(place))]
+
+
+class Strided(NamedTuple):
+    """An operand as the product sees it."""
+
+    shape: Shape
+    strides: Shape
+
+    @classmethod
+    def of(cls, stored: Shape, order: Sequence[int] | None) -> "Strided":
+        axes = order or range(len(stored))
+        strides = [math.prod(stored[axis + 1 :]) for axis in axes]
+        return cls(tuple(stored[axis] for axis in axes), tuple(strides))
+
+    def offset(self, batch: Sequence[Any], row: Any, column: Any) -> Any:
+        """Its batch axes broadcast."""
+        indices = (*batch, row, column)[::-1]
+        axes = zip(indices, self.shape[::-1], self.strides[::-1], strict=False)
+        return sum(index * stride for index, size, stride in axes if size > 1)

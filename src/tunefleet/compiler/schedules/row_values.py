@@ -1,0 +1,108 @@
+"""A task that works along rows, such as a softmax, as reductions and elementwise steps."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from tunefleet.compiler.ir import Graph, Node
+from tunefleet.compiler.passes.fusion import fits_rows, is_along_rows
+from tunefleet.core.tensors import Shape, TensorType
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+Expr = Any
+
+_COSTLY = {"Erf", "Exp", "Gelu", "Sigmoid", "Tanh"}
+
+
+def row_shape(graph: Graph) -> Shape:
+    shapes = (graph.shape(node.inputs[0]) for node in graph.nodes if is_along_rows(node, graph))
+    return next(shapes, ())
+
+
+def works_on_rows(graph: Graph) -> bool:
+    shape = row_shape(graph)
+    return bool(shape) and all(fits_rows(node, shape, graph) for node in graph.nodes)
+
+
+def reduction_of(node: Node, code: "KernelWriter") -> tuple[float, Callable[[Expr, Expr], Expr]]:
+    """What it starts from, and how it joins two values."""
+    return (-math.inf, code.max) if node.op == "ReduceMax" else (0, operator.add)
+
+
+class Row:
+    """Values for a whole row are computed anew in each pass, unless parked in the output."""
+
+    def __init__(self, graph: Graph, shape: Shape, code: "KernelWriter", index: Expr) -> None:
+        self.scalars: dict[str, Expr] = {}
+        self.parked = ""
+        self._graph, self._shape, self._code, self._index = graph, shape, code, code.share(index)
+        self._producers = {node.output: node for node in graph.nodes}
+        self._output_width = graph.shape(graph.nodes[-1].output)[-1]
+
+    def is_worth_parking(self, name: str) -> bool:
+        is_costly = name in self._producers and self._producers[name].op in _COSTLY
+        return is_costly and self._output_width > 1 and len(self._graph.consumers()[name]) > 1
+
+    def store(self, value: Expr, column: Expr) -> None:
+        self._code.store(self._code.result, self._index * self._output_width + column, value)
+
+    def value(self, name: str, column: Expr, lanes: int, known: dict[str, Expr]) -> Expr:
+        if name and name not in known:
+            known[name] = self._compute(name, column, lanes, known)
+        return known.get(name)
+
+    def _compute(self, name: str, column: Expr, lanes: int, known: dict[str, Expr]) -> Expr:
+        code, node = self._code, self._producers.get(name)
+        if name in self.scalars:
+            return code.spread(self.scalars[name], lanes)
+        if name in self._graph.constants:
+            return code.number(self._graph.constants[name].item(), lanes)
+        if name == self.parked:
+            return code.named(
+                code.load(code.result, self._index * self._output_width + column, lanes)
+            )
+        if node is None:
+            place = [(self._index, len(self._shape) - 1), (column, 1)]
+            return code.load_input(name, self._shape, place, lanes)
+        return code.apply(node, [self.value(each, column, lanes, known) for each in node.inputs])
+
+
+def in_steps(source: Graph) -> Graph:
+    """With only reductions and elementwise operators."""
+    graph, shape = source.successor(), row_shape(source)
+    wide, narrow = (TensorType(each, "float32") for each in (shape, (*shape[:-1], 1)))
+
+    def number(value: float) -> str:
+        return graph.constant(np.array(value, np.float32))
+
+    def divide(rows: str, divisor: str) -> str:
+        return graph.append("Mul", [rows, graph.append("Div", [number(1), divisor], narrow)], wide)
+
+    for node in source.nodes:
+        data, scale, bias = (*node.inputs, "", "")[:3]
+        if node.op == "Softmax":
+            lowered = graph.append("Sub", [data, graph.append("ReduceMax", [data], narrow)], wide)
+            powers = graph.append("Exp", [lowered], wide)
+            divide(powers, graph.append("ReduceSum", [powers], narrow))
+        elif node.op == "LayerNormalization":
+            centred = graph.append("Sub", [data, graph.append("ReduceMean", [data], narrow)], wide)
+            variance = graph.append(
+                "ReduceMean", [graph.append("Mul", [centred] * 2, wide)], narrow
+            )
+            padded = graph.append(
+                "Add", [variance, number(node.attributes.get("epsilon", 1e-5))], narrow
+            )
+            normal = divide(centred, graph.append("Sqrt", [padded], narrow))
+            scaled = graph.append("Mul", [normal, scale], wide)
+            if bias:
+                graph.append("Add", [scaled, bias], wide)
+        else:
+            graph.nodes.append(node)
+        graph.nodes[-1] = msgspec.structs.replace(graph.nodes[-1], output=node.output)
+    return graph

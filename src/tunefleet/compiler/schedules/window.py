@@ -1,0 +1,123 @@
+"""The geometry of a convolution, and how to skip its padding without copying the image."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tunefleet.compiler.ir import BLOCKED_CONV
+from tunefleet.compiler.recipes import Packing
+from tunefleet.compiler.schedules.tiling import TileRun, even_tiles
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.tensors import Shape
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: int
+    results: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int  # before the first element
+
+    def source(self, result: Any, tap: Any) -> Any:
+        return result * self.stride + tap * self.dilation - self.padding
+
+    @property
+    def reach(self) -> int:
+        """Just past the last source."""
+        return int(self.source(self.results - 1, self.taps - 1)) + 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return (self.taps, self.stride, self.padding, self.size) == (1, 1, 0, self.results)
+
+    def tap_runs(self, start: int, width: int) -> tuple[tuple[int, int, tuple[int, ...]], ...]:
+        """For a tile: ranges of taps, each with the pixels for which they lie inside the image."""
+
+        def inside(tap: int) -> tuple[int, ...]:
+            return tuple(p for p in range(width) if 0 <= self.source(start + p, tap) < self.size)
+
+        runs = [
+            (pixels, list(taps)) for pixels, taps in itertools.groupby(range(self.taps), inside)
+        ]
+        return tuple((taps[0], taps[-1] + 1, pixels) for pixels, taps in runs if pixels)
+
+    def tiles(self, widest: int) -> list[TileRun]:
+        return even_tiles(self.results, widest, self.tap_runs)
+
+    def taps_inside(self, code: "KernelWriter", result: Any) -> Iterator[Any]:
+        """A loop over the taps that lie inside the image for one result."""
+        first, stop = 0, self.taps
+        if self.padding:
+            first = code.max(0, (self.dilation - 1 - self.source(result, 0)) // self.dilation)
+        if self.reach > self.size:
+            stop = code.min(stop, (self.size - 1 - self.source(result, 0)) // self.dilation + 1)
+        return code.loop(first, stop)
+
+
+@dataclass(frozen=True)
+class Window:
+    batch: int
+    input_blocks: int
+    input_block: int
+    output_blocks: int
+    lanes: int
+    outputs: int
+    group_inputs: int
+    groups: int
+    rows: Axis
+    columns: Axis
+
+    @classmethod
+    def of(cls, task: Task) -> "Window":
+        node, graph = task.graph.nodes[0], task.graph
+        batch, input_blocks, *sizes, input_block = graph.shape(node.inputs[0])
+        outputs, group_inputs, *taps = graph.shape(node.inputs[1])
+        _, output_blocks, *results, lanes = graph.shape(node.output)
+        settings = (node.attributes[name] for name in ("strides", "dilations", "pads"))
+        rows, columns = (Axis(*axis) for axis in zip(sizes, results, taps, *settings, strict=False))
+        groups = node.attributes["group"]
+        return cls(
+            batch, input_blocks, input_block, output_blocks, lanes,
+            outputs, group_inputs, groups, rows, columns,
+        )  # fmt: skip
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.batch, self.input_blocks, self.rows.size, self.columns.size, self.input_block
+
+    @property
+    def input_size(self) -> int:
+        return math.prod(self.input_shape)
+
+    @property
+    def terms(self) -> int:
+        return self.group_inputs * self.rows.taps * self.columns.taps
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.outputs > 1 and self.group_inputs == 1
+
+    @property
+    def depthwise_packing(self) -> Packing:
+        """[block, row tap, column tap, lane]"""
+        blocks, taps = self.output_blocks, (self.rows.taps, self.columns.taps)
+        return Packing((blocks * self.lanes, 1, *taps), (blocks, self.lanes, *taps), (0, 2, 3, 1))
+
+
+def place_in_image(image: Any, block: Any, row: Any, column: Any) -> list[tuple[Any, int]]:
+    return [(index, 1) for index in (image, block, row, column, 0)]
+
+
+def is_depthwise(task: Task) -> bool:
+    return is_conv(task) and Window.of(task).is_depthwise
+
+
+def is_conv(task: Task) -> bool:
+    return task.graph.nodes[0].op == BLOCKED_CONV

@@ -1,0 +1,260 @@
+"""The vocabulary in which constructors write TVM's loop IR.
+
+A method that yields is a loop or a branch: the body of the Python `for` becomes its body.
+Buffers are flat, and indices are 64-bit, so that LLVM folds them into addresses.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder
+
+from tunefleet.compiler.ir import Node
+from tunefleet.compiler.recipes import Packing
+from tunefleet.compiler.schedules.epilogue import apply_epilogue, express, number
+from tunefleet.compiler.schedules.tiling import VALUES_PER_LINE, TileRun
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.tensors import Shape
+
+Expr = Any
+# A position in the output, as flat indices that each span some number of its axes.
+Place = Sequence[tuple[Expr, int]]
+
+_PIECES_PER_THREAD = 8  # as in runtime/c/pool.c
+
+
+class KernelWriter:
+    _INDEX_TYPE = "int64"
+    _VARIABLE_SCOPE = "global"  # TVM would put a `local` buffer on the heap
+
+    @classmethod
+    def write_function(
+        cls, task: Task, target: Target, packing: Packing | None, body: Callable[[Any], None]
+    ) -> Any:
+        """A function of the task's inputs and then its output."""
+        with IRBuilder() as function, builder.prim_func(s_tir=True):
+            builder.func_attr({"tirx.noalias": True})
+            body(cls(task, target, packing))
+        return function.get()
+
+    def __init__(self, task: Task, target: Target, packing: Packing | None) -> None:
+        self._task, self._target = task, target
+        data, weights = (*task.graph.nodes[0].inputs, "")[:2]
+        sizes = {name: task.graph.types[name].size for name in task.inputs}
+        if packing:
+            sizes[weights] = math.prod(packing.shape)
+        self._buffers = {
+            name: builder.arg(name, builder.Buffer((self._index(size),), "float32"))
+            for name, size in {**sizes, "result": task.output_type.size}.items()
+        }
+        self.data, self.weights = self._buffers.get(data), self._buffers.get(weights)
+        self.result = self._buffers["result"]
+
+    def min(self, left: Expr, right: Expr) -> Expr:
+        return tirx.min(self._index(left), self._index(right))
+
+    def max(self, left: Expr, right: Expr) -> Expr:
+        return tirx.max(self._index(left), self._index(right))
+
+    def share(self, value: Expr) -> Expr:
+        return value if isinstance(value, int) else builder.bind(value)
+
+    def loop(self, start: Expr, stop: Expr) -> Iterator[Expr]:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= 1:
+            yield from range(start, stop)
+            return
+        first = self.share(start)
+        with builder.serial(self._index(0), self._index(stop - first)) as step:
+            yield first + step
+
+    def unrolled_loop(self, extent: int, unroll: int) -> Iterator[tuple[Expr, int]]:
+        """The first of the steps that each turn takes, and their number."""
+        for turn in self.loop(0, extent // unroll):
+            yield turn * unroll, unroll
+        for step in self.loop(extent - extent % unroll, extent):
+            yield step, 1
+
+    def parallel(self, extent: int) -> Iterator[Expr]:
+        """TVM's own split rounds every share up, which starves the last threads."""
+        if self._target.threads == 1 or extent == 1:
+            yield from self.loop(0, extent)
+            return
+        pieces = self._target.threads * _PIECES_PER_THREAD
+        with builder.parallel(self._index(0), self._index(pieces)) as piece:
+            yield from self.loop(piece * extent // pieces, (piece + 1) * extent // pieces)
+
+    def when(self, condition: Expr) -> Iterator[None]:
+        if isinstance(condition, bool):
+            yield from [None] * condition
+            return
+        with builder.If(condition), builder.Then():
+            yield None
+
+    def select(self, condition: Expr, chosen: Expr, other: Expr) -> Expr:
+        return tirx.Select(condition, chosen, other)
+
+    def either(self, condition: Expr) -> Iterator[bool]:
+        """Both branches."""
+        with builder.If(condition):
+            with builder.Then():
+                yield True
+            with builder.Else():
+                yield False
+
+    def one_if(self, condition: Expr) -> Expr:
+        """Or else zero."""
+        return self.share(tirx.Cast("float32", condition))
+
+    def dispatch(self, tile: Expr, runs: Sequence[TileRun]) -> Iterator[tuple[TileRun, Expr]]:
+        """Branches on the run that a tile belongs to, and gives the tile's start."""
+        run, *others = runs
+        start = run.start + (tile - run.first) * run.width if run.tiles > 1 else run.start
+        if not others:
+            yield run, start
+            return
+        for is_here in self.either(self._index(tile) < run.first + run.tiles):
+            yield from [(run, start)] if is_here else self.dispatch(tile, others)
+
+    def unravel(self, index: Expr, shape: Shape) -> list[Expr]:
+        return [self.share(position) for position in _unravel(index, shape)]
+
+    def offset(self, shape: Shape, indices: Sequence[Expr]) -> Expr:
+        return self.share(_ravel(shape, indices))
+
+    def broadcast_offset(self, shape: Shape, full_shape: Shape, place: Place) -> Expr:
+        """Where a tensor that broadcasts to `full_shape` holds its value for `place`."""
+        shape = ((1,) * len(full_shape) + shape)[len(shape) :]
+        offset, axis = 0, 0
+        for index, span in place:
+            own, full = shape[axis : axis + span], full_shape[axis : axis + span]
+            if own != full:
+                positions = zip(_unravel(index, full), own, strict=True)
+                index = _ravel(own, [position if size > 1 else 0 for position, size in positions])
+            offset, axis = offset * math.prod(own) + index, axis + span
+        return offset
+
+    def load(self, buffer: Any, offset: Expr, lanes: int) -> Expr:
+        return buffer[self._lanes_from(offset, lanes)]
+
+    def store(self, buffer: Any, offset: Expr, value: Expr) -> None:
+        builder.buffer_store(buffer, value, [self._lanes_from(offset, value.ty.dtype.lanes)])
+
+    def scratch(self, size: int) -> Any:
+        """It lasts to the end of the enclosing loop's body."""
+        return builder.alloc_buffer((self._index(size),), "float32")
+
+    def prefetch(self, buffer: Any, offset: Expr, values: int = 1) -> None:
+        """Into the second cache. The place may lie past the buffer's end."""
+        for start in range(0, values, VALUES_PER_LINE):
+            address = tirx.address_of(buffer[self._index(offset + start)])
+            builder.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
+
+    def number(self, value: float, lanes: int) -> Expr:
+        return number(value, lanes)
+
+    def sum(self, lanes: int) -> Any:
+        """A running sum, which LLVM keeps in a register."""
+        return self.variable(self.number(0, lanes))
+
+    def add(self, total: Any, value: Expr) -> None:
+        self.assign(total, total[0] + value)
+
+    def assign(self, variable: Any, value: Expr) -> None:
+        builder.buffer_store(variable, value, [0])
+
+    def fold(self, vector: Expr, join: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Joins all lanes into one scalar. Their number is a power of two."""
+        while (half := vector.ty.dtype.lanes // 2) > 0:
+            whole = self.named(vector)
+            halves = (tirx.Shuffle([whole], list(range(at, at + half))) for at in (0, half))
+            vector = join(*halves)
+        return vector
+
+    def add_outer_product(
+        self, sums: list[list[Any]], scalars: Sequence[Expr], weights: Expr
+    ) -> None:
+        """Each row of sums gains its scalar times the vectors at `weights`."""
+        widths = [total[0].ty.dtype.lanes for total in sums[0]]
+        vectors = [
+            self.load(self.weights, weights + index * widths[0], lanes)
+            for index, lanes in enumerate(widths)
+        ]
+        cells = [(row, column) for row in range(len(sums)) for column in range(len(widths))]
+        if len(widths) > len(sums):  # the shorter side is the one held in registers
+            cells.sort(key=lambda cell: cell[1])
+        for row, column in cells:
+            self.add(sums[row][column], self.spread(scalars[row], widths[column]) * vectors[column])
+
+    def finish(self, total: Any, place: Place) -> None:
+        """Apply the epilogue to a sum, and store it."""
+        shape, lanes = self._task.output_type.shape, total[0].ty.dtype.lanes
+        load = partial(self.load_input, full_shape=shape, place=place, lanes=lanes)
+        value = apply_epilogue(self._task, total[0], load, self.named)
+        self.store(self.result, self.result_offset(place), value)
+
+    def result_offset(self, place: Place) -> Expr:
+        shape = self._task.output_type.shape
+        return self.broadcast_offset(shape, shape, place)
+
+    def prefetch_finish(self, place: Place, values: int) -> None:
+        """What `finish` will touch from this place on."""
+        graph, shape = self._task.graph, self._task.output_type.shape
+        operands = {name for node in graph.nodes[1:] for name in node.inputs}
+        offset = self.share(self.result_offset(place))
+        for name, buffer in self._buffers.items():
+            if name == "result" or (name in operands and graph.shape(name) == shape):
+                self.prefetch(buffer, offset, values)
+
+    def apply(self, node: Node, operands: list[Expr]) -> Expr:
+        return self.named(express(node, operands))
+
+    def load_input(self, name: str, full_shape: Shape, place: Place, lanes: int) -> Expr:
+        """Of one that broadcasts to `full_shape`."""
+        shape = self._task.graph.shape(name)
+        offset = self.broadcast_offset(shape, full_shape, place)
+        if shape[-1:] == full_shape[-1:]:
+            return self.load(self._buffers[name], offset, lanes)
+        return self.spread(self.load(self._buffers[name], offset, 1), lanes)
+
+    def named(self, value: Expr) -> Expr:
+        """For a value that is used twice."""
+        return self.variable(value)[0]
+
+    def variable(self, value: Expr) -> Any:
+        variable = builder.alloc_buffer((1,), str(value.ty.dtype), scope=self._VARIABLE_SCOPE)
+        self.assign(variable, value)
+        return variable
+
+    def _index(self, value: Expr) -> Expr:
+        return tirx.const(value, self._INDEX_TYPE) if isinstance(value, int) else value
+
+    def _lanes_from(self, offset: Expr, lanes: int) -> Expr:
+        return (
+            tirx.Ramp(self._index(offset), self._index(1), lanes)
+            if lanes > 1
+            else self._index(offset)
+        )
+
+    def spread(self, scalar: Expr, lanes: int) -> Expr:
+        return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
+def _ravel(shape: Shape, indices: Sequence[Expr]) -> Expr:
+    offset = 0
+    for size, index in zip(shape, indices, strict=True):
+        offset = offset * size + index
+    return offset
+
+
+def _unravel(index: Expr, shape: Shape) -> list[Expr]:
+    positions = []
+    for axis, size in enumerate(shape):
+        position = index // math.prod(shape[axis + 1 :])
+        outermost = math.prod(shape[:axis]) == 1
+        positions.append(0 if size == 1 else position if outermost else position % size)
+    return positions

@@ -1,0 +1,184 @@
+"""Tasks: the distinct operations of a model, each a small graph with fixed layouts at its edges."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.compiler.passes.concatenation import join_in_place
+from tunefleet.compiler.passes.folding import fold
+from tunefleet.compiler.passes.fusion import fuse, is_anchor
+from tunefleet.compiler.passes.layout import block_channels
+from tunefleet.core.tensors import Array, TensorType, shape_text
+
+
+@dataclass(frozen=True)
+class Task:
+    """The graph's constants are compiled in; `weights` are inputs that are known at build time."""
+
+    graph: Graph
+    weights: frozenset[str]
+    halves: frozenset[str] = frozenset()  # float32 edges that are stored as float16
+
+    @cached_property
+    def key(self) -> str:
+        graph = self.graph
+        literals = {name: value.tobytes() for name, value in graph.constants.items()}
+        content = (graph.opset, graph.nodes, graph.types, literals, self.weights)
+        text = msgspec.json.encode(content, order="sorted") + " ".join(sorted(self.halves)).encode()
+        return hashlib.sha256(text).hexdigest()[:24]
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self.graph.inputs)
+
+    @property
+    def edges(self) -> list[str]:
+        """The inputs, and then the output."""
+        return [*self.inputs, self.graph.nodes[-1].output]
+
+    def as_stored(self, position: int, values: Array) -> Array:
+        """For an edge."""
+        with np.errstate(over="ignore"):
+            return values.astype(np.float16) if self.edges[position] in self.halves else values
+
+    @property
+    def output_type(self) -> TensorType:
+        return self.graph.types[self.graph.nodes[-1].output]
+
+    @property
+    def anchor(self) -> Node | None:
+        first = self.graph.nodes[0]
+        return first if is_anchor(first, self.graph) else None
+
+    @cached_property
+    def name(self) -> str:
+        words = [node.op.lower() for node in self.graph.nodes]
+        first, shape = self.graph.nodes[0], self.output_type.shape
+        if first.op == BLOCKED_CONV:
+            outputs, inputs, *taps = self.graph.shape(first.inputs[1])
+            groups, stride = first.attributes["group"], max(first.attributes["strides"])
+            kind = "depthwise" if groups == outputs > 1 else "conv"
+            words[0] = kind + shape_text(tuple(taps)) + (f"s{stride}" if stride > 1 else "")
+            size = f"{inputs * groups}>{outputs} {shape_text(shape[2:4])}"
+        elif self.anchor:
+            size = f"{shape_text(self.graph.shape(first.inputs[0]))}>{shape[-1]}"
+        else:
+            size = shape_text(shape)
+        return f"{'_'.join(words[:4])} {size}"
+
+    @cached_property
+    def reduction_length(self) -> int:
+        """The most terms that any node adds up for one result."""
+        return max(_terms(node, self.graph) for node in self.graph.nodes)
+
+    @cached_property
+    def flops(self) -> int:
+        total = 0
+        for node in self.graph.nodes:
+            results = self.graph.types[node.output].size
+            if node.op == BLOCKED_CONV:
+                batch, _, height, width, _ = self.graph.shape(node.output)
+                results = batch * self.graph.shape(node.inputs[1])[0] * height * width
+            if node.op in _PRODUCTS:
+                total += 2 * results * _terms(node, self.graph)
+            elif node.op in operators.REDUCING or node.op.endswith("Pool"):
+                total += results * _terms(node, self.graph)
+            elif node.op not in operators.MOVING:
+                total += results
+        return total
+
+
+_PRODUCTS = (BLOCKED_CONV, "Conv", "ConvTranspose", "MatMul")
+
+
+def _terms(node: Node, graph: Graph) -> int:
+    data, result = graph.types[node.inputs[0]], graph.types[node.output]
+    if node.op == "MatMul":
+        return data.shape[-1]
+    if node.op == "ConvTranspose":
+        spread = math.prod(node.attributes.get("strides", ()))
+        return max(1, graph.types[node.inputs[1]].size // result.shape[1] // spread)
+    if node.op in _PRODUCTS:
+        return math.prod(graph.shape(node.inputs[1])[1:])
+    if "kernel_shape" in node.attributes:
+        return int(math.prod(node.attributes["kernel_shape"]))
+    if node.op in operators.REDUCING:
+        return max(1, data.size // result.size)
+    if node.op in operators.COMPOUND:  # which axes they sum over varies, so bound it
+        return max(data.size // max(data.shape[:2], default=1), *data.shape, 1)
+    return 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a task, or without one, a view or a join."""
+
+    task: Task | None
+    inputs: tuple[str, ...]
+    output: str
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph
+    steps: list[Step]
+    tasks: dict[str, Task]
+    calls: dict[str, int]  # how often each task runs, which is its weight in the search
+
+    @property
+    def anchor_weight_bytes(self) -> int:
+        """The weights that every run reads whole, unlike a table of embeddings."""
+        names = {
+            step.inputs[1]
+            for step in self.steps
+            if step.task and step.task.anchor and step.inputs[1:]
+        }
+        return sum(
+            self.graph.constants[name].nbytes for name in names & self.graph.constants.keys()
+        )
+
+
+def extract_tasks(source: Graph, lanes: int) -> Model:
+    graph = block_channels(fold(source), lanes)
+    join_in_place(graph)
+    model = Model(graph, [], {}, {})
+    for group in fuse(graph):
+        if group[0].op in (VIEW, JOIN):
+            model.steps.append(Step(None, group[0].inputs, group[0].output))
+            continue
+        task, inputs = _isolate(group, graph)
+        model.calls[task.key] = model.calls.get(task.key, 0) + 1
+        model.steps.append(Step(model.tasks.setdefault(task.key, task), inputs, group[-1].output))
+    return model
+
+
+def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
+    """Names follow from the order of use, so that equal groups give equal tasks."""
+    graph, renamed = Graph(source.opset), {"": ""}
+    arguments, weights = [], set()
+    for node in group:
+        inputs = []
+        for position, name in enumerate(node.inputs):
+            value = source.constants.get(name)
+            is_setting = position in operators.SETTINGS.get(node.op, ())
+            is_operand = position < 2 and is_anchor(node, source)
+            if value is not None and (is_setting or (value.size == 1 and not is_operand)):
+                inputs.append(graph.constant(np.array(value)))
+                continue
+            if name not in renamed:
+                renamed[name] = tensor = graph.tensor(source.types[name])
+                graph.inputs[tensor] = tensor
+                arguments.append(name)
+                if value is not None:
+                    weights.add(tensor)
+            inputs.append(renamed[name])
+        kind = source.types[node.output]
+        renamed[node.output] = graph.append(node.op, inputs, kind, **node.attributes)
+    graph.outputs = {"result": graph.nodes[-1].output}
+    return Task(graph, frozenset(weights)), tuple(arguments)

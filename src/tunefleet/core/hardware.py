@@ -1,0 +1,193 @@
+"""What a device is, and the compiler target that follows from it."""
+
+import hashlib
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tunefleet.core.errors import InputError
+from tunefleet.core.platforms import Platform, architecture_named
+
+_X86_LEVELS = {
+    "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+    "x86-64-v3": {"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"},
+    "x86-64-v2": {"sse4_1", "sse4_2", "ssse3", "popcnt"},
+}
+# As /proc/cpuinfo spells them.
+X86_FEATURES = frozenset().union(*_X86_LEVELS.values())
+# By implementer and part. Newer cores are left out: LLVM would assume SVE, which phones turn off.
+_ARM_CORES = {
+    "0x41 0xd03": "cortex-a53",
+    "0x41 0xd05": "cortex-a55",
+    "0x41 0xd07": "cortex-a57",
+    "0x41 0xd08": "cortex-a72",
+    "0x41 0xd09": "cortex-a73",
+    "0x41 0xd0a": "cortex-a75",
+    "0x41 0xd0b": "cortex-a76",
+    "0x41 0xd0c": "neoverse-n1",
+    "0x41 0xd0d": "cortex-a77",
+    "0x41 0xd41": "cortex-a78",
+    "0x41 0xd42": "cortex-a78",
+    "0x41 0xd44": "cortex-x1",
+}
+# Without vectors, a "vector" of four takes four of the 32 registers.
+_SCALAR_LANES, _SCALAR_REGISTERS = 4, 8
+_CACHE_PER_CORE = 4 << 20
+_MOST_GPU_THREADS = 1024
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    backend: str
+    name: str
+    driver: str
+    architecture: int  # CUDA's, such as 72
+    units: int
+    threads: int  # the most in a block
+    block: tuple[int, int, int]
+    shared_bytes: int
+    warp: int
+    lanes: int
+    is_processor: bool  # OpenCL on the CPU
+    has_shared_memory: bool  # of its own; Mali's is only a part of the main memory
+    floats: tuple[str, ...]  # that it computes in, besides float32
+
+    @property
+    def summary(self) -> str:
+        return f"{self.name} ({f'sm_{self.architecture}' if self.architecture else self.backend})"
+
+
+class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Devices with equal profiles share their results. On big.LITTLE it is of the fast cores."""
+
+    architecture: str
+    cpu: str
+    features: tuple[str, ...]
+    cores: int
+    l1_bytes: int
+    l2_bytes: int
+    last_cache_bytes: int
+    is_android: bool = False
+    is_emulated: bool = False
+    gpu: Gpu | None = None  # if programs run there
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(self.architecture, self.is_android)
+
+    @property
+    def summary(self) -> str:
+        if self.gpu:
+            return f"{self.gpu.summary} on {self.platform}"
+        return f"{self.cpu} ({self.platform}, {self.cores} cores)"
+
+    @property
+    def backend(self) -> str:
+        return self.gpu.backend if self.gpu else "cpu"
+
+
+class Target(msgspec.Struct, frozen=True):
+    profile: Profile
+    threads: int
+    lanes: int  # float32 values in a vector register
+    registers: int
+    required_features: tuple[str, ...]
+    llvm: dict[str, Any]
+    # Whether the model pushes its own weights out of the caches, so that kernels meet them cold.
+    cold_weights: bool = False
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self, order="sorted")).hexdigest()[:24]
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.profile.gpu
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Of TVM's target for the kernels."""
+        if not (gpu := self.gpu):
+            return self.llvm
+        return {
+            "kind": gpu.backend,
+            **({"arch": f"sm_{gpu.architecture}"} if gpu.architecture else {}),
+            "max_num_threads": min(gpu.threads, _MOST_GPU_THREADS),
+            "max_threads_per_block": min(gpu.threads, _MOST_GPU_THREADS),
+            "max_shared_memory_per_block": gpu.shared_bytes,
+            "thread_warp_size": gpu.warp,
+        }
+
+    def for_weights(self, size: int) -> "Target":
+        """Activations and other programs take their part of the last cache too. A virtual machine
+        sees all of one that it shares with many."""
+        can_flush = self.profile.architecture in ("x86_64", "aarch64") and not self.gpu
+        is_large = size > min(self.profile.last_cache_bytes // 2, self.threads * _CACHE_PER_CORE)
+        return msgspec.structs.replace(self, cold_weights=can_flush and is_large)
+
+
+class _Machine(NamedTuple):
+    llvm: dict[str, Any]
+    lanes: int
+    registers: int
+    required_features: set[str]
+
+
+def wrong_architecture(named: str, actual: str) -> InputError:
+    return InputError(
+        f"--target is for {named}, but the device is {actual}",
+        "Leave --target out: the device decides it",
+    )
+
+
+def derive_target(
+    profile: Profile, threads: int | None = None, overrides: dict[str, Any] | None = None
+) -> Target:
+    """`overrides` are the user's own TVM target attributes."""
+    threads = threads or profile.cores
+    if threads > profile.cores:
+        raise InputError(f"--threads is {threads}, but the device allows only {profile.cores}")
+    describe = {"x86_64": _x86, "aarch64": _aarch64, "armv7": _armv7, "riscv64": _riscv}
+    attributes, lanes, registers, required = describe[profile.architecture](profile)
+    triple = profile.platform.triple("android" if profile.is_android else "gnu")
+    llvm = {"kind": "llvm", "mtriple": triple, **attributes, **(overrides or {})}
+    named = str(llvm["mtriple"]).split("-")[0]
+    if architecture_named(named) != profile.architecture:
+        raise wrong_architecture(named, profile.architecture)
+    if profile.architecture == "armv7":  # with no vendor, TVM would miss the ABI at the end
+        llvm["mtriple"] = re.sub(r"^(\w+)-linux", r"\1-unknown-linux", str(llvm["mtriple"]))
+    if profile.gpu:
+        return Target(profile, 1, profile.gpu.lanes, registers, (), llvm)
+    llvm["num-cores"] = threads
+    return Target(profile, threads, lanes, registers, tuple(sorted(required)), llvm)
+
+
+def _x86(profile: Profile) -> _Machine:
+    levels = [name for name, flags in _X86_LEVELS.items() if flags <= set(profile.features)]
+    cpu = levels[0] if levels else "x86-64"
+    lanes, registers = {"x86-64-v4": (16, 32), "x86-64-v3": (8, 16)}.get(cpu, (4, 16))
+    required = {flag for name in levels for flag in _X86_LEVELS[name]}
+    return _Machine({"mcpu": cpu}, lanes, registers, required)
+
+
+def _aarch64(profile: Profile) -> _Machine:
+    cpu = next((name for part, name in _ARM_CORES.items() if profile.cpu.endswith(part)), "generic")
+    dot_product = {"asimddp"}.intersection(profile.features)
+    attributes = ["+neon", "+dotprod" if dot_product else "-dotprod"]
+    return _Machine({"mcpu": cpu, "mattr": attributes}, 4, 32, dot_product)
+
+
+def _armv7(profile: Profile) -> _Machine:
+    features = {"neon", "vfpv4"}.intersection(profile.features)
+    attributes = ["+vfp3d16", "-neon"]
+    if "neon" in features:
+        attributes = ["+neon", "+vfp4" if "vfpv4" in features else "+vfp3"]
+    floats = "soft" if profile.platform.passes_floats_as_integers else "hard"
+    registers = 16 if "neon" in features else _SCALAR_REGISTERS
+    llvm = {"mcpu": "generic", "mattr": attributes, "mfloat-abi": floats}
+    return _Machine(llvm, 4, registers, features)
+
+
+def _riscv(profile: Profile) -> _Machine:
+    llvm = {"mcpu": "generic-rv64", "mattr": ["+m", "+a", "+f", "+d", "+c"], "mabi": "lp64d"}
+    return _Machine(llvm, _SCALAR_LANES, _SCALAR_REGISTERS, set())

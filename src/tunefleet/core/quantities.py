@@ -1,0 +1,79 @@
+"""Shapes and durations, as people type them."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from tunefleet.core.errors import InputError
+
+_UNIT_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_NUMBER = r"(?:\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})"
+_DURATION_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
+
+
+def parse_duration(value: str | float, what: str = "the budget") -> float:
+    """Seconds, from a number of them or from text such as `90s` or `1h30m`."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
+    seconds = math.nan
+    if not isinstance(value, str) or re.fullmatch(_NUMBER, text):
+        seconds = float(value if not isinstance(value, str) else text)
+    elif re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        parts = re.findall(_DURATION_PART, text)
+        seconds = sum(float(count) * _UNIT_SECONDS.get(unit, math.nan) for count, unit in parts)
+    if not 0 < seconds < math.inf:
+        raise InputError(
+            f"cannot read {what} {value!r}: give a positive time such as 90, 90s, 10m or 1h30m"
+        )
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = [
+        f"{count}{unit}" for count, unit in ((hours, "h"), (minutes, "m"), (rest, "s")) if count
+    ]
+    return "".join(parts) or "0s"
+
+
+def parse_shape(value: str | Sequence[int]) -> tuple[int, ...]:
+    """From a sequence, or from text such as `1x3x224x224`, `1,3,224,224` or `[1, 3, 224, 224]`."""
+    text = value if isinstance(value, str) else ",".join(map(str, value))
+    text = unicodedata.normalize("NFKC", text).strip()
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1].strip().removesuffix(",")
+    sizes = re.split(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip())
+    if not all(re.fullmatch(r"\d{1,12}", size) and int(size) for size in sizes):
+        raise InputError(
+            f"cannot read the shape {value!r}: give positive sizes, such as 1x3x224x224"
+        )
+    return tuple(map(int, sizes))
+
+
+def parse_assignments(flag: str, assignments: Iterable[str]) -> dict[str, str]:
+    """The values of a repeated `NAME=VALUE` flag. A value alone gets the empty name."""
+    values: dict[str, str] = {}
+    for assignment in assignments:
+        name, separator, value = assignment.partition("=")
+        name, value = (name.strip(), value.strip()) if separator else ("", name.strip())
+        if values.setdefault(name, value) != value:
+            raise InputError(f"{flag} gives {name or 'the input'} two values: keep one")
+    return values
+
+
+def format_time(milliseconds: float) -> str:
+    value, unit = next(
+        (
+            (milliseconds / size, unit)
+            for size, unit in ((1000, "s"), (1, "ms"))
+            if milliseconds >= size
+        ),
+        (milliseconds * 1000, "us"),
+    )
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"

@@ -1,0 +1,208 @@
+"""The runner's client: sends what a program needs, and waits for its report."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from tunefleet.core.binary import ProtocolError
+from tunefleet.core.checks import Checks
+from tunefleet.core.errors import DeviceError
+from tunefleet.core.hardware import Profile
+from tunefleet.device import gpus, sensors, survey
+from tunefleet.device.transports import Link
+from tunefleet.device.urls import DeviceUrl
+from tunefleet.runtime.formats import gpu, runner
+from tunefleet.runtime.formats.runner import Blob, Ended, Processor, Program, Reply, Timing, Verdict
+
+_POLL_S = 0.5
+# Under the two seconds after which our server would lend an idle device to another client.
+_PING_S = 1.0
+_DEADLINE_GRACE_S = 10
+# A GPU's job moves its own deadline while the driver compiles.
+_GPU_GRACE_S = 1200
+_LISTING_DEADLINE_S = 30
+# An answer this recent shows as well as a ping that the device is up.
+_FRESH_S = 0.02
+_MOST_RIDING_BYTES = 128 << 10
+_MOST_KEPT_BYTES = 384 << 20
+_MOST_KEPT_BLOBS = 512
+
+
+class Device:
+    profile: Profile
+    machine: str
+    unit: str  # devices of one unit disturb each other's timing
+
+    def __init__(self, link: Link) -> None:
+        self.name = link.name
+        self.link = link
+        self.sensors: list[str] = []
+        self.processor = runner.CPU
+        self.sibling_gpus: list[int] = []  # the machine's others of the same kind
+        self._unsent = b""  # commands that ride with the next request
+        self._answered_at = 0.0
+        self._exchange: asyncio.Future[bytes] | None = None
+        self._asked_at = time.monotonic()
+        self._kept: dict[int, int] = {}  # sizes by id, the least recently used first
+        self._room = 0
+
+    @classmethod
+    async def open(
+        cls, link: Link, checks: Checks | None = None, url: DeviceUrl | None = None
+    ) -> "Device":
+        """The URL may ask for a GPU."""
+        device, checks = cls(link), checks or Checks()
+        try:
+            with checks.hop("architecture") as hop:
+                cores, files = await device._survey(sensors.FILES)
+                device.sensors = sensors.find_sensors(files)
+                _, files = await device._survey(survey.files_about(cores.first))
+                device.profile = survey.read_profile(link.platform, cores, files, link.is_emulated)
+                hop.detail = device.profile.summary
+            device.unit = device.machine = files[survey.BOOT_ID].strip() or link.name
+            if url and url.backend != "cpu":
+                with checks.hop("GPU") as hop:
+                    hop.detail = await device._use_gpu(Processor(url.backend, url.gpu or 0))
+        except BaseException:
+            await device.close()
+            raise
+        device._room = min(_MOST_KEPT_BYTES, survey.available_bytes(files) // 4)
+        return device
+
+    async def vitals(self) -> sensors.Vitals:
+        return sensors.read_vitals((await self._survey(self.sensors))[1])
+
+    async def list_gpus(self, backend: str, opened: int | None = None) -> gpu.GpuList:
+        command = runner.list_gpus(backend, opened, _LISTING_DEADLINE_S)
+        ended = await self._start_and_wait(command, _LISTING_DEADLINE_S)
+        if ended.verdict != Verdict.OK:
+            trouble = "hangs" if ended.verdict == Verdict.TIMED_OUT else "crashed"
+            return gpu.GpuList(
+                gpu.Fault.FAILED, f"its driver {trouble}\n{ended.stderr}".strip(), []
+            )
+        try:
+            return gpu.decode_list(ended.returned)
+        except ProtocolError as error:
+            raise DeviceError(f"{self.name}: {error}") from None
+
+    def missing_bytes(self, blobs: Iterable[Blob]) -> int:
+        return sum(len(blob.data) for blob in blobs if blob.id not in self._kept)
+
+    async def upload(self, *programs: Program) -> None:
+        """When it returns, the device has just answered. If it is cancelled, call `reset`."""
+        for command in self._make_present([blob for each in programs for blob in each.blobs]):
+            if len(self._unsent) >= runner.PART_BYTES:
+                await self._ask(b"")
+            self._unsent += command
+        is_stale = time.monotonic() - self._answered_at > _FRESH_S
+        if is_stale or len(self._unsent) > _MOST_RIDING_BYTES:
+            await self._ask(runner.ping())
+
+    async def run(self, program: Program, timing: Timing) -> Ended:
+        """If this is cancelled, call `reset` before anything else."""
+        if any(blob.id not in self._kept for blob in program.blobs):
+            await self.upload(program)
+        deadline_s = timing.deadline_s + (_GPU_GRACE_S if self.profile.gpu else 0)
+        return await self._start_and_wait(runner.start(program, timing, self.processor), deadline_s)
+
+    async def reset(self) -> None:
+        """Ends whatever a cancelled `run` left. Any blob may be half sent, so all are dropped."""
+        self._kept.clear()
+        self._unsent = b""
+        await self._ask(runner.reset())
+
+    async def watch(self) -> NoReturn:
+        """Asks after the device while it has no work, and raises when it is lost."""
+        while True:
+            await asyncio.sleep(self._asked_at + _PING_S - time.monotonic())
+            if time.monotonic() >= self._asked_at + _PING_S:
+                await self._ask(runner.ping())
+
+    async def silence(self, seconds: float) -> None:
+        """Returns once the device has owed an answer for so long."""
+        while True:
+            owed_s = 0 if self._is_quiet() else time.monotonic() - self._asked_at
+            if owed_s >= seconds:
+                return
+            await asyncio.sleep(seconds - owed_s)
+
+    async def exchange(self, request: bytes) -> bytes:
+        """Askers take turns, and a link that has failed fails them all."""
+        while earlier := self._exchange:
+            await asyncio.shield(earlier)
+            if self._exchange is earlier:
+                break
+        request, self._unsent = self._unsent + request, b""
+        self._asked_at, self._answered_at = time.monotonic(), 0
+        self._exchange = asyncio.ensure_future(self.link.exchange(request))
+        # A cancelled caller must not leave half a message on the link.
+        reply = await asyncio.shield(self._exchange)
+        self._answered_at = time.monotonic()
+        return reply
+
+    async def close(self) -> None:
+        with suppress(DeviceError):
+            await self.reset()
+        await self.link.close()
+
+    async def _use_gpu(self, processor: Processor) -> str:
+        backend, number = processor.backend, processor.gpu_number
+        listed = await self.list_gpus(backend, number)
+        if listed.fault or number >= len(listed.gpus):
+            raise gpus.explain_fault(self.name, backend, listed)
+        kinds, facts = [gpus.read_gpu(backend, each) for each in listed.gpus], listed.gpus[number]
+        gpus.check_architecture(self.name, kind := kinds[number])
+        self.processor, self.profile = processor, msgspec.structs.replace(self.profile, gpu=kind)
+        self.sibling_gpus = [n for n, other in enumerate(kinds) if other == kind and n != number]
+        self.name += f"?gpu={number}" * bool(number)
+        if not facts.is_integrated:
+            self.unit += f" {backend} {facts.slot}"
+        return (
+            f"{kind.summary}, driver {kind.driver}: {kind.threads} threads and "
+            f"{kind.shared_bytes >> 10} KiB a block, warps of {kind.warp}"
+        )
+
+    async def _start_and_wait(self, command: bytes, deadline_s: float) -> Ended:
+        reply = await self._ask(command + runner.wait(_POLL_S))
+        give_up = time.monotonic() + deadline_s + _DEADLINE_GRACE_S
+        while not isinstance(reply, Ended):
+            if time.monotonic() > give_up:
+                raise DeviceError(f"{self.name} cannot end a program that is past its deadline")
+            reply = await self._ask(runner.wait(_POLL_S))
+        return reply
+
+    async def _survey(self, paths: Sequence[str]) -> tuple[runner.Cores, dict[str, str]]:
+        reply = await self._ask(runner.survey(paths))
+        if not isinstance(reply, runner.Survey) or len(reply.files) != len(paths):
+            raise DeviceError(f"{self.name} did not describe itself")
+        return reply.cores, dict(zip(paths, reply.files, strict=True))
+
+    def _make_present(self, blobs: list[Blob]) -> Iterator[bytes]:
+        wanted = {blob.id: blob for blob in blobs}
+        total = sum(self._kept.values()) + self.missing_bytes(wanted.values())
+        for blob_id in list(self._kept):
+            if total <= self._room and len(self._kept) <= _MOST_KEPT_BLOBS:
+                break
+            if blob_id not in wanted:
+                total -= self._kept.pop(blob_id)
+                yield runner.drop(blob_id)
+        for blob_id, blob in wanted.items():
+            if self._kept.pop(blob_id, None) is None:
+                yield from runner.put(blob)
+            self._kept[blob_id] = len(blob.data)
+
+    def _is_quiet(self) -> bool:
+        return self._exchange is None or self._exchange.done()
+
+    async def _ask(self, request: bytes) -> Reply:
+        try:
+            reply = runner.decode_reply(await self.exchange(request))
+        except ProtocolError as error:
+            raise DeviceError(f"{self.name}: {error}") from None
+        if isinstance(reply, runner.Refused):
+            raise DeviceError(f"{self.name}: {reply.reason}")
+        return reply

@@ -1,0 +1,116 @@
+"""Turns a device's shell into the runner: asks what it is, sends the program once, and starts it.
+
+The scripts keep to what BusyBox, Toybox and POSIX all have.
+"""
+
+import hashlib
+
+from tunefleet.core.errors import DeviceError, InputError
+from tunefleet.core.platforms import (
+    ARCHITECTURES,
+    ELF_START_BYTES,
+    Platform,
+    elf_architecture,
+    elf_loader,
+)
+from tunefleet.device.shells.base import COMMAND_DEADLINE_S, read_until
+from tunefleet.net.programs import Child
+
+RUNNER_GREETING = "tunefleet:runner"  # as in runtime/c/main.c
+_END, _UNLOADABLE = "tunefleet:end", "tunefleet:unloadable"
+# The first that is ours alone, has room and allows execution is taken.
+_PLACES = (
+    '"${XDG_CACHE_HOME:-$HOME/.cache}"',
+    "/data/local/tmp",
+    '"${TMPDIR:-/tmp}"',
+    "/var/tmp",
+    "/dev/shm",
+    '"$XDG_RUNTIME_DIR"',
+)
+# A 64-bit kernel may well run a 32-bit system, so the shell itself is asked what it is.
+_PROBE = f"""
+echo "$(uname -s) $(uname -m)"; echo "$(getprop ro.build.version.sdk 2>/dev/null)"
+dd if=/proc/$$/exe bs={ELF_START_BYTES} count=1 2>/dev/null
+"""
+_FUNCTIONS = f"""
+umask 077; user=$(id -u)
+choose() {{ folder="$1/tunefleet-$user"; file="$folder/$name"; [ -n "$1" ]; }}
+is_ours() {{ [ -d "$folder" ] && [ -O "$folder" ] && [ ! -h "$folder" ]; }}
+runs() {{ [ "$("$1" </dev/null)" = {RUNNER_GREETING} ]; }}
+"""
+_LOOK = """
+for place in {places}; do
+    if choose "$place" && is_ours && [ -f "$file" ] && runs "$file"; then echo found; break; fi
+done
+"""
+_PREPARE = """
+if choose {place} && {{ [ -d {place} ] || mkdir {place}; }} && mkdir -p "$folder" && is_ours
+then rm -f "$folder"/runner-*; echo ready; fi 2>/dev/null
+"""
+# dd takes single bytes so as never to take too many. What cannot be stored must still be read, or
+# the shell would take it for commands.
+_RECEIVE = """
+part="$folder/part-$$"; {{ echo {end}; dd bs=1 count={size} 2>/dev/null | {{
+    cat > "$part"; stored=$?; cat > /dev/null; exit $stored
+}} && chmod 700 "$part" && runs "$part" && mv -f "$part" "$file" && echo installed ||
+{{ [ -x "$part" ] && echo {unloadable}; rm -f "$part"; rmdir "$folder"; }}; echo {end}; }} 2>&1
+"""
+
+
+class UnloadableError(InputError):
+    """It was stored where programs may run, and did not."""
+
+
+async def find_platform(shell: Child) -> tuple[Platform, str | None]:
+    """And the loader that started the shell."""
+    system, sdk, start = [*(await _ask(shell, _PROBE)).split(b"\n", 2), b"", b""][:3]
+    kernel, architecture = system.decode(errors="replace")[:80], elf_architecture(start)
+    if not kernel.startswith("Linux ") or kernel.startswith(("Linux armv5", "Linux armv6")):
+        problem = kernel
+    elif len(start) != ELF_START_BYTES:
+        raise DeviceError(f"{shell.stream.name} lacks /proc or dd", "Mount /proc there")
+    elif architecture not in ARCHITECTURES:
+        problem = architecture
+    else:
+        return Platform(architecture, is_android=sdk.isdigit()), elf_loader(start)
+    raise InputError(
+        f"{shell.stream.name} is {problem}",
+        f"Use a device with Linux or Android, on {', '.join(ARCHITECTURES)}",
+    )
+
+
+async def start_runner(shell: Child, program: bytes) -> None:
+    """The shell's streams are then the runner's."""
+    naming = f"name=runner-{hashlib.sha256(program).hexdigest()[:16]}"
+    if not await _ask(shell, naming + _FUNCTIONS + _LOOK.format(places=" ".join(_PLACES))):
+        await _push(shell, program)
+    await shell.stream.send(b'exec "$file"\n')
+    await read_until(shell.stream, RUNNER_GREETING)
+
+
+async def _push(shell: Child, program: bytes) -> None:
+    stream, refusals = shell.stream, []
+    limit_s, stream.silence_limit_s = stream.silence_limit_s, COMMAND_DEADLINE_S
+    for place in _PLACES:
+        if await _ask(shell, _PREPARE.format(place=place)):
+            await stream.send(
+                _RECEIVE.format(size=len(program), end=_END, unloadable=_UNLOADABLE).encode()
+            )
+            await read_until(stream, _END)  # only now has the shell stopped reading ahead
+            await stream.send(program)
+            if (said := (await read_until(stream, _END)).strip()) == b"installed":
+                stream.silence_limit_s = limit_s
+                return
+            refusals.append(said.decode(errors="replace").partition("\n")[0][:200])
+            if said.endswith(_UNLOADABLE.encode()):
+                stream.silence_limit_s = limit_s
+                raise UnloadableError(f"{stream.name} cannot start the runner: {refusals[-1]}")
+    raise InputError(
+        "\n  ".join([f"{stream.name} has no folder that the runner can run from", *refusals]),
+        f"It needs {len(program) >> 10} KiB, not mounted noexec, in ~/.cache or $TMPDIR",
+    )
+
+
+async def _ask(shell: Child, script: str) -> bytes:
+    await shell.stream.send(f"{script}echo {_END}\n".encode())
+    return await read_until(shell.stream, _END)

@@ -1,0 +1,84 @@
+"""Reads a device's profile out of the files that Linux keeps about it."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from tunefleet.core.hardware import X86_FEATURES, Profile
+from tunefleet.core.platforms import Platform
+from tunefleet.runtime.formats.runner import Cores
+
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+CPU_INFO = "/proc/cpuinfo"
+MEMORY_INFO = "/proc/meminfo"
+CPU_QUOTA = "/sys/fs/cgroup/cpu.max"
+_CACHE_FACTS = ("level", "type", "size")
+# Bits of AT_HWCAP. Unlike cpuinfo, it is right for a 32-bit program on a 64-bit kernel.
+_CAPABILITIES = {"aarch64": {"asimddp": 20}, "armv7": {"neon": 12, "vfpv4": 16}}
+_NAMING_FIELDS = ("model name", "cpu family", "model", "uarch", "CPU implementer", "CPU part")
+# For boards whose kernels do not describe their caches.
+_USUAL_CACHE_BYTES = {"1": 32 << 10, "2": 512 << 10}
+
+
+def _caches(core: int) -> list[str]:
+    return [f"/sys/devices/system/cpu/cpu{core}/cache/index{index}" for index in range(4)]
+
+
+def files_about(core: int) -> list[str]:
+    of_caches = (f"{cache}/{fact}" for cache in _caches(core) for fact in _CACHE_FACTS)
+    return [BOOT_ID, CPU_INFO, MEMORY_INFO, CPU_QUOTA, *of_caches]
+
+
+def read_profile(
+    platform: Platform, cores: Cores, files: Mapping[str, str], is_emulated: bool = False
+) -> Profile:
+    """qemu shows its host's cpuinfo."""
+    fields = {"model name": "qemu"} if is_emulated else _fields(files[CPU_INFO], cores.first)
+    cpu = " ".join(filter(None, map(fields.get, _NAMING_FIELDS))) or platform.architecture
+    features = set(X86_FEATURES.intersection(fields.get("flags", "").split()))
+    for name, bit in _CAPABILITIES.get(platform.architecture, {}).items():
+        features |= {name} if cores.capabilities >> bit & 1 else set()
+
+    caches = dict(_USUAL_CACHE_BYTES)
+    for cache in _caches(cores.first):
+        level, kind, size = (files[f"{cache}/{fact}"].strip() for fact in _CACHE_FACTS)
+        if kind != "Instruction" and (amount := re.fullmatch(r"([1-9]\d{0,8})([KM])", size)):
+            caches[level] = int(amount[1]) << (10 if amount[2] == "K" else 20)
+
+    # A container may see more cores than it has time on, and spinning threads would use it up.
+    count = cores.count
+    if quota := re.fullmatch(r"([1-9]\d{0,17}) ([1-9]\d{0,17})", files[CPU_QUOTA].strip()):
+        count = min(count, math.ceil(int(quota[1]) / int(quota[2])))
+    return Profile(
+        platform.architecture,
+        cpu,
+        tuple(sorted(features)),
+        max(count, 1),
+        caches["1"],
+        caches["2"],
+        max(caches.values()),
+        platform.is_android,
+        is_emulated,
+    )
+
+
+def _fields(cpu_info: str, core: int) -> dict[str, str]:
+    """From that core's paragraph on, or from the start where the file was cut off before it."""
+    own = re.search(rf"^processor\s*: {core}$", cpu_info, re.MULTILINE)
+    fields: dict[str, str] = {}
+    for line in (cpu_info[own.start() if own else 0 :] + "\n" + cpu_info).splitlines():
+        name, _, value = line.partition(":")
+        fields.setdefault(name.strip(), value.strip())
+    return fields
+
+
+def available_bytes(files: Mapping[str, str]) -> int:
+    """Kernels before 3.14 tell only what is free."""
+    found = re.findall(r"^Mem(?:Available|Free):\s*(\d{1,15}) kB", files[MEMORY_INFO], re.MULTILINE)
+    return int(found[-1]) << 10 if found else 0
+
+
+def this_machine() -> str:
+    """Containers and servers on one kernel share this name, as they share its cores."""
+    return Path(BOOT_ID).read_text().strip()

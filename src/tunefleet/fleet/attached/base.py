@@ -1,0 +1,64 @@
+"""What `lend` and `watch` share: a device is set aside until it has been brought back."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from typing import NoReturn
+
+from tunefleet.core.errors import InputError, TunefleetError
+from tunefleet.device.recovery import Ladder
+from tunefleet.device.shells import Shell
+from tunefleet.fleet.attached.listing import DeviceEntry
+from tunefleet.fleet.server.board import Board
+from tunefleet.fleet.server.service import Door, offer
+from tunefleet.fleet.server.setup import run_here, set_up
+from tunefleet.fleet.server.supply import Worker
+from tunefleet.net.tasks import race
+
+_RETRY_S, _LONGEST_RETRY_S = 1, 30
+
+log = logging.getLogger("tunefleet")
+
+
+class AttachedDevice(ABC):
+    def __init__(self, entry: DeviceEntry, shell: Shell | None) -> None:
+        self._entry, self._shell = entry, shell
+        self._board = Board(entry.key, self, shares=False, name=str(entry.url))
+        self._was_ready = False
+
+    @abstractmethod
+    async def take(self) -> Worker: ...
+
+    @abstractmethod
+    async def _attend(self) -> NoReturn:
+        """Starts the device, calls `_ready`, and raises when it is lost."""
+
+    async def run(self, door: Door) -> None:
+        self._board.set_aside()
+        await race(self._keep(), offer(self._board, door))
+
+    async def _set_up(self) -> None:
+        if self._entry.setup:
+            await set_up(self._entry.setup, self._shell.run if self._shell else run_here)
+
+    def _ready(self) -> None:
+        if not self._was_ready:
+            log.info("%s is ready, under the key %r", self._entry.url, self._entry.key)
+        self._was_ready = True
+        self._board.restore()
+
+    async def _keep(self) -> NoReturn:
+        ladder, pause_s = None, _RETRY_S
+        while True:
+            try:
+                await self._attend()
+            except TunefleetError as error:
+                self._board.set_aside(str(error))
+                if self._was_ready or not ladder:
+                    ladder, pause_s = Ladder(self._entry.url, self._shell, log.warning), _RETRY_S
+                self._was_ready = False
+                await ladder.climb(error)
+                await asyncio.sleep(pause_s)
+                # Refused logins in quick succession get a host banned.
+                is_refused = isinstance(error, InputError)
+                pause_s = min(2 * pause_s, _LONGEST_RETRY_S) if is_refused else _RETRY_S

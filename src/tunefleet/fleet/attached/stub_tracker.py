@@ -1,0 +1,40 @@
+"""The tracker of one stock server, so that `watch` sees whether it has itself on offer."""
+
+from typing import Any
+
+from tunefleet.core.binary import ProtocolError, pack
+from tunefleet.net.admission import Admission
+from tunefleet.net.listener import Listener, Visitor, bind
+from tunefleet.net.protocol import tracker
+
+_MOST_CONNECTIONS = 64
+
+
+class StubTracker:
+    def __init__(self) -> None:
+        self.offer: tracker.Put | None = None
+        self._listener = Listener(bind("127.0.0.1", 0, 0), Admission((), False), _MOST_CONNECTIONS)
+        self.port = self._listener.address.port
+
+    async def run(self) -> None:
+        await self._listener.serve(self._attend)
+
+    async def _attend(self, visitor: Visitor) -> None:
+        stream, own = visitor.stream, None
+        if await visitor.read_greeting() is not None:
+            raise ProtocolError("it takes this tracker for a server")
+        stream.post(pack("i", tracker.MAGIC))
+        stream.silence_limit_s = None
+        try:
+            while True:
+                body = await stream.receive_sized("i", tracker.MAX_FRAME_BYTES)
+                code, arguments = tracker.decode_message(body)
+                reply: Any = tracker.Code.SUCCESS
+                if code == tracker.Code.PUT:
+                    self.offer = own = tracker.read_put(arguments)
+                elif code == tracker.Code.GET_PENDING_MATCHKEYS:
+                    reply = [own.matchkey] if own and self.offer is own else []
+                await stream.send(tracker.frame(reply))
+        finally:
+            if self.offer is own:
+                self.offer = None

@@ -1,0 +1,153 @@
+"""The device itself: one holder at a time, and at most one borrower while that one is idle."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tunefleet.core.errors import TunefleetError
+from tunefleet.fleet.server.session import Ending, Session
+from tunefleet.fleet.server.supply import Supply
+from tunefleet.net.protocol import fleet, rpc
+from tunefleet.net.stream import Stream
+from tunefleet.net.tasks import race
+
+IDLE_BEFORE_LENDING_S = 2.0
+
+log = logging.getLogger("tunefleet")
+
+
+@dataclass(eq=False)
+class Guest:
+    stream: Stream
+    host: str
+    greeting: rpc.Greeting
+    relayed: bool = False
+    borrows: bool = False
+    replies: bool = True  # a proxy has answered the greeting already
+    session: Session | None = None
+
+
+class Board:
+    def __init__(self, key: str, supply: Supply, shares: bool, name: str = "") -> None:
+        """It has a name if it is not this machine."""
+        self.key, self.name = key, name
+        self.is_aside = False
+        self.temperature_c: float | None = None
+        self.after_session: Callable[[Ending], None] = lambda _: None
+        # Called when what `beat` would say has changed.
+        self.on_change: Callable[[], None] = lambda: None
+        self._supply = supply
+        self._shares = shares
+        self._guests: list[Guest] = []
+        self._waiting: dict[Guest, asyncio.Future[None]] = {}
+        self._turn = asyncio.Lock()
+        self._fault: str | None = None
+        self._said_lendable = False
+        self._failure: str | None = None  # why it is aside, unless that is routine
+        self._emptied = asyncio.Event()
+
+    @property
+    def is_vacant(self) -> bool:
+        return not (self._guests or self._waiting or self.is_aside)
+
+    @property
+    def lendable_in_s(self) -> float | None:
+        """How soon the holder will have been idle long enough, if it stays so."""
+        session = self._guests[0].session if len(self._guests) == 1 and self._shares else None
+        if session is None or session.idle_since is None:
+            return None
+        return session.idle_since + IDLE_BEFORE_LENDING_S - time.monotonic()
+
+    def beat(self) -> fleet.Beat:
+        """Each fault is told once."""
+        direct = [guest.host for guest in (*self._guests, *self._waiting) if not guest.relayed]
+        soon, fault, self._fault = self.lendable_in_s, self._fault, None
+        self._said_lendable = soon is not None and soon <= 0
+        holder = direct[0] if direct else None
+        return fleet.Beat(holder, self._said_lendable, fault, self.is_aside, self.temperature_c)
+
+    def set_aside(self, failure: str | None = None) -> None:
+        """Clients wait out a routine spell, and are turned away after a failure."""
+        is_news = bool(failure) and failure != self._failure
+        if failure and is_news:
+            log.warning("Set %s aside: %s", self.name or "the device", failure)
+            self._failure, self._fault = failure, failure[: fleet.MAX_FAULT_LENGTH]
+        if is_news or not self.is_aside:
+            self.is_aside = True
+            self._admit_next()
+            self.on_change()
+
+    def restore(self) -> None:
+        if self.is_aside:
+            self.is_aside, self._failure = False, None
+            self._admit_next()
+            self.on_change()
+
+    async def wait_until_empty(self) -> None:
+        while self._guests:
+            self._emptied.clear()
+            await self._emptied.wait()
+
+    async def host(self, guest: Guest) -> None:
+        """Waits for the device, and serves one RPC session. The caller closes the stream."""
+        timeout_s = guest.greeting.timeout_s
+        self._waiting[guest] = admitted = asyncio.get_running_loop().create_future()
+        try:
+            self._admit_next()
+            if not guest.relayed:
+                self.on_change()
+            if not admitted.done():
+                await race(admitted, guest.stream.ended)
+            if guest in self._guests:
+                await self._serve(guest, timeout_s)
+        finally:
+            self._waiting.pop(guest, None)
+            if guest in self._guests:
+                self._guests.remove(guest)
+                self._emptied.set()
+            self._admit_next()
+            self.on_change()
+
+    def _admit_next(self) -> None:
+        for guest in list(self._waiting):
+            lent = guest.borrows and self._shares and [g.relayed for g in self._guests] == [True]
+            if self._failure:
+                self._waiting.pop(guest).set_result(None)
+            elif not self.is_aside and (lent or not self._guests):
+                self._guests.append(guest)
+                self._waiting.pop(guest).set_result(None)
+
+    async def _serve(self, guest: Guest, timeout_s: float | None) -> None:
+        started, output = time.monotonic(), ""
+        remark = " (borrowing)" if len(self._guests) > 1 else f" on {self.name}" * bool(self.name)
+        ending = Ending("the server or its link to the tracker stopped")
+        try:
+            worker = await self._supply.take()
+            guest.session = Session(guest.stream, worker, self._turn, self._retract_offer)
+            if guest.replies:
+                guest.stream.post(rpc.greeting(f"server:{self.key}"))
+            ending, output = await guest.session.run(timeout_s)
+        except (TunefleetError, OSError) as error:
+            ending = Ending(f"no worker could start: {error}", is_fault=True)
+        finally:
+            lasted = f"{time.monotonic() - started:.2f} s"
+            detail = f"\n{output}" if output and ending.is_fault else ""
+            level = logging.WARNING if ending.is_fault else logging.INFO
+            log.log(
+                level,
+                "RPC session with %s%s ended after %s: %s%s",
+                guest.host,
+                remark,
+                lasted,
+                ending.reason,
+                detail,
+            )
+            if ending.is_fault:
+                self._fault = f"{ending.reason}, for {guest.host}"[: fleet.MAX_FAULT_LENGTH]
+            self.after_session(ending)
+
+    def _retract_offer(self) -> None:
+        if self._said_lendable:
+            self.on_change()

@@ -1,0 +1,115 @@
+"""Keeps a board registered with a tracker, ours or TVM's, or with a proxy, without end."""
+
+import asyncio
+import logging
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from tunefleet.core.binary import ProtocolError
+from tunefleet.core.errors import DeviceError, TunefleetError
+from tunefleet.fleet.server.board import Board, Guest
+from tunefleet.net.addresses import Address
+from tunefleet.net.dialling import TrackerClient, dial_tracker_port
+from tunefleet.net.offers import Offer
+from tunefleet.net.protocol import fleet, rpc, tracker
+from tunefleet.net.protocol.tracker import Code
+from tunefleet.net.stream import Stream
+from tunefleet.net.tasks import Background, race, within
+from tunefleet.net.tokens import Token
+
+log = logging.getLogger("tunefleet")
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    port: int
+    custom_address: str | None
+    is_local_only: bool
+
+
+class Registration:
+    def __init__(
+        self, board: Board, identity: Identity, address: Address, token: Token | None
+    ) -> None:
+        self._board = board
+        self._identity = identity
+        self._address = address
+        self._token = token
+        self.offer = Offer(board.key, identity.port, identity.custom_address)
+        self._changed = asyncio.Event()
+        board.on_change = self._changed.set
+
+    async def attempt(self) -> None:
+        with closing(await TrackerClient.connect(self._address, self._token)) as client:
+            await (self._stay_enrolled if await client.is_ours() else self._stay_offered)(client)
+
+    async def _pause(self, seconds: float) -> None:
+        with suppress(asyncio.TimeoutError):
+            await within(self._changed.wait(), seconds)
+        self._changed.clear()
+
+    # Our tracker
+
+    async def _stay_enrolled(self, client: TrackerClient) -> None:
+        enrolment = fleet.Enrolment(
+            self._board.key, self._identity.name, self._identity.port, self._board.is_aside
+        )
+        await client.ask_to_accept(Code.ENROL, enrolment)
+        log.info("Registered with %s under the key %r", client.stream.name, self._board.key)
+        client.stream.silence_limit_s = fleet.GIVE_UP_S
+        sessions = Background()
+        try:
+            await race(self._beat(client), self._obey_summonses(client, sessions))
+        finally:
+            await sessions.cancel()
+
+    async def _beat(self, client: TrackerClient) -> None:
+        while True:
+            await client.stream.send(tracker.frame(self._board.beat()))
+            soon = self._board.lendable_in_s or 0
+            await self._pause(min(soon, fleet.BEAT_S) if soon > 0 else fleet.BEAT_S)
+
+    async def _obey_summonses(self, client: TrackerClient, sessions: Background) -> None:
+        while True:
+            message = fleet.decode(await client.receive(), fleet.Beat | fleet.Summons)
+            if isinstance(message, fleet.Summons):
+                sessions.start(self._answer(message))
+
+    async def _answer(self, summons: fleet.Summons) -> None:
+        try:
+            with closing(await dial_tracker_port(self._address, self._token)) as stream:
+                greeting = await _await_client(stream, summons.ticket)
+                await self._board.host(
+                    Guest(stream, summons.client, greeting, True, summons.borrows)
+                )
+                await stream.linger()
+        except (TunefleetError, ProtocolError) as error:
+            log.debug("No RPC session came of a grant to %s: %s", summons.client, error)
+
+    # TVM's tracker
+
+    async def _stay_offered(self, client: TrackerClient) -> None:
+        key, identity = self._board.key, self._identity
+        await self.offer.introduce(client)
+        log.info("Registered with %s, a stock one, under the key %r", client.stream.name, key)
+        if identity.is_local_only:
+            log.warning("Its clients dial this server, so for those elsewhere add --host 0.0.0.0")
+        await self.offer.keep_up(client, lambda: self._board.is_vacant, self._pause)
+
+
+async def serve_through_proxy(board: Board, proxy: Address) -> None:
+    """A proxy's connection serves one RPC session."""
+    with closing(await Stream.dial(f"the proxy at {proxy}", *proxy)) as stream:
+        greeting = await _await_client(stream, board.key)
+        await board.host(Guest(stream, str(proxy), greeting, replies=False))
+
+
+async def _await_client(stream: Stream, key: str) -> rpc.Greeting:
+    stream.silence_limit_s = None
+    await stream.send(rpc.greeting(f"server:{key}"))
+    code = await stream.receive_number("i")
+    if code != rpc.MAGIC:
+        reasons = {rpc.DUPLICATE_KEY: "the key is in use", rpc.WRONG_KEY: "no client came"}
+        raise DeviceError(f"{stream.name}: {reasons.get(code, 'it does not speak TVM RPC')}")
+    return rpc.read_greeting(await stream.receive_sized("i", rpc.MAX_GREETING_BYTES))

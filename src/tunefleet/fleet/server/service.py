@@ -1,0 +1,103 @@
+"""`tunefleet serve`: a board, its own port, and its registration."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+from tunefleet.core.binary import ProtocolError, pack
+from tunefleet.device import sensors
+from tunefleet.fleet.server.board import Board, Guest
+from tunefleet.fleet.server.registration import Identity, Registration, serve_through_proxy
+from tunefleet.fleet.server.setup import keep_set_up
+from tunefleet.fleet.server.workers import WorkerSettings, WorkerSupply
+from tunefleet.net.addresses import Address, plain_ip
+from tunefleet.net.admission import Admission
+from tunefleet.net.dialling import keep_trying
+from tunefleet.net.listener import Listener, Visitor, bind
+from tunefleet.net.protocol import rpc
+from tunefleet.net.tasks import race
+from tunefleet.net.tokens import Token
+
+MAX_CONNECTIONS = 800
+
+log = logging.getLogger("tunefleet")
+
+
+@dataclass(frozen=True)
+class Door:
+    """How clients get to a board."""
+
+    address: Address  # the proxy's, with `through_proxy`
+    port_end: int
+    tracker: Address | None
+    token: Token | None
+    admission: Admission
+    custom_address: str | None = None
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    door: Door
+    through_proxy: bool
+    key: str
+    shares: bool
+    workers: WorkerSettings
+    setup: str | None
+
+
+async def serve(settings: ServerSettings) -> None:
+    with closing(WorkerSupply(settings.workers)) as supply:
+        log.info("Workers run TVM %s", await supply.start())
+        board, door = Board(settings.key, supply, settings.shares), settings.door
+        duties: list[Awaitable[None]] = [_read_own_sensors(board)]
+        if settings.setup:
+            board.set_aside()
+            duties.append(keep_set_up(board, settings.setup))
+        if settings.through_proxy:
+            log.info("Serving through the proxy at %s", door.address)
+            duties.append(keep_trying(partial(serve_through_proxy, board, door.address)))
+        else:
+            duties.append(offer(board, door))
+        await race(*duties)
+
+
+async def _read_own_sensors(board: Board) -> None:
+    paths = sensors.find_sensors(await asyncio.to_thread(sensors.read_here, sensors.FILES))
+    while True:
+        files = await asyncio.to_thread(sensors.read_here, paths)
+        board.temperature_c = sensors.read_vitals(files).processor_c
+        await asyncio.sleep(sensors.PERIOD_S)
+
+
+async def offer(board: Board, door: Door) -> None:
+    listener = Listener(bind(*door.address, door.port_end), door.admission, MAX_CONNECTIONS)
+    host, port = listener.address
+    is_local_only = plain_ip(host).is_loopback
+    if not (board.name and is_local_only):
+        log.info("Listening on %s", listener.address)
+        door.admission.announce(host, "clients that dial this server")
+    duties: list[Awaitable[None]] = []
+    registration = None
+    if door.tracker:
+        here = door.custom_address or socket.gethostname()
+        name = f"{board.name}@{here}" if board.name else str(Address(here, port))
+        identity = Identity(name, port, door.custom_address, is_local_only)
+        registration = Registration(board, identity, door.tracker, door.token)
+        duties.append(keep_trying(registration.attempt))
+    await race(listener.serve(partial(_attend, board, registration)), *duties)
+
+
+async def _attend(board: Board, registration: Registration | None, visitor: Visitor) -> None:
+    stream = visitor.stream
+    if (greeting := await visitor.read_greeting()) is None:
+        raise ProtocolError("it takes this server for a tracker")
+    known = greeting.key == board.key or (registration and registration.offer.use(greeting.key))
+    if greeting.role != "client" or not known:
+        stream.post(pack("i", rpc.WRONG_KEY))
+        raise ProtocolError("it asked for another key")
+    await board.host(Guest(stream, visitor.host, greeting))
+    await stream.linger()

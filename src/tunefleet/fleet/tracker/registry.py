@@ -1,0 +1,87 @@
+"""Which devices there are, which connection each is behind, and whether it answers."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from tunefleet.core.binary import ProtocolError
+from tunefleet.fleet.tracker.records import Device, Health, Peer
+from tunefleet.net.addresses import Address
+
+MAX_KEYS_PER_PEER = 64
+_MOST_OFFLINE = 1024
+_FORGOTTEN_AFTER_S = 24 * 3600
+# The Android app reconnects within 6 s of each RPC session, which is no fault.
+_RECONNECT_GRACE_S = 15
+
+
+class Registry:
+    def __init__(self, note: Callable[[str], None], protected_keys: Iterable[str]) -> None:
+        self.protected_keys = set(protected_keys)  # those under which a token holder has served
+        self._note = note
+        self._devices: dict[tuple[str, str, bool], list[Device]] = {}
+        self._offline: dict[Device, None] = {}  # the oldest first
+
+    def __iter__(self) -> Iterator[Device]:
+        return iter([device for alike in self._devices.values() for device in alike])
+
+    def check_key(self, peer: Peer, key: str) -> None:
+        if key in self.protected_keys and not peer.trusted:
+            raise ProtocolError(f"the key {key!r} belongs to servers that hold the token")
+
+    def attach(self, peer: Peer, key: str, name: str | Address, ours: bool, now: float) -> Device:
+        """A device that comes back takes up its record. Android may come back on another port."""
+        self.check_key(peer, key)
+        if len(peer.devices) >= MAX_KEYS_PER_PEER:
+            raise ProtocolError(f"it serves {MAX_KEYS_PER_PEER} keys, which is the limit")
+        alike = self._devices.setdefault((key, peer.host, ours), [])
+        absent = [device for device in alike if device.peer is None]
+        known = [device for device in absent if device.name == str(name)] or (
+            [] if ours else absent
+        )
+        device = known[0] if known else Device(key, peer.host, str(name), ours)
+        if not known:
+            device.is_drained = any(d.is_drained and d.name == device.name for d in alike)
+            alike.append(device)
+        if not device.unreported_loss:
+            self._note(f"{name} joined under the key {key!r}")
+        self._offline.pop(device, None)
+        device.name, device.peer, device.unreported_loss = str(name), peer, None
+        device.health, device.health_since = Health.RESPONSIVE, now
+        peer.devices[key] = device
+        return device
+
+    def detach(self, device: Device, fault: str, now: float) -> None:
+        device.peer, device.direct_holder, device.lendable = None, None, False
+        device.temperature_c = None
+        device.offers.clear()
+        device.health, device.health_since = Health.OFFLINE, now
+        self._offline[device] = None
+        if device.ours:
+            self.blame(device, fault, now)
+        else:
+            device.unreported_loss = fault
+        alike = self._devices[device.key, device.host, device.ours]
+        successors = [other for other in alike if other.peer and other.name == device.name]
+        if successors:  # it came back before its old connection was seen to be dead
+            successors[0].last_fault = successors[0].last_fault or device.last_fault
+            self._forget(device)
+        elif len(self._offline) > _MOST_OFFLINE:
+            self._forget(next(iter(self._offline)))
+
+    def blame(self, device: Device, fault: str, when: float) -> None:
+        device.last_fault, device.faults = (fault, when), device.faults + 1
+        self._note(f"{device.name}: {fault}")
+
+    def age_absences(self, now: float) -> None:
+        for device in list(self._offline):
+            if device.unreported_loss and now - device.health_since > _RECONNECT_GRACE_S:
+                self.blame(device, device.unreported_loss, device.health_since)
+                device.unreported_loss = None
+            if now - device.health_since > _FORGOTTEN_AFTER_S and not device.is_drained:
+                self._forget(device)
+
+    def _forget(self, device: Device) -> None:
+        del self._offline[device]
+        identity = (device.key, device.host, device.ours)
+        self._devices[identity].remove(device)
+        if not self._devices[identity]:
+            del self._devices[identity]

@@ -1,0 +1,393 @@
+"""The tracker as a state machine: events and the time come in, and instructions go out.
+
+A peer that breaks a rule or a limit gets a `ProtocolError`, and the shell then disconnects it.
+"""
+
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from tunefleet.core.binary import ProtocolError
+from tunefleet.fleet.tracker.queues import RequestQueue
+from tunefleet.fleet.tracker.records import (
+    Answer,
+    Device,
+    Drop,
+    Health,
+    Instruction,
+    Lease,
+    Note,
+    Peer,
+    Request,
+    Revoke,
+    Stage,
+    Summon,
+)
+from tunefleet.fleet.tracker.registry import Registry
+from tunefleet.net.addresses import Address
+from tunefleet.net.protocol import fleet
+from tunefleet.net.protocol.tracker import Grant, Info, Put
+
+ACKNOWLEDGE_S = 3.0
+REDEEM_S = 5.0
+MAX_REQUESTS = 20_000
+MAX_REQUESTS_PER_HOST = 12_000
+MAX_OFFERS_PER_KEY = 1024
+_MISSED_BEATS_S = 3.5
+# Stock servers that poll do so every 2 s. Android's 300 s is no rhythm to go by.
+_POLL_GAPS_S = (2.0, 10.0)
+
+
+@dataclass
+class Pool:
+    """All that concerns one key. Free devices go first in, first out."""
+
+    waiting: RequestQueue = field(default_factory=RequestQueue)
+    free: OrderedDict[Device, None] = field(default_factory=OrderedDict)
+    lendable: dict[Device, None] = field(default_factory=dict)
+
+
+class Tracker:
+    def __init__(
+        self,
+        new_secret: Callable[[], str],
+        evict_idle_s: float | None = None,
+        protected_keys: Iterable[str] = (),
+    ) -> None:
+        self.registry = Registry(lambda text: self._outbox.append(Note(text)), protected_keys)
+        self.pools: dict[str, Pool] = {}
+        self.servers: dict[Peer, None] = {}
+        self._new_secret = new_secret
+        self._evict_idle_s = evict_idle_s
+        self._outbox: list[Instruction] = []
+        self._unused_secrets: dict[str, Lease] = {}
+        self._arrivals = itertools.count()
+        self._requests_by_host: Counter[str] = Counter()
+        self._request_count = 0
+
+    def take_instructions(self) -> list[Instruction]:
+        instructions, self._outbox = self._outbox, []
+        return instructions
+
+    # Clients
+
+    def request(self, peer: Peer, key: str, priority: float, now: float) -> None:
+        if self._requests_by_host[peer.host] >= MAX_REQUESTS_PER_HOST:
+            raise ProtocolError(f"{MAX_REQUESTS_PER_HOST} requests wait for this address already")
+        if self._request_count >= MAX_REQUESTS:
+            raise ProtocolError(f"{MAX_REQUESTS} requests wait already")
+        request = Request(peer, key, (priority, -next(self._arrivals)), now)
+        peer.requests.add(request)
+        self._requests_by_host[peer.host] += 1
+        self._request_count += 1
+        self._pool(key).waiting.add(request)
+        self._match(key, now)
+
+    def redeem(self, matchkey: str, trusted: bool, now: float) -> Lease | None:
+        lease = self._unused_secrets.get(matchkey)
+        if not lease or lease.stage != Stage.GRANTED or lease.request.peer.trusted > trusted:
+            return None
+        del self._unused_secrets[matchkey]
+        lease.stage, lease.since = Stage.ACTIVE, now
+        return lease
+
+    def set_idle(self, lease: Lease, idle: bool, now: float) -> None:
+        lease.idle_since = now if idle else None
+
+    def finish(self, lease: Lease, now: float, fault: str | None = None) -> None:
+        """One of the lease's connections has ended."""
+        if lease in lease.device.leases:
+            if fault:
+                self.registry.blame(lease.device, fault, now)
+            self._end(lease)
+            self._refresh(lease.device, now)
+
+    def disconnect(self, peer: Peer, now: float) -> None:
+        devices, peer.devices = list(peer.devices.values()), {}
+        self.servers.pop(peer, None)
+        freed = []
+        for request in list(peer.requests):
+            self._close_request(request)
+            if request.lease:
+                freed.append(request.lease.device)
+                self._end(request.lease, requeue=False)
+            else:
+                self.pools[request.key].waiting.remove(request)
+                self._drop_if_empty(request.key)
+        for device in devices:
+            holders = [lease.request.peer.host for lease in device.leases]
+            holders += device.direct_holder[:1] if device.direct_holder else []
+            held = f" while {holders[0]} held it" if holders else ""
+            self.registry.detach(device, f"its connection ended{held}", now)
+            # A stock server may well finish its RPC session without the tracker.
+            for lease in list(device.leases):
+                if device.ours or lease.stage != Stage.ACTIVE:
+                    self._revoke(lease, f"the tracker lost {device.name}")
+        for device in (*devices, *freed):
+            self._file(device)
+        for key in {device.key for device in (*devices, *freed)}:
+            self._match(key, now)
+
+    def drain(self, order: fleet.Drain, now: float) -> None:
+        if not (devices := [device for device in self.registry if device.name == order.device]):
+            raise ProtocolError(f"no device is named {order.device[:200]!r}")
+        self._outbox.append(Note(f"{order.device} is {'' if order.drained else 'un'}drained"))
+        for device in devices:
+            device.is_drained = order.drained
+            for lease in list(device.leases) if order.evicts else ():
+                self._revoke(
+                    lease, f"the tracker closed this RPC session: {device.name} is drained"
+                )
+            self._file(device)
+        for key in {device.key for device in devices}:
+            self._match(key, now)
+
+    # Stock servers
+
+    def describe(self, peer: Peer, info: Info, now: float) -> None:
+        known = peer.info or Info()
+        merged = Info(known.key if info.key is None else info.key, info.addr or known.addr)
+        if (merged.key or "").startswith("server"):
+            self.registry.check_key(peer, (merged.key or "").partition(":")[2])
+            self.servers[peer] = None
+        peer.info = merged
+        self._hear(peer, now)
+
+    def offer(self, peer: Peer, put: Put, now: float) -> None:
+        self.registry.check_key(peer, put.key)
+        address = Address(put.custom_address or peer.host, put.port)
+        device = peer.devices.get(put.key) or self.registry.attach(
+            peer, put.key, address, False, now
+        )
+        if len(device.offers) >= MAX_OFFERS_PER_KEY:
+            raise ProtocolError(f"it has {MAX_OFFERS_PER_KEY} offers open, which is the limit")
+        # A client's greeting ends at a space, so nobody could use a matchkey that has one.
+        if not any(map(str.isspace, put.matchkey)):
+            device.offers[put.matchkey] = Grant(*address, put.matchkey)
+        device.direct_holder = None
+        self._hear(peer, now)
+        self._refresh(device, now)
+
+    def poll(self, peer: Peer, now: float) -> list[str]:
+        gap, (shortest, longest) = now - peer.heard_at, _POLL_GAPS_S
+        if peer.devices and gap <= longest:
+            peer.poll_gap_s = max(gap, shortest)
+        self._hear(peer, now)
+        return [matchkey for device in peer.devices.values() for matchkey in device.offers]
+
+    # Our servers
+
+    def enrol(self, peer: Peer, enrolment: fleet.Enrolment, now: float) -> None:
+        if peer.devices or peer.requests:
+            raise ProtocolError("it enrolled on a connection that is in use")
+        key = enrolment.key
+        device = self.registry.attach(peer, key, enrolment.name, True, now)
+        device.is_aside = enrolment.aside
+        self.describe(peer, Info(f"server:{key}", (None, enrolment.port)), now)
+        if peer.trusted and key not in self.registry.protected_keys:
+            self.registry.protected_keys.add(key)
+            squatters = [
+                d.peer for d in self.registry if d.key == key and d.peer and not d.peer.trusted
+            ]
+            for squatter in squatters:
+                self._drop(
+                    squatter, f"the key {key!r} now belongs to servers that hold the token", now
+                )
+        self._refresh(device, now)
+
+    def beat(self, peer: Peer, beat: fleet.Beat, now: float) -> None:
+        for device in peer.devices.values():
+            if beat.fault:
+                self.registry.blame(device, beat.fault, now)
+            if beat.direct_client != (device.direct_holder or (None,))[0]:
+                device.direct_holder = (beat.direct_client, now) if beat.direct_client else None
+            device.lendable, device.is_aside = beat.lendable and not beat.aside, beat.aside
+            device.temperature_c = beat.temperature_c
+            self._hear(peer, now)
+            self._refresh(device, now)
+
+    def acknowledge(self, ticket: str, trusted: bool, now: float) -> Lease | None:
+        lease = self._unused_secrets.get(ticket)
+        server = lease.device.peer if lease and lease.stage == Stage.SUMMONED else None
+        if not (lease and server) or server.trusted > trusted:
+            return None
+        del self._unused_secrets[ticket]
+        self._grant_through_relay(lease, now)
+        return lease
+
+    # Time
+
+    def tick(self, now: float) -> None:
+        self.registry.age_absences(now)
+        for device in self.registry:
+            if device.leases:
+                self._watch_leases(device, now)
+            if device.peer:
+                self._watch_health(device, device.peer, now)
+        if self._evict_idle_s is not None:
+            self._evict(self._evict_idle_s, now)
+
+    def _watch_leases(self, device: Device, now: float) -> None:
+        for lease in list(device.leases):
+            if lease.stage == Stage.SUMMONED and now - lease.since >= ACKNOWLEDGE_S:
+                self._suspect(
+                    device, f"did not acknowledge a grant within {ACKNOWLEDGE_S:g} s", now
+                )
+                self._revoke(lease, "it was not acknowledged")
+                self._refresh(device, now)
+            elif lease.stage == Stage.GRANTED and now - lease.since >= REDEEM_S:
+                client = lease.request.peer.host
+                self._outbox.append(
+                    Note(f"{client} never came for {device.name}. Is --advertise right?")
+                )
+                self._revoke(lease, "the client never came")
+                self._refresh(device, now)
+
+    def _watch_health(self, device: Device, peer: Peer, now: float) -> None:
+        silence = now - peer.heard_at
+        if device.ours and silence > fleet.GIVE_UP_S:
+            self._drop(peer, f"no heartbeat for {fleet.GIVE_UP_S:g} s", now)
+        elif device.health != Health.RESPONSIVE:
+            return
+        elif device.ours and silence > _MISSED_BEATS_S:
+            self._suspect(device, "its heartbeat stopped", now)
+        # A stock server is silent during an RPC session, so only one with an offer out is due.
+        elif device.offers and peer.poll_gap_s and silence > 2 * peer.poll_gap_s + 0.5:
+            self._suspect(device, "it stopped polling while idle", now)
+
+    def _evict(self, limit_s: float, now: float) -> None:
+        idle = [
+            lease
+            for device in self.registry
+            for lease in device.leases
+            if lease.offer and lease.idle_since is not None and now - lease.idle_since >= limit_s
+            if not device.is_drained
+        ]
+        # A server that has just been freed is about to offer itself again.
+        coming = Counter(
+            device.key
+            for device in self.registry
+            if device.peer
+            and not device.is_drained
+            and not (device.ours or device.offers or device.leases or device.direct_holder)
+        )
+        for lease in sorted(idle, key=lambda lease: lease.idle_since or 0):
+            key, holder = lease.device.key, lease.request.peer.host
+            if key in self.pools and len(self.pools[key].waiting) > coming[key]:
+                coming[key] += 1
+                reason = (
+                    f"it was idle for {limit_s:g} s while another request waited (--evict-idle)"
+                )
+                self._outbox.append(Note(f"Evicted {holder} from {lease.device.name}: {reason}"))
+                self._revoke(lease, f"the tracker closed this RPC session: {reason}")
+
+    # Matching
+
+    def _match(self, key: str, now: float) -> None:
+        pool = self._pool(key)
+        while pool.free and (request := pool.waiting.first()):
+            self._assign(next(iter(pool.free)), request, now)
+        for device in list(pool.lendable) if pool.waiting else ():
+            if request := pool.waiting.first(device.leases[0].request.peer.host):
+                self._assign(device, request, now)
+        self._drop_if_empty(key)
+
+    def _assign(self, device: Device, request: Request, now: float) -> None:
+        pool, client = self.pools[request.key], request.peer
+        pool.waiting.remove(request)
+        pool.free.pop(device, None)
+        offer = None if device.ours else device.offers.pop(next(iter(device.offers)))
+        # A token holder's traffic stays in TLS as far as it can.
+        if offer and not (client.trusted or self._evict_idle_s is not None):
+            device.direct_holder = (client.host, now)
+            self._answer(request, device, offer)
+        else:
+            request.lease = lease = Lease(device, request, Stage.SUMMONED, "", now, offer)
+            device.leases.append(lease)
+            device.lendable = False
+            if offer:
+                self._grant_through_relay(lease, now)
+            else:
+                assert device.peer
+                lease.secret = self._new_secret()
+                self._unused_secrets[lease.secret] = lease
+                self._outbox.append(
+                    Summon(device.peer, lease.secret, client.host, len(device.leases) > 1)
+                )
+        self._file(device)
+
+    def _grant_through_relay(self, lease: Lease, now: float) -> None:
+        lease.stage, lease.since = Stage.GRANTED, now
+        lease.secret = fleet.relayed_matchkey(lease.device.name, self._new_secret())
+        self._unused_secrets[lease.secret] = lease
+        self._answer(lease.request, lease.device, lease.secret)
+
+    def _answer(self, request: Request, device: Device, where: Grant | str) -> None:
+        device.grants += 1
+        self._close_request(request)
+        self._outbox.append(Answer(request.peer, where))
+
+    def _close_request(self, request: Request) -> None:
+        request.peer.requests.remove(request)
+        self._request_count -= 1
+        self._requests_by_host[request.peer.host] -= 1
+        if not self._requests_by_host[request.peer.host]:
+            del self._requests_by_host[request.peer.host]
+
+    def _revoke(self, lease: Lease, reason: str) -> None:
+        self._end(lease)
+        self._outbox.append(Revoke(lease, reason))
+
+    def _end(self, lease: Lease, requeue: bool = True) -> None:
+        """A request whose client has heard nothing yet keeps its place in the queue."""
+        lease.device.leases.remove(lease)
+        lease.device.lendable = False
+        self._unused_secrets.pop(lease.secret, None)
+        lease.request.lease = None
+        if lease.stage == Stage.SUMMONED and requeue:
+            self._pool(lease.request.key).waiting.add(lease.request)
+
+    def _hear(self, peer: Peer, now: float) -> None:
+        peer.heard_at = now
+        for device in peer.devices.values():
+            if device.health == Health.UNRESPONSIVE:
+                device.health, device.health_since = Health.RESPONSIVE, now
+                self._outbox.append(Note(f"{device.name} answers again"))
+                self._refresh(device, now)
+
+    def _suspect(self, device: Device, fault: str, now: float) -> None:
+        if device.health == Health.RESPONSIVE:
+            device.health, device.health_since = Health.UNRESPONSIVE, now
+        self.registry.blame(device, fault, now)
+        self._file(device)
+
+    def _drop(self, peer: Peer, reason: str, now: float) -> None:
+        self._outbox.append(Drop(peer, reason))
+        self.disconnect(peer, now)
+
+    def _refresh(self, device: Device, now: float) -> None:
+        self._file(device)
+        self._match(device.key, now)
+
+    def _file(self, device: Device) -> None:
+        pool = self._pool(device.key)
+        lends = (
+            device.lendable
+            and device.is_in_service
+            and not device.direct_holder
+            and [lease.stage for lease in device.leases] == [Stage.ACTIVE]
+        )
+        for members, belongs in ((pool.free, device.is_free), (pool.lendable, lends)):
+            if belongs:
+                members[device] = None
+            else:
+                members.pop(device, None)
+
+    def _pool(self, key: str) -> Pool:
+        return self.pools.get(key) or self.pools.setdefault(key, Pool())
+
+    def _drop_if_empty(self, key: str) -> None:
+        pool = self.pools[key]
+        if not (pool.waiting or pool.free or pool.lendable):
+            del self.pools[key]

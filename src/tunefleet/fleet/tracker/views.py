@@ -1,0 +1,81 @@
+"""The tracker's state, as TVM's clients and `tunefleet status` are told it."""
+
+import heapq
+from collections import Counter
+
+from tunefleet.fleet.tracker.records import Device, Health, Peer, Stage
+from tunefleet.fleet.tracker.state import Tracker
+from tunefleet.net.protocol.fleet import DeviceStatus, KeyStatus, Status, Wait
+from tunefleet.net.protocol.tracker import Info, Queue, Summary
+
+_MOST_WAITS = 200
+
+
+def summary(tracker: Tracker) -> Summary:
+    queues = {
+        key: Queue(0, len(pool.waiting)) for key, pool in tracker.pools.items() if pool.waiting
+    }
+    for device in tracker.registry:
+        queue = queues.setdefault(device.key, Queue())
+        queue.free += device.is_free * (len(device.offers) or 1)
+        queue.pending += sum(lease.stage == Stage.SUMMONED for lease in device.leases)
+    return Summary(queues, [_server_info(peer) for peer in tracker.servers])
+
+
+def _server_info(peer: Peer) -> Info:
+    """Old clients need a host, and only the port in an offer can be believed."""
+    assert peer.info
+    host, port = peer.info.addr or (None, None)
+    offered = [int(d.name.rpartition(":")[2]) for d in peer.devices.values() if not d.ours]
+    key = peer.info.key or ""
+    return Info(
+        key if ":" in key else f"{key}:", (host or peer.host, offered[0] if offered else port or 0)
+    )
+
+
+def status(tracker: Tracker, now: float) -> Status:
+    totals: Counter[str] = Counter()
+    for device in tracker.registry:
+        totals[device.key] += max(device.peer is not None, len(device.offers))
+    keys = [
+        KeyStatus(key, totals[key], queue.free, queue.pending)
+        for key, queue in sorted(summary(tracker).queue_info.items())
+    ]
+    waits = (
+        Wait(key, host, len(requests), round(now - min(r.arrived_at for r in requests), 1))
+        for key, pool in tracker.pools.items()
+        for host, requests in pool.waiting.by_host.items()
+    )
+    described = [shown for _, shown in devices(tracker, now)]
+    return Status(
+        keys, described, heapq.nlargest(_MOST_WAITS, waits, key=lambda w: w.longest_s or 0)
+    )
+
+
+def devices(tracker: Tracker, now: float) -> list[tuple[Device, DeviceStatus]]:
+    ordered = sorted(tracker.registry, key=lambda device: (device.key, device.name))
+    return [(device, _device(device, now)) for device in ordered]
+
+
+def _device(device: Device, now: float) -> DeviceStatus:
+    holders = [(lease.request.peer.host, lease.since) for lease in device.leases]
+    holders += [device.direct_holder] if device.direct_holder else []
+    responsive = device.health == Health.RESPONSIVE
+    use = "set aside" if device.is_aside else "free" if device.is_free else "held"
+    if device.is_drained:
+        use = "draining" if device.is_held else "drained"
+    fault, fault_at = device.last_fault or (None, None)
+    return DeviceStatus(
+        name=device.name,
+        key=device.key,
+        kind="tunefleet" if device.ours else "stock",
+        state=use if responsive else device.health.value,
+        state_s=None if responsive else round(now - device.health_since, 1),
+        holders=[host for host, _ in holders],
+        held_s=round(now - holders[0][1], 1) if holders else None,
+        grants=device.grants,
+        last_fault=fault,
+        last_fault_s=None if fault_at is None else round(now - fault_at, 1),
+        temperature_c=device.temperature_c,
+        drained=device.is_drained,
+    )

@@ -1,0 +1,101 @@
+"""The health check: a task that any healthy device gets right, on all of its threads.
+
+Its time is also the reference by which a device's pace is judged.
+"""
+
+import asyncio
+import signal
+import statistics
+
+from tunefleet.compiler.builder.deadlines import BUILD_DEADLINE_S
+from tunefleet.compiler.builder.jobs import ArchitectureOf, Build, Executor, JobError
+from tunefleet.compiler.frontend.reading import OLDEST_OPSET
+from tunefleet.compiler.ir import Graph
+from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.checks import Checks
+from tunefleet.core.errors import DeviceError, InputError, TunefleetError, last_line
+from tunefleet.core.hardware import Target, wrong_architecture
+from tunefleet.core.tensors import TensorType
+from tunefleet.device.device import Device
+from tunefleet.measure.policy import describe_failure
+from tunefleet.measure.programs import ProgramMaker
+from tunefleet.runtime.formats.runner import Program, Timing, Verdict
+
+_GPU_KNOBS = {"rows": 2, "vectors": 1, "down": 4, "across": 4, "depth": 1, "splits": 1, "slices": 1}
+GPU_RECIPE = Templated("direct", _GPU_KNOBS)
+RECIPE = Templated(
+    "matmul", {"rows": 4, "vectors": 2, "chunks": 1, "slices": 1, "unroll": 1, "ahead": 0}
+)
+_TIMING = Timing(deadline_s=10, window_s=0.012, long_window_s=0.012)
+_LOADER_REFUSAL = "cannot load the program"  # as runtime/c/loader.c words it
+
+
+class UnhealthyError(DeviceError):
+    pass
+
+
+def make_task() -> Task:
+    graph = Graph(OLDEST_OPSET)
+    left, right = (graph.tensor(TensorType((rows, 128), "float32")) for rows in (256, 128))
+    graph.inputs = {left: left, right: right}
+    graph.outputs = {"result": graph.apply("MatMul", left, right)}
+    return Task(graph, frozenset([right]))
+
+
+async def check_health(
+    device: Device, health_check: Program, checks: Checks | None = None, timed: bool = True
+) -> float:
+    """The kernel's mean time: unlike a quantile, it shows what other programs take of the cores."""
+    checks = checks or Checks()
+    with checks.hop("upload") as hop:
+        await device.upload(health_check)
+        hop.detail = f"{sum(len(blob.data) for blob in health_check.blobs) >> 10} KiB"
+    with checks.hop("run"):
+        ended = await device.run(health_check, _TIMING if timed else Timing(_TIMING.deadline_s))
+    failure = f"{device.name} failed the health check: {describe_failure(ended, _TIMING)}"
+    with checks.hop("load") as hop:
+        if _LOADER_REFUSAL in ended.stderr:
+            raise UnhealthyError(failure)
+        hop.detail = "the health check loads"
+    with checks.hop("run") as hop:
+        if ended.signal == signal.SIGILL:
+            raise UnhealthyError(failure, "Leave --target out: it asks for too new a processor")
+        if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_COMPILED):
+            raise UnhealthyError(failure)
+        hop.detail = "on the GPU" if device.profile.gpu else f"on {health_check.threads} threads"
+    with checks.hop("right answer") as hop:
+        if ended.verdict == Verdict.WRONG:
+            raise UnhealthyError(failure)
+        hop.detail = "it matches ONNX Runtime"
+    return statistics.fmean(ended.seconds)
+
+
+async def build_health_check(
+    target: Target, executor: Executor, checks: Checks, is_overridden: bool = False
+) -> Program:
+    """A target that the user has changed is theirs to mend."""
+    with checks.hop("build") as hop:
+        if is_overridden:
+            await _check_processor(target, executor)
+        task, recipe = make_task(), GPU_RECIPE if target.gpu else RECIPE
+        try:
+            built = await executor.run(Build(task, target, recipe), BUILD_DEADLINE_S)
+        except JobError as error:
+            if is_overridden:
+                problem = f"TVM cannot build for this --target: {last_line(error)}"
+                raise InputError(problem, "Leave --target out: the device decides it") from None
+            raise TunefleetError(f"TVM cannot build the health check:\n{error}") from None
+        processor = target.gpu.summary if target.gpu else target.llvm["mcpu"]
+        hop.detail = f"for {target.llvm['mtriple']}, {processor}"
+        return await asyncio.to_thread(ProgramMaker(target).make, task, built)
+
+
+async def _check_processor(target: Target, executor: Executor) -> None:
+    """LLVM would only warn of a processor that it does not know, and go on without it."""
+    processor, ours = str(target.llvm["mcpu"]), target.profile.architecture
+    theirs = await executor.run(ArchitectureOf(processor, ours), BUILD_DEADLINE_S)
+    if theirs is None:
+        raise InputError(f"LLVM knows no processor named {processor!r}", "Correct --target")
+    if theirs != ours and processor != "generic":
+        raise wrong_architecture(f"{theirs} ({processor})", ours)

@@ -1,0 +1,300 @@
+"""All the devices of a run, behind one queue. They may join, leave and return at any time."""
+
+import asyncio
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tunefleet.core.checks import Checks
+from tunefleet.core.errors import DeviceError, InputError, NoFreeDeviceError, TunefleetError
+from tunefleet.core.hardware import Profile
+from tunefleet.core.log import Log
+from tunefleet.device.device import Device
+from tunefleet.device.recovery import Ladder
+from tunefleet.device.survey import this_machine
+from tunefleet.device.transports import transport_for
+from tunefleet.device.urls import DeviceUrl
+from tunefleet.measure.calibration import Calibration, ReferenceSpeed
+from tunefleet.measure.condition import Condition
+from tunefleet.measure.device_worker import DeviceWorker
+from tunefleet.measure.health_check import UnhealthyError, check_health
+from tunefleet.measure.requests import Measured, PoolError, Request, RequestQueue
+from tunefleet.measure.timing_lock import TimingLock
+from tunefleet.runtime.formats.runner import Program
+
+_RECONNECT_S = 1.0
+_LONGEST_ASIDE_S = 10.0
+_RECOUNT_S = 5
+_QUIET_WAIT_S = 3
+
+
+class OtherKindError(InputError):
+    pass
+
+
+class DevicePool:
+    """Call `connect`, `vet` and `engage`, in that order."""
+
+    profile: Profile
+
+    def __init__(
+        self,
+        urls: Sequence[DeviceUrl],
+        log: Log,
+        rescale: Callable[[float], None] | None = None,
+    ) -> None:
+        """See `ReferenceSpeed` for `rescale`."""
+        self.on_loss: Callable[[str, str], None] = lambda device, cause: None
+        self.reference_speed = ReferenceSpeed(rescale)
+        self._log = log
+        self._transports = {url: transport_for(url, log.note) for url in urls}
+        self._locks: defaultdict[str, TimingLock] = defaultdict(TimingLock)
+        self.host = self._locks[this_machine()]
+        self._machines: set[str] = set()
+        self.conditions: defaultdict[str, Condition] = defaultdict(
+            lambda: Condition(self.profile.architecture)
+        )
+        self._calibrations: dict[tuple[str, str], Calibration] = {}
+        self._workers: dict[tuple[str, str], DeviceWorker] = {}
+        self._programs_run: Counter[str] = Counter()
+        self._queue = RequestQueue()
+        self._counts: dict[DeviceUrl, int] = {}
+        self._first: dict[DeviceUrl, Device] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._health_check: Program | None = None
+        self._present: set[str] = set()  # those that the user was last told are in use
+
+    @property
+    def size(self) -> int:
+        return sum(self._counts.values())
+
+    @property
+    def online(self) -> int:
+        return len(self._workers)
+
+    @property
+    def machines(self) -> set[str]:
+        """The boot ids of this machine and of the devices met so far."""
+        return {this_machine(), *self._machines}
+
+    @property
+    def shares_host(self) -> bool:
+        return this_machine() in self._machines
+
+    @property
+    def programs_run(self) -> Counter[str]:
+        return self._programs_run + Counter(
+            {worker.device.name: worker.programs_run for worker in self._workers.values()}
+        )
+
+    async def connect(self, patience_s: float, preferred: Profile | None = None) -> None:
+        """Gets one device from each URL, so that a wrong URL stops the command at once."""
+        for url, transport in self._transports.items():
+            self._counts[url] = await transport.count(Checks())
+        first, *others = self._transports
+        if preferred and self._counts[first] > 1:
+            self.profile = preferred
+            try:
+                await self._find(first, self._check_kind, patience_s)
+            except OtherKindError:
+                del self.profile
+        if not self._first:
+            await self._find(first, None, patience_s)
+        self.profile = self._first[first].profile
+        if self.profile.is_emulated:
+            self._log.note(f"{first} is emulated: answers are checked, but times mean nothing")
+        for url in others:
+            await self._find(url, self._check_kind, patience_s)
+
+    async def name_gpus(self) -> None:
+        """Tells the user of any that the first device has."""
+        device = next(iter(self._first.values()))
+        for backend in ("cuda", "opencl"):
+            with suppress(DeviceError):  # whatever comes next will find it lost too
+                listed = await device.list_gpus(backend)
+                for name in dict.fromkeys(each.name for each in listed.gpus if not listed.fault):
+                    self._log.note(
+                        f"Tuning for the CPU. {device.name} also has {name}: "
+                        f"--backend {backend} uses it"
+                    )
+
+    async def require_health_check(self, health_check: Program | None) -> None:
+        """No device gets work until it has run the canary, which is the health check."""
+        self._health_check = health_check
+        for url in list(self._transports):
+            await self._find(url, self._check, _QUIET_WAIT_S)
+            if url.gpu is None and not url.is_queued:
+                self._add_siblings(url)
+
+    def engage(self, every_device: bool = True) -> None:
+        for url in self._transports:
+            device = self._first.pop(url, None)
+            self._spawn(self._serve_slot(url, self._new_worker(device) if device else None))
+            if every_device:
+                self._spawn(self._recruit(url))
+
+    async def release(self) -> None:
+        """Gives the devices back. `engage` gets them again."""
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        # A keeper that is cancelled before its first step has not let its device go.
+        leaving = [self._first.pop(url).close() for url in list(self._first)]
+        await asyncio.gather(*leaving, *map(self._dismiss, list(self._workers.values())))
+
+    async def run(self, request: Request, patience_s: float = math.inf) -> Measured:
+        """Patience runs only while there is no device."""
+        self._queue.add(request)
+        last_online = time.monotonic()
+        try:
+            while not (await asyncio.wait([request.answer], timeout=1))[0]:
+                for task in self._tasks:
+                    if task.done():
+                        task.result()  # only a fault of this machine ends one early
+                if self.online:
+                    last_online = time.monotonic()
+                elif time.monotonic() - last_online > patience_s:
+                    raise PoolError("no device is left to run it on")
+            return request.answer.result()
+        finally:
+            request.answer.cancel()
+
+    async def _find(
+        self, url: DeviceUrl, check: Callable[[Device], Awaitable[None]] | None, patience_s: float
+    ) -> None:
+        """Holds each device that fails, so that the next request brings another."""
+        errors: list[TunefleetError] = []
+        failed: list[Device] = []
+        try:
+            for attempt in range(self._counts[url]):
+                try:
+                    if url not in self._first:
+                        waited_s = _QUIET_WAIT_S if attempt else patience_s
+                        self._first[url] = await self._open(url, waited_s)
+                    return await check(self._first[url]) if check else None
+                except TunefleetError as error:
+                    self._log.write(str(error))
+                    errors.append(error)
+                    if url in self._first:
+                        failed.append(self._first.pop(url))
+                    elif isinstance(error, NoFreeDeviceError):
+                        break
+            raise errors[0]
+        finally:
+            await asyncio.gather(*(device.close() for device in failed))
+
+    async def _open(self, url: DeviceUrl, patience_s: float | None) -> Device:
+        waiting = f"Waiting for a device at {url}"
+        notice = asyncio.get_running_loop().call_later(_QUIET_WAIT_S, self._log.note, waiting)
+        if self._tasks or (patience_s or 0) <= _QUIET_WAIT_S or not url.is_queued:
+            notice.cancel()
+        try:
+            checks = Checks()
+            return await Device.open(
+                await self._transports[url].connect(checks, patience_s), checks, url
+            )
+        finally:
+            notice.cancel()
+
+    async def _check_kind(self, device: Device) -> None:
+        if device.profile != self.profile:
+            raise OtherKindError(
+                f"{device.name} is {device.profile.summary}, unlike {self.profile.summary}",
+                "Tune for each kind of device in a folder of its own",
+            )
+
+    async def _check(self, device: Device) -> None:
+        """It needs no turn: a few milliseconds of work spoil no timing."""
+        await self._check_kind(device)
+        self._machines.add(device.machine)
+        if self._health_check:
+            await check_health(device, self._health_check, timed=False)
+
+    def _add_siblings(self, url: DeviceUrl) -> None:
+        """Each further GPU gets a runner of its own. A TVM server has room for only one."""
+        for sibling in (replace(url, gpu=number) for number in self._first[url].sibling_gpus):
+            self._transports.setdefault(sibling, transport_for(sibling, self._log.note))
+            self._counts[sibling] = 1
+
+    def _spawn(self, task: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(asyncio.create_task(task))
+
+    async def _recruit(self, url: DeviceUrl) -> None:
+        kept = 1
+        while True:
+            for _ in range(kept, self._counts[url]):
+                self._spawn(self._serve_slot(url, None))
+            kept = self._counts[url]
+            await asyncio.sleep(_RECOUNT_S)
+            try:
+                self._counts[url] = max(kept, await self._transports[url].count(Checks()))
+            except TunefleetError as error:
+                self._log.write(f"cannot count the devices at {url}: {error.cause}")
+
+    async def _serve_slot(self, url: DeviceUrl, worker: DeviceWorker | None) -> None:
+        """Owns one device's place: serves the queue there, and refills it after a loss."""
+        while True:
+            worker, loss = worker or await self._admit(url), None
+            try:
+                await worker.serve()
+            except DeviceError as error:
+                loss = error
+                self.on_loss(worker.device.name, error.cause)
+                self._present.discard(worker.device.name)
+                paused = "" if self.online > 1 else "\nPaused: waiting for a device"
+                self._log.note(f"{error.cause}{paused}")
+            finally:
+                await self._dismiss(worker, loss)
+            worker = None
+
+    async def _dismiss(self, worker: DeviceWorker, loss: DeviceError | None = None) -> None:
+        del self._workers[worker.device.name, worker.device.machine]
+        self._programs_run[worker.device.name] += worker.programs_run
+        try:
+            await worker.settle(loss)
+        finally:
+            await worker.device.close()
+
+    async def _admit(self, url: DeviceUrl) -> DeviceWorker:
+        aside_s, ladder = _RECONNECT_S, Ladder(url, self._transports[url].shell, self._log.note)
+        while True:
+            device, trouble, pause_s = None, None, _RECONNECT_S
+            try:
+                device = await self._open(url, None)
+                await self._check(device)
+                if (device.name, device.machine) not in self._workers:  # or it was lent to us again
+                    worker, device = self._new_worker(device), None
+                    return worker
+            except TunefleetError as error:
+                trouble = error
+            finally:
+                if device:
+                    await device.close()
+            if isinstance(trouble, UnhealthyError | InputError):
+                self._log.note(f"Setting a device aside: {trouble}", once=True)
+                pause_s = aside_s = min(2 * aside_s, _LONGEST_ASIDE_S)
+            elif trouble:
+                self._log.write(trouble.cause)
+            if trouble:
+                await ladder.climb(trouble)
+            await asyncio.sleep(pause_s)
+
+    def _new_worker(self, device: Device) -> DeviceWorker:
+        identity = device.name, device.machine
+        if self._calibrations and device.name not in self._present:
+            self._log.note(f"Using {device.name}")
+        self._present.add(device.name)
+        calibration = self._calibrations.setdefault(identity, Calibration(self.reference_speed))
+        lock, condition = self._locks[device.unit], self.conditions[device.name]
+        health_check = (
+            None if device.profile.is_emulated else self._health_check
+        )  # it has no pace to keep
+        self._workers[identity] = DeviceWorker(
+            device, self._queue, lock, calibration, condition, health_check, self._log
+        )
+        return self._workers[identity]

@@ -1,0 +1,94 @@
+"""Valid random inputs, for checking a task or a whole model."""
+
+import numpy as np
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import VIEW, Graph, Node
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.tensors import Array, TensorType
+
+_NEEDS_POSITIVE = {"Div", "Log", "Mod", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt"}
+_NEEDS_BELOW_ONE = {"Acos", "Asin", "Atanh"}
+_PASSES_INDICES = {VIEW, "Cast", "Expand", "Max", "Min", "Slice", "Transpose"}
+
+
+def task_inputs(task: Task) -> list[Array]:
+    """Weights are random too: real ones are often zero, which would hide mistakes."""
+    graph, random = task.graph, np.random.default_rng(int(task.key, 16))
+    ops = {node.op for node in graph.nodes if not _divides_by_constant(node, graph)}
+    positive = bool(ops & _NEEDS_POSITIVE)
+    low, high = (0.25, 0.95 if ops & _NEEDS_BELOW_ONE else 2.0) if positive else (-1.0, 1.0)
+    if "Acosh" in ops:
+        low, high = 1.5, 3.0
+    consumers, arrays = graph.consumers(), []
+    for name in task.inputs:
+        kind = graph.types[name]
+        if kind.is_float:
+            array = _floats(random, kind, low, high)
+            if task.anchor and name == task.anchor.inputs[1]:
+                # Keeps sums near 1, where activations are neither flat nor linear.
+                array *= 3 / task.reduction_length ** (1 if positive else 0.5)
+        elif (limits := _index_limits(name, graph, consumers)) is not None:
+            array = random.integers(0, limits, kind.shape).astype(kind.dtype)
+        else:
+            lowest = 1 if positive else 0 if kind.dtype.startswith("u") else -4
+            array = _integers(random, kind, lowest, 5)
+        arrays.append(array)
+    return arrays
+
+
+def model_inputs(graph: Graph) -> dict[str, Array]:
+    """Integers that index nothing are masks or flags, unless they are pixels or divisors."""
+    random, consumers, arrays = np.random.default_rng(0), graph.consumers(), {}
+    divides = any(
+        node.op in ("Div", "Mod")
+        and not graph.types[node.output].is_float
+        and not _divides_by_constant(node, graph)
+        for node in graph.nodes
+    )
+    for name, tensor in graph.inputs.items():
+        kind = graph.types[tensor]
+        if kind.is_float:
+            arrays[name] = _floats(random, kind, 0.0, 1.0)
+        elif (limits := _index_limits(tensor, graph, consumers)) is not None:
+            arrays[name] = random.integers(0, limits, kind.shape).astype(kind.dtype)
+        else:
+            highest = 128 if kind.dtype.endswith("int8") else 2
+            arrays[name] = _integers(random, kind, int(divides), highest + divides)
+    return arrays
+
+
+def function_argument(kind: TensorType, seed: int, varied: bool = True) -> Array:
+    """For a function of unknown meaning. Wide integers may be indices, and 1 also divides."""
+    random = np.random.default_rng(seed)
+    if kind.is_float:
+        return _floats(random, kind, 0.1, 1.0)
+    if not varied:
+        return np.ones(kind.shape, kind.dtype)
+    return _integers(random, kind, 0, 100 if kind.dtype.endswith("int8") else 2)
+
+
+def _divides_by_constant(node: Node, graph: Graph) -> bool:
+    return node.op in ("Div", "Mod") and node.inputs[1] in graph.constants
+
+
+def _floats(random: np.random.Generator, kind: TensorType, low: float, high: float) -> Array:
+    return np.asarray(random.random(kind.shape, np.float32) * (high - low) + low, kind.dtype)
+
+
+def _integers(random: np.random.Generator, kind: TensorType, low: int, high: int) -> Array:
+    bounds = (0, 2) if kind.dtype == "bool" else (low, high)
+    return np.asarray(random.integers(*bounds, kind.shape), kind.dtype)
+
+
+def _index_limits(tensor: str, graph: Graph, consumers: dict[str, list[Node]]) -> Array | None:
+    """The smallest extent that the tensor's values end up indexing."""
+    found, pending = [], [tensor]
+    while pending:
+        current = pending.pop()
+        for node in consumers.get(current, ()):
+            if node.op in operators.INDEXING and node.inputs[1] == current:
+                found.append(operators.index_limits(node, graph.types).min())
+            elif node.op in _PASSES_INDICES:
+                pending.append(node.output)
+    return np.array(min(found)) if found else None

@@ -1,0 +1,36 @@
+"""Encodes a plan of kernel calls for runtime/c/plan.c."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tunefleet.core.binary import pack
+from tunefleet.core.tensors import TensorType
+
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+
+
+class Placed(NamedTuple):
+    """A tensor somewhere in one of the regions of memory that the plan is run over."""
+
+    region: int
+    offset: int
+    type: TensorType
+
+
+class Call(NamedTuple):
+    kernel: int
+    tensors: Sequence[int]
+
+
+def encode_plan(tensors: Sequence[Placed], calls: Sequence[Call]) -> bytes:
+    parts = [pack("I", len(tensors))]
+    for region, offset, kind in tensors:
+        dtype, rank = np.dtype(kind.dtype), len(kind.shape)
+        element = (_DLPACK_CODES[dtype.kind], dtype.itemsize * 8)
+        parts.append(pack(f"IQIII{rank}Q", region, offset, *element, rank, *kind.shape))
+    parts.append(pack("I", len(calls)))
+    for kernel, arguments in calls:
+        parts.append(pack(f"II{len(arguments)}I", kernel, len(arguments), *arguments))
+    return b"".join(parts)

@@ -1,0 +1,65 @@
+"""The functions behind `tunefleet.tune` and `tunefleet.load`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunefleet.device.urls import read_remedies
+from tunefleet.runtime.model import Model
+from tunefleet.tuner.options import PathLike, check_precision, read_options
+from tunefleet.tuner.report.result import Result
+from tunefleet.tuner.store.folder import reading_model
+from tunefleet.tuner.supervision import model_workload, supervise_for_caller
+
+
+def tune(
+    model: PathLike,
+    output: PathLike,
+    *,
+    devices: Sequence[str] = ("local",),
+    budget: str | float | None = None,
+    trials: int | None = None,
+    shapes: Mapping[str, str | Sequence[int]] | None = None,
+    backend: str | None = None,
+    precision: str = "float32",
+    threads: int | None = None,
+    target: str | Mapping[str, Any] | None = None,
+    seed: int = 0,
+    no_cache: bool = False,
+    ray: str | None = None,
+    import_database: PathLike | None = None,
+    export_database: PathLike | None = None,
+    allow_reboot: bool = False,
+    power_cycle: str | None = None,
+    boot_time: str | float | None = None,
+    token_file: PathLike | None = None,
+    progress: bool = True,
+) -> Result:
+    """Tune an ONNX model into the folder `output`, as `tunefleet tune` does.
+
+    Ctrl-C, SIGTERM and SIGHUP take their usual effect once the best model so far is written.
+    """
+    check_precision(precision, backend)
+    options = read_options(
+        output,
+        devices,
+        budget,
+        trials,
+        threads,
+        target,
+        seed,
+        token_file,
+        import_database,
+        export_database,
+        read_remedies(allow_reboot, power_cycle, boot_time),
+        use_cache=not no_cache,
+        backend=backend,
+        ray=ray,
+    )
+    return supervise_for_caller(model_workload(model, shapes or {}, precision), options, progress)
+
+
+def load(folder: PathLike, *, gpu: int = 0) -> Model:
+    """The tuned model in a folder, ready to `run` in this process. `gpu` picks among several."""
+    with reading_model(Path(folder)) as library:
+        return Model(library, gpu)

@@ -1,0 +1,142 @@
+"""A tune's settings, checked before any work is done."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tunefleet.core.errors import InputError
+from tunefleet.core.files import check_writable_folder
+from tunefleet.core.quantities import parse_duration
+from tunefleet.device.urls import DeviceUrl, Remedies, parse_url
+from tunefleet.net.tokens import read_token
+
+DEFAULT_BUDGET_S = 600.0
+_PRECISIONS = ("float32", "float16")
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Options:
+    output: Path
+    devices: tuple[DeviceUrl, ...]
+    budget_s: float | None
+    trials: int | None
+    threads: int | None
+    target: dict[str, Any]
+    seed: int
+    import_database: Path | None
+    export_database: Path | None
+    use_cache: bool
+    backend: str | None  # None if the user did not say
+    ray: str | None
+
+    @property
+    def is_local(self) -> bool:
+        return all(url.scheme == "local" for url in self.devices)
+
+
+def read_options(
+    output: PathLike,
+    devices: str | Sequence[str] | None,
+    budget: str | float | None,
+    trials: int | None,
+    threads: int | None = None,
+    target: str | Mapping[str, Any] | None = None,
+    seed: int = 0,
+    token_file: PathLike | None = None,
+    import_database: PathLike | None = None,
+    export_database: PathLike | None = None,
+    remedies: Remedies | None = None,
+    use_cache: bool = False,
+    backend: str | None = None,
+    ray: str | None = None,
+) -> Options:
+    if ray is not None and not re.fullmatch(r"auto|(ray://)?[\w.:\[\]-]+:\d{1,5}", ray.strip()):
+        raise InputError(f"cannot read --ray {ray!r}: give HOST:PORT, ray://HOST:PORT or auto")
+    check_counts({"--trials": trials, "--threads": threads})
+    if not os.fspath(output):
+        raise InputError("the output folder's name is empty: give -o a folder")
+    imported, exported = (
+        None if path is None else Path(path).expanduser()
+        for path in (import_database, export_database)
+    )
+    if exported:
+        check_writable_folder(exported, "--export-database")
+    return Options(
+        Path(output).expanduser(),
+        _with_remedies(read_devices(devices, token_file, backend), remedies or Remedies()),
+        None if budget is None else parse_duration(budget),
+        trials,
+        threads,
+        _read_target(target),
+        seed,
+        imported,
+        exported,
+        use_cache,
+        backend,
+        ray and ray.strip(),
+    )
+
+
+def check_precision(precision: str, backend: str | None) -> None:
+    if precision not in _PRECISIONS:
+        raise InputError(f"--precision is {precision!r}: choose from {', '.join(_PRECISIONS)}")
+    if precision == "float16" and backend in (None, "cpu"):
+        raise InputError("--precision float16 is for GPUs", "Give --backend opencl or cuda")
+
+
+def check_counts(counts: Mapping[str, int | None]) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise InputError(f"{name} is {count}: give 1 or more")
+
+
+def read_devices(
+    devices: str | Sequence[str] | None, token_file: PathLike | None, backend: str | None = None
+) -> tuple[DeviceUrl, ...]:
+    token = read_token(token_file)
+    urls = [devices] if isinstance(devices, str) else devices or ["local"]
+    return tuple(dict.fromkeys(parse_url(url, token, backend or "cpu") for url in urls))
+
+
+def _with_remedies(urls: Sequence[DeviceUrl], remedies: Remedies) -> tuple[DeviceUrl, ...]:
+    """A tracker does not say which of its devices is the one that is missing."""
+    single = [url for url in urls if url.scheme in ("ssh", "adb", "rpc")]
+    if remedies.power_cycle and not single:
+        raise InputError(
+            "--power-cycle needs a device at ssh://, adb:// or rpc://",
+            "Behind a tracker, give it to `tunefleet lend` or `tunefleet watch`",
+        )
+    return tuple(replace(url, remedies=remedies) if url in single else url for url in urls)
+
+
+def _read_target(target: str | Mapping[str, Any] | None) -> dict[str, Any]:
+    text = target if isinstance(target, Mapping) or target is None else str(target).strip()
+    try:
+        attributes = _parse_target(text) if isinstance(text, str) else dict(text or {})
+    except (ValueError, RecursionError):
+        attributes = None
+    if not isinstance(attributes, dict) or attributes.get("kind", "llvm") != "llvm":
+        raise InputError(
+            f"cannot use the target {target!r}: leave --target out, or give an LLVM target as "
+            'JSON, such as {"kind": "llvm", "mcpu": "cortex-a72"}'
+        )
+    return attributes
+
+
+def _parse_target(text: str) -> Any:
+    """JSON, or `llvm -mtriple=aarch64-linux-gnu -mattr=+neon` as older TVMs wrote it."""
+    if not text.startswith("llvm"):
+        return json.loads(text)
+    kind, *flags = text.split()
+    attributes: dict[str, Any] = {"kind": kind}
+    for flag in flags:
+        name, value = flag.lstrip("-").split("=")
+        is_list = name in ("mattr", "keys")
+        attributes[name] = value.split(",") if is_list else int(value) if value.isdigit() else value
+    return attributes

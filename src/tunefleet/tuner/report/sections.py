@@ -1,0 +1,184 @@
+"""A report in words and tables, which the terminal and the page both show."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from tunefleet.core.quantities import format_duration, format_time
+from tunefleet.tuner.report.log_records import META_SCHEDULE
+from tunefleet.tuner.report.logs import LogReport, Streak
+from tunefleet.tuner.report.result import KernelResult
+from tunefleet.tuner.report.summary import remarks
+from tunefleet.tuner.report.tunes import TuneReport
+
+_PHASES = {
+    "import": "reading the model",
+    "connect": "reaching the devices",
+    "search": "sampling schedules",
+    "build": "compiling",
+    "measure": "measuring on the devices",
+    "assemble": "linking and verifying",
+    "other": "all else, such as waiting",
+}
+_EXAMPLE_LINES = 4
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    lines: Sequence[str] = ()
+    titles: Sequence[str] = ()  # of columns; those of numbers start with ">"
+    rows: Sequence[Sequence[str]] = ()
+    shares: Sequence[float] = ()  # of a whole, for each row
+    examples: dict[str, str] = field(default_factory=dict)  # texts as they are, by caption
+    curve: Sequence[tuple[float, float]] = ()
+
+
+def sections_of(report: TuneReport | LogReport) -> list[Section]:
+    """The first one's title is that of the whole."""
+    return _of_tune(report) if isinstance(report, TuneReport) else _of_log(report)
+
+
+def _of_tune(report: TuneReport) -> list[Section]:
+    total_ms = sum(kernel.total_ms for kernel in report.kernels)
+    shares = [kernel.total_ms / (total_ms or 1) for kernel in report.kernels]
+    phases = sorted(report.seconds_by_phase.items(), key=lambda phase: -phase[1])
+    return [
+        Section(f"Tuning {report.model}", _overview(report, total_ms)),
+        Section("Would more tuning pay?", [report.outlook], curve=report.curve),
+        Section(
+            "Where the model's time goes",
+            titles=("kernel", ">share", ">calls", ">each", ">gain", ">GFLOP/s", ">trials"),
+            rows=list(map(_kernel_row, report.kernels, shares)),
+            shares=shares,
+        ),
+        Section("What fell back", _fallbacks(report.kernels)),
+        _failures(report),
+        _losses(report),
+        Section(
+            f"Where the last run's {report.wall_s:.1f} s went",
+            titles=("phase", ">share", ">seconds"),
+            rows=[(_PHASES[name], f"{s / report.wall_s:.0%}", f"{s:.1f}") for name, s in phases],
+            shares=[seconds / report.wall_s for _, seconds in phases],
+        ),
+    ]
+
+
+def _overview(report: TuneReport, total_ms: float) -> list[str]:
+    sums = f"After {report.trials} trials, the kernels' times add up to {_time(total_ms)}."
+    if not (result := report.result):
+        state = f"It is still running, or was stopped. This is as of {_moment(report.written_at)}."
+        return [f"For {report.device}.", state, sums]
+    state = "verified" if result.verified else f"NOT verified ({result.unverified_reason})"
+    peers = {
+        "Untuned, it": result.untuned_latency_ms,
+        "ONNX Runtime": result.onnxruntime_latency_ms,
+    }
+    times = [f"The model takes {_time(result.latency_ms)}, and is {state}."]
+    times += [f"{name} takes {_time(ms)}." for name, ms in peers.items() if ms]
+    return [f"For {report.device}.", " ".join(times), *remarks(result), sums]
+
+
+def _kernel_row(kernel: KernelResult, share: float) -> tuple[str, ...]:
+    time_ms, untuned_ms = kernel.time_ms, kernel.untuned_time_ms
+    return (
+        kernel.name,
+        f"{share:.1%}",
+        str(kernel.calls),
+        _time(time_ms),
+        f"{untuned_ms / time_ms:.1f}x" if time_ms and untuned_ms else "-",
+        f"{kernel.gflops:.1f}" if kernel.gflops else "-",
+        str(kernel.trials),
+    )
+
+
+def _fallbacks(kernels: Sequence[KernelResult]) -> list[str]:
+    lines = [
+        f"{k.name}, to {k.schedule}: {k.fallback_reason}." for k in kernels if k.fallback_reason
+    ]
+    plain = [k.name for k in kernels if k.schedule.startswith("fallback") and not k.fallback_reason]
+    if plain:
+        names = ", ".join(plain)
+        lines.append(f"The general schedule serves these, as no other applies or beat it: {names}.")
+    return lines or ["Nothing."]
+
+
+def _failures(report: TuneReport) -> Section:
+    examples = {}
+    for each in report.failures:
+        lines, place = each.detail.splitlines(), f" on {each.device}" * bool(each.device)
+        shown = lines[-_EXAMPLE_LINES:] if each.outcome == "build_error" else lines[:_EXAMPLE_LINES]
+        heading = f"For example {each.kernel} [{each.schedule}]{place}:"
+        examples[f"{each.count} x {each.outcome}: {each.cause}"] = "\n".join([heading, *shown])
+    return Section("Failures", [] if examples else ["None."], examples=examples)
+
+
+def _losses(report: TuneReport) -> Section:
+    counts = Counter(loss.device for loss in report.losses)
+    last = {loss.device: loss for loss in report.losses}
+    rows = [
+        (name, str(count), _moment(last[name].at), last[name].cause)
+        for name, count in counts.most_common()
+    ]
+    titles = ("device", ">losses", "the last", "its cause")
+    return Section("Device losses", [] if rows else ["None."], titles, rows)
+
+
+def _of_log(report: LogReport) -> list[Section]:
+    tuners = list(dict.fromkeys(task.tuner for task in report.tasks))
+    lines = [
+        f"{report.records:,} records of {' and '.join(tuners)}, for {len(report.tasks)} tasks."
+    ]
+    if report.skipped_lines:
+        lines.append(
+            f"Skipped {report.skipped_lines:,} lines that hold no whole record. "
+            f"The first is line {report.first_skipped_line}."
+        )
+    if old := [tuner for tuner in tuners if tuner != META_SCHEDULE]:
+        lines.append(
+            f"Records of {' and '.join(old)} cannot be applied by today's TVM, which has dropped "
+            "both AutoTVM and auto_scheduler. Tune the model again with `tunefleet tune`."
+        )
+    targets = list(dict.fromkeys(task.target for task in report.tasks))
+    lines += [f"Target: {targets[0]}"] if len(targets) == 1 and targets[0] else []
+    tasks = [
+        (
+            task.name + (f" for {task.target}" if len(targets) > 1 else ""),
+            _time(task.best_ms),
+            *map(str, (task.best_line or "-", task.records, task.failed)),
+        )
+        for task in report.tasks
+    ]
+    errors = [(words, f"{count:,}") for words, count in report.errors.items()]
+    return [
+        Section(report.log, lines),
+        Section("Best results", (), ("task", ">best", ">at line", ">records", ">failed"), tasks),
+        Section(
+            "Errors",
+            [] if errors else ["None."],
+            ("what happened", ">records"),
+            errors,
+            [count / report.records for count in report.errors.values()],
+        ),
+        Section("Lost devices", [*map(_streak, report.suspected_losses)] or ["No sign of any."]),
+    ]
+
+
+def _streak(streak: Streak) -> str:
+    lasted = ""
+    if streak.started_at is not None and streak.ended_at is not None:
+        lasted = f" over {format_duration(streak.ended_at - streak.started_at)}"
+    return (
+        f"Lines {streak.first_line} to {streak.last_line}: {streak.records:,} runs in a row failed"
+        f"{lasted}{', up to the end' * streak.ends_the_log}. "
+        "That looks like a lost device, not bad schedules."
+    )
+
+
+def _time(time_ms: float | None) -> str:
+    return format_time(time_ms) if time_ms else "-"
+
+
+def _moment(timestamp: float) -> str:
+    return f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M:%S}"

@@ -1,0 +1,27 @@
+"""Finds what a path holds to report on."""
+
+from pathlib import Path
+
+from tunefleet.core.errors import InputError
+from tunefleet.tuner.report.logs import LogReport, read_log
+from tunefleet.tuner.report.tunes import TuneReport, read_tune
+from tunefleet.tuner.store import folder
+from tunefleet.tuner.store.stock import RECORDS, WORKLOADS
+
+
+def read_report(path: Path) -> TuneReport | LogReport:
+    """A file of a tune's folder, or of MetaSchedule's, stands for the folder."""
+    own_names = (folder.DATABASE, folder.LOG, folder.RESULT)
+    is_ours = path.name in own_names and path.with_name(folder.DATABASE).exists()
+    if path.is_file() and (is_ours or path.name == WORKLOADS):
+        path = path.parent
+    if not path.is_dir():
+        return read_log(path)
+    if (path / folder.DATABASE).exists():
+        return read_tune(path / folder.DATABASE)
+    if (path / RECORDS).exists():
+        return read_log(path / RECORDS)
+    raise InputError(
+        f"{path} holds neither {folder.DATABASE} nor {RECORDS}",
+        "Give the folder that a tune wrote, or a log file",
+    )

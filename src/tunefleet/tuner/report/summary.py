@@ -1,0 +1,52 @@
+"""The lines that close a tune."""
+
+from pathlib import Path
+
+from tunefleet.core.quantities import format_duration, format_time
+from tunefleet.tuner.report.result import Result
+
+
+def _latency_lines(result: Result) -> list[str]:
+    tuned = result.latency_ms
+    rows = [("Untuned", result.untuned_latency_ms), ("Tuned", tuned)]
+    if result.onnxruntime_latency_ms:
+        rows.append(("ONNX Runtime", result.onnxruntime_latency_ms))
+    lines = []
+    for label, time in rows:
+        ratio = (
+            f"  {time / tuned:.2f}x the tuned time" if time and tuned and label != "Tuned" else ""
+        )
+        lines.append(f"{label:<13}{format_time(time) if time else 'not measured':>12}{ratio}")
+
+    return lines
+
+
+def remarks(result: Result) -> list[str]:
+    lines = []
+    if result.onnxruntime_latency_ms and result.backend != "cpu":
+        lines.append("ONNX Runtime ran on the CPU.")
+    if result.precision != "float32" and result.relative_error is not None:
+        lines.append(
+            f"In {result.precision}, the outputs differ from the original's by up to "
+            f"{100 * result.relative_error:.2g}% of their largest value."
+        )
+    if any(device.emulated for device in result.devices):
+        lines.append("These times are an emulator's, and mean nothing.")
+    return lines
+
+
+def summary_lines(result: Result, folder: Path) -> list[str]:
+    lines = [*_latency_lines(result), *remarks(result)]
+    outcomes = ", ".join(f"{count} {name}" for name, count in result.trials.items() if count)
+    lines.append(
+        f"Trials in this folder: {outcomes or 'none'}. "
+        f"This run took {format_duration(result.wall_s)}."
+    )
+    lines += [
+        f"{kernel.name} fell back to {kernel.schedule}: {kernel.fallback_reason}."
+        for kernel in result.kernels
+        if kernel.fallback_reason
+    ]
+    if result.verified:
+        return [*lines, f"Wrote {folder / 'model.so'}, verified against ONNX Runtime."]
+    return [*lines, f"Wrote {folder / 'model.so'}, NOT verified: {result.unverified_reason}"]

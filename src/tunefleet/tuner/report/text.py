@@ -1,0 +1,30 @@
+"""A report for the terminal."""
+
+from collections.abc import Sequence
+
+from tunefleet.tuner.report.sections import Section
+
+_WIDEST_PADDED = 60  # or one long name would push every other row's numbers out of sight
+
+
+def report_lines(sections: Sequence[Section]) -> list[str]:
+    lines = []
+    for section in sections:
+        body = [*section.lines, *(_table(section) if section.rows else ())]
+        for caption, example in section.examples.items():
+            body += [caption, *(f"    {line}" for line in example.splitlines())]
+        lines += ["", section.title, *(f"  {line}" for line in body)]
+    return lines[1:]
+
+
+def _table(section: Section) -> list[str]:
+    titles = [title.removeprefix(">") for title in section.titles]
+    rows = [titles, *([cell.replace("\n", " ") for cell in row] for row in section.rows)]
+    widths = [min(_WIDEST_PADDED, max(map(len, column))) for column in zip(*rows, strict=True)]
+    aligners = [str.rjust if title.startswith(">") else str.ljust for title in section.titles]
+    return [
+        "  ".join(
+            align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]

@@ -1,0 +1,135 @@
+"""What there is to say of a tune's folder, while it runs or after."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from tunefleet.compiler.recipes import Recipe, recipe_label
+from tunefleet.tuner.report.result import KernelResult, Result, milliseconds
+from tunefleet.tuner.search.causes import cause_of
+from tunefleet.tuner.store.database import Outcome
+from tunefleet.tuner.store.snapshots import StoredTrial, reading_snapshot
+
+FORMAT = 1
+_MOST_POINTS = 400
+_TRIALS_TO_JUDGE = 8  # for each task, on average over the model's time
+_LIKELY_GAIN, _SLIGHT_GAIN = 0.05, 0.02
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    model: str
+    device: str
+    written_at: float
+    seconds_by_phase: dict[str, float]
+    kernels: dict[str, KernelResult]  # by task
+    result: Result | None  # once the run has ended
+
+
+class Failure(msgspec.Struct):
+    outcome: str
+    cause: str
+    count: int
+    kernel: str  # this and the rest are of the first
+    schedule: str
+    device: str
+    detail: str
+
+
+class Loss(msgspec.Struct, frozen=True):
+    at: float
+    device: str
+    cause: str
+
+
+class TuneReport(msgspec.Struct, frozen=True, tag="tune", tag_field="kind"):
+    """docs/reports.md describes it."""
+
+    format: int
+    model: str
+    device: str
+    written_at: float
+    result: Result | None
+    kernels: list[KernelResult]
+    trials: int
+    curve: list[tuple[float, float]]
+    outlook: str
+    failures: list[Failure]
+    losses: list[Loss]
+    wall_s: float
+    seconds_by_phase: dict[str, float]
+
+
+def read_tune(database: Path) -> TuneReport:
+    with reading_snapshot(database) as reader:
+        snapshot = msgspec.json.decode(reader.snapshot, type=Snapshot)
+        trials = [trial for trial in reader.trials() if trial.task in snapshot.kernels]
+        losses = [Loss(*row) for row in reader.losses()]
+    kernels = sorted(snapshot.kernels.values(), key=lambda each: -each.total_ms)
+    curve = _best_so_far(trials, snapshot.kernels)
+    return TuneReport(
+        FORMAT,
+        snapshot.model,
+        snapshot.device,
+        snapshot.written_at,
+        snapshot.result,
+        kernels,
+        sum(trial.is_trial for trial in trials),
+        [*curve[: -1 : math.ceil(len(curve) / _MOST_POINTS) or 1], *curve[-1:]],
+        _outlook(curve, kernels),
+        _group_failures(trials, snapshot.kernels),
+        losses,
+        round(sum(snapshot.seconds_by_phase.values()), 3),
+        snapshot.seconds_by_phase,
+    )
+
+
+def _best_so_far(
+    trials: Sequence[StoredTrial], kernels: dict[str, KernelResult]
+) -> list[tuple[float, float]]:
+    """Seconds of searching, and the sum of the best kernels' milliseconds by then."""
+    best, total, curve = dict.fromkeys(kernels, math.inf), math.inf, []
+    for trial in trials:
+        if trial.seconds and trial.seconds < best[trial.task] and not trial.is_baseline:
+            best[trial.task] = trial.seconds
+            total = sum(kernels[task].calls * seconds for task, seconds in best.items())
+        elif trial is not trials[-1]:
+            continue
+        if total < math.inf:
+            curve.append((round(trial.at_s, 2), milliseconds(total) or 0))
+    return curve
+
+
+def _outlook(curve: Sequence[tuple[float, float]], kernels: Sequence[KernelResult]) -> str:
+    if untimed := sum(kernel.time_ms is None for kernel in kernels):
+        return f"More tuning will pay: {untimed} of {len(kernels)} kernels have not been timed."
+    total_ms = sum(kernel.total_ms for kernel in kernels)
+    depth = sum(kernel.trials * kernel.total_ms / total_ms for kernel in kernels if total_ms)
+    if depth < _TRIALS_TO_JUDGE or not curve:
+        return (
+            f"More tuning is likely to pay: the kernels that take the time have had about "
+            f"{depth:.0f} trials each in this folder."
+        )
+    (first_s, first_ms), (last_s, last_ms) = curve[0], curve[-1]
+    halfway_ms = min((ms for at, ms in curve if at <= (first_s + last_s) / 2), default=first_ms)
+    gain = 1 - last_ms / halfway_ms
+    verdict = "is unlikely to pay" if gain < _SLIGHT_GAIN else "may gain a little"
+    verdict = "is likely to pay" if gain >= _LIKELY_GAIN else verdict
+    return f"More tuning {verdict}: the second half of the search gained {gain:.1%}."
+
+
+def _group_failures(
+    trials: Iterable[StoredTrial], kernels: dict[str, KernelResult]
+) -> list[Failure]:
+    groups: dict[tuple[Outcome, str], Failure] = {}
+    for trial in trials:
+        if trial.outcome == Outcome.OK:
+            continue
+        kind = trial.outcome, cause_of(trial.outcome, trial.detail)
+        if kind not in groups:
+            schedule = recipe_label(msgspec.json.decode(trial.recipe, type=Recipe))
+            example = kernels[trial.task].name, schedule, trial.device, trial.detail
+            groups[kind] = Failure(trial.outcome.value, kind[1], 0, *example)
+        groups[kind].count += 1
+    return sorted(groups.values(), key=lambda failure: -failure.count)

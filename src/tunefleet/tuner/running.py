@@ -1,0 +1,150 @@
+"""Runs and times a tuned model, here or on a device."""
+
+import asyncio
+import json
+import time
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunefleet.core.checks import Checks
+from tunefleet.core.errors import InputError
+from tunefleet.core.files import write_for_user
+from tunefleet.core.log import Log
+from tunefleet.core.tensors import Array
+from tunefleet.device.device import Device
+from tunefleet.device.transports import transport_for
+from tunefleet.device.urls import DeviceUrl
+from tunefleet.measure import policy
+from tunefleet.measure.latency import time_in_turns
+from tunefleet.measure.models import ModelFailure, ModelRun, run_model
+from tunefleet.measure.pool import DevicePool
+from tunefleet.runtime.model import Model, check_processor, conform, describe
+from tunefleet.tuner.store.folder import RESULT, reading_model
+
+_DEVICE_PATIENCE_S = 60
+_UNKNOWN_LATENCY_S = 10.0
+_TIMED_S = 0.5
+
+
+def tuned_backend(folder: Path, wanted: str | None) -> str:
+    with reading_model(folder) as library:
+        backend: str = describe(library)["backend"]
+    if wanted not in (None, backend):
+        raise InputError(
+            f"{folder} was tuned for {backend}, not {wanted}", "Leave --backend out, or tune again"
+        )
+    return backend
+
+
+def run_folder(
+    folder: Path,
+    url: DeviceUrl,
+    files: Mapping[str, str],
+    show: Callable[[str], None],
+    verbose: bool,
+) -> ModelRun:
+    log = Log(show, time.monotonic(), verbose)
+    with reading_model(folder) as library:
+        description = describe(library)
+        inputs = _gather_inputs(description, files, log)
+        arrays = conform(description, inputs)
+        model = Model(library, url.gpu or 0) if url.scheme == "local" else None
+    tuned: Any = {}
+    with suppress(OSError, ValueError):  # model.so runs without its report
+        tuned = json.loads((folder / RESULT).read_bytes())
+    if tuned.get("verified") is False:
+        log.note(f"This model is not verified: {tuned.get('unverified_reason')}")
+    if model:
+        names = (entry["name"] for entry in description["outputs"])
+        conformed = dict(
+            zip((entry["name"] for entry in description["inputs"]), arrays, strict=True)
+        )
+        if url.backend != "cpu":
+            asyncio.run(_check_gpu(url))
+        try:
+            (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, _TIMED_S)
+            return ModelRun(dict(zip(names, model.run(conformed), strict=True)), seconds, str(url))
+        except RuntimeError as error:
+            raise ModelFailure(f"the model failed: {error}") from None
+    expected_s = (tuned.get("latency_ms") or 0) / 1000 or _UNKNOWN_LATENCY_S
+    return run_remotely(url, library.read_bytes(), description, arrays, expected_s, True, log)
+
+
+async def _check_gpu(url: DeviceUrl) -> None:
+    """The model would find a missing one too, but could not say what to do."""
+    device = await Device.open(await transport_for(url).connect(Checks()), url=url)
+    await device.close()
+
+
+def run_remotely(
+    url: DeviceUrl,
+    library: bytes,
+    description: Any,
+    arrays: Sequence[Array],
+    expected_s: float,
+    timed: bool,
+    log: Log | None = None,
+) -> ModelRun:
+    async def run() -> ModelRun:
+        pool = DevicePool([url], log or Log(lambda _: None, time.monotonic()))
+        try:
+            await pool.connect(_DEVICE_PATIENCE_S)
+            found = pool.profile
+            try:
+                check_processor(
+                    description, found.architecture, set(found.features), found.is_android
+                )
+            except ValueError as error:
+                raise InputError(f"{url}: {error}") from None
+            pool.engage(every_device=False)
+            timing = policy.model_timing(expected_s, timed)
+            return await run_model(pool, library, description, arrays, timing)
+        finally:
+            await pool.release()
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(run())
+    with ThreadPoolExecutor(1) as thread:  # as in a notebook
+        return thread.submit(asyncio.run, run()).result()
+
+
+def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """`numpy.savez` would take an output named `file` for its own argument."""
+    content = BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+    write_for_user(path, content.getvalue())
+
+
+def _gather_inputs(description: Any, files: Mapping[str, str], log: Log) -> dict[str, Array]:
+    entries = description["inputs"]
+    if files:
+        only = entries[0]["name"] if len(entries) == 1 else ""
+        return {name or only: _read_array(Path(file).expanduser()) for name, file in files.items()}
+    log.note("No --input given: using random floats, and ones for integers")
+    random = np.random.default_rng(0)
+    return {
+        entry["name"]: (random.random if "float" in entry["dtype"] else np.ones)(entry["shape"])
+        for entry in entries
+    }
+
+
+def _read_array(path: Path) -> Array:
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"cannot read the input {path}: {error.strerror}") from None
+    except (ValueError, MemoryError) as error:
+        raise InputError(f"{path} is not a .npy array ({error}). Save it with numpy.save") from None

@@ -1,0 +1,49 @@
+"""The whole model as a program that times each of its kernels where it will run.
+
+Its inputs are zeros, and the device makes up its weights. So it costs no packing and almost no
+upload, and its answers mean nothing.
+"""
+
+import io
+from collections.abc import Mapping, Sequence
+
+from tunefleet.compiler.link.memory import aligned
+from tunefleet.compiler.link.planning import ARENA, Planner, write_constant
+from tunefleet.compiler.recipes import Kernel, Packing
+from tunefleet.compiler.tasks import Model
+from tunefleet.core.tensors import Array, TensorType
+from tunefleet.runtime import toolchain
+from tunefleet.runtime.formats.plan import Placed
+from tunefleet.runtime.formats.runner import Blob, Output, Program
+
+_MADE_UP = ARENA + 1
+
+
+def profiling_run(model: Model, variants: Sequence[Mapping[str, Kernel]], threads: int) -> Program:
+    """One run goes through the model with each cast, which has a kernel for every task.
+
+    All casts read the same memory as weights, so the caches hold what they would for one alone.
+    """
+    planner, real = Planner(model, keep_inputs=True), io.BytesIO()
+    sizes: list[int] = []
+
+    def store(array: Array, packing: Packing | None) -> Placed:
+        if array.dtype.kind != "f":  # indices and divisors must be valid
+            return write_constant(real, array, packing)
+        kind = TensorType(packing.shape if packing else array.shape, array.dtype.name)
+        placed = Placed(_MADE_UP, sizes[-1], kind)
+        sizes[-1] += aligned(kind.nbytes)
+        return placed
+
+    for kernels in variants:
+        sizes.append(0)
+        planner.add_pass(kernels, store)
+    return Program(
+        Blob(toolchain.link_bytes([kernel.object_code for kernel in planner.kernels.values()])),
+        [Blob(real.getvalue())],
+        [Output(size, discarded=True) for size in (planner.arena_size, max(sizes))],
+        threads,
+        planner.encode(),
+        list(planner.kernels),
+        by_kernel=True,
+    )

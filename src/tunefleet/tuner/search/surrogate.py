@@ -1,0 +1,74 @@
+"""Learns by how much the constructors' estimates are wrong, from the knobs of timed points.
+
+It is a Gaussian process, in which points are alike by the knobs that they have in common.
+"""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tunefleet.compiler.recipes import Templated, recipe_text
+from tunefleet.compiler.schedules import ScheduleTemplate
+from tunefleet.core.tensors import Array
+
+_MOST_POINTS = 1200  # of each constructor
+# Standard deviations, of the logarithm of a time.
+_FAMILY, _KNOB, _PAIR, _NOISE = 0.15, 0.05, 0.025, 0.08
+
+
+class Surrogate:
+    def __init__(self, templates: Iterable[ScheduleTemplate]) -> None:
+        self.recipes: list[Templated] = []
+        estimates, rows = [], []
+        numbers: dict[object, int] = {}
+        for template in templates:
+            for estimate, knobs in template.estimated()[:_MOST_POINTS]:
+                self.recipes.append(Templated(template.name, knobs))
+                estimates.append(estimate)
+                traits = [(template.name, setting) for setting in (None, *knobs.items())]
+                rows.append([numbers.setdefault(trait, len(numbers)) for trait in traits])
+        # Each row numbers a point's constructor and then its settings. The last number is a filler.
+        self._filler, width = len(numbers), max(map(len, rows), default=1)
+        self._traits = np.array(
+            [row + [self._filler] * (width - len(row)) for row in rows], np.int16
+        )
+        self._estimates = np.log(np.maximum(estimates, 1e-9))
+        self._places = {recipe_text(recipe): place for place, recipe in enumerate(self.recipes)}
+        self.is_open = np.ones(len(rows), bool)
+
+    def close(self, text: str) -> None:
+        if text in self._places:
+            self.is_open[self._places[text]] = False
+
+    def neighbours(self, text: str) -> Array:
+        """Which points are one knob away."""
+        if text not in self._places:
+            return np.zeros_like(self.is_open)
+        return np.asarray((self._traits != self._traits[self._places[text]]).sum(axis=1) == 1)
+
+    def forecast(self, timed: Sequence[tuple[str, float]], chance: random.Random) -> Array:
+        """For every point, the logarithm of a time: one draw from what the evidence allows."""
+        known = [(self._places[text], math.log(s)) for text, s in timed if text in self._places]
+        if not known:
+            return self._estimates
+        places, logs = (np.array(column) for column in zip(*known, strict=True))
+        normal = np.random.default_rng(chance.getrandbits(32)).normal
+        effects = np.append(normal(0, _KNOB, self._filler), 0)[self._traits]
+        guess = self._estimates + effects.sum(axis=1) + effects[:, 0] * (_FAMILY / _KNOB - 1)
+        errors = logs - guess[places] + normal(0, _NOISE / 2, len(places))
+        likeness = self._likeness(places)
+        noise = _NOISE**2 * np.eye(len(places))
+        weights = np.linalg.solve(likeness[places] + noise, errors - np.median(errors))
+        # Not a matrix product, whose threads would go on spinning while a kernel is timed.
+        return np.asarray(guess + np.median(errors) + (likeness * weights).sum(axis=1))
+
+    def _likeness(self, places: Array) -> Array:
+        family, *knobs = (
+            (column[:, None] == column[places]) & (column[:, None] != self._filler)
+            for column in self._traits.T
+        )
+        shared = np.arange(len(knobs) + 1)
+        by_count = np.append(0, _FAMILY**2 + _KNOB**2 * shared + (_PAIR * shared) ** 2 / 2)
+        return np.asarray(by_count.take(sum(knobs, family.astype(np.uint8))))

@@ -1,0 +1,166 @@
+"""The search within one task of a model: constructed schedules, and MetaSchedule's beside them."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from tunefleet.compiler.builder.jobs import Propose
+from tunefleet.compiler.recipes import Recipe, Templated, Traced, Untuned, recipe_text
+from tunefleet.compiler.schedules import LoopTemplate, templates_for
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.tensors import Array
+from tunefleet.tuner.search.history import History, Proposal
+from tunefleet.tuner.search.surrogate import Surrogate
+from tunefleet.tuner.search.warm_start import WarmStart, sizes_of
+from tunefleet.tuner.store.database import Outcome, Trial
+
+_LEADERS = 3
+_DESCENDING_SHARE = 0.4
+_LEARNED_TRIALS = 48  # the best and the latest, so that a proposal's cost has a bound
+_FEW_PENDING = 4
+_FIRST_SAMPLES = 3
+_WITHIN_REACH = 1.5
+_EMPTY_SAMPLES_TO_GIVE_UP = 8
+
+
+class TaskSearch(History):
+    task: Task
+
+    def __init__(
+        self,
+        task: Task,
+        calls: int,
+        target: Target,
+        seed: int,
+        history: Iterable[Trial] = (),
+        warm_start: WarmStart | None = None,
+    ) -> None:
+        super().__init__(calls)
+        self.task = task
+        self._target, self._warm_start = target, warm_start or WarmStart()
+        self._samples = self._empty_samples = 0
+        self.is_known = False  # from another folder, and so not searched in this run
+        self._latest: deque[str] = deque(maxlen=_LEARNED_TRIALS)
+        self._forecasts: Array | None = None
+        self._forecast_uses = 0
+        self._traced_leaders: list[Trial] = []
+        self._templates = templates_for(task, target)
+        written = {n: c for n, c in self._templates.items() if isinstance(c, LoopTemplate)}
+        self._searched, self._is_written = written or self._templates, bool(written)
+        for trial in history:
+            self.record(trial)
+            self._samples += isinstance(trial.recipe, Traced)
+        # A resumed search must not draw the samples that it has already tried.
+        self._random = random.Random(f"{seed} {task.key} {len(self._trials)}")
+
+    @cached_property
+    def _surrogate(self) -> Surrogate:
+        surrogate = Surrogate(self._searched.values())
+        for text in self._claimed:
+            surrogate.close(text)
+        return surrogate
+
+    @cached_property
+    def _openings(self) -> list[Templated]:
+        """Until one of these runs right: each constructor's first choice, then its second."""
+        ranked = [each for each in self._templates.values() if each.estimated()]
+        ranked.sort(key=lambda c: c.estimated()[0][0] if c.name in self._searched else math.inf)
+        return [
+            Templated(template.name, knobs)
+            for rank in range(2)
+            for template in ranked
+            for _, knobs in template.estimated()[rank : rank + 1]
+        ]
+
+    def shippable(self) -> Iterator[Recipe]:
+        if self.is_scheduled:
+            yield from self.ranking()
+        for recipe in self._openings:
+            if recipe_text(recipe) not in self._trials and not self.is_shunned(recipe):
+                yield recipe
+        yield Untuned()
+
+    def claim(self, recipe: Recipe) -> bool:
+        if "_surrogate" in vars(self):
+            self._surrogate.close(recipe_text(recipe))
+        return super().claim(recipe)
+
+    def draw(self, answer: Traced | None) -> Recipe | None:
+        fresh = answer is not None and self.claim(answer)
+        self._empty_samples = 0 if fresh else self._empty_samples + 1
+        return answer if fresh else None
+
+    def record(self, trial: Trial) -> None:
+        super().record(trial)
+        recipe = trial.recipe
+        if isinstance(recipe, Traced) and trial.seconds:
+            leaders = sorted([*self._traced_leaders, trial], key=lambda each: each.seconds or 0)
+            self._traced_leaders = leaders[:_LEADERS]
+        elif isinstance(recipe, Templated) and trial.seconds:
+            self._latest.append(recipe_text(recipe))
+            if trial is self.best:
+                self._warm_start.learn(self.task.key, sizes_of(self.task), recipe)
+        if trial.outcome == Outcome.KILLED_DEVICE:
+            self._surrogate.is_open &= [*map(self.is_open, self._surrogate.recipes)]
+
+    def _has_ideas(self) -> bool:
+        if self.is_known:
+            return False
+        if not self.is_scheduled:
+            return self._opening() is not None
+        return self._empty_samples < _EMPTY_SAMPLES_TO_GIVE_UP or bool(
+            self._surrogate.is_open.any()
+        )
+
+    def _choices(self, recipe: Templated) -> Mapping[str, Sequence[int]]:
+        return self._templates[recipe.template].choices()
+
+    def _propose(self) -> Proposal:
+        if opening := not self.is_scheduled and self._opening():
+            return opening
+        # The fallback schedule is no match for a register tile, but may be for other loops.
+        firsts = self._openings[: len(self._searched if self.task.anchor else self._templates)]
+        hints = (*self._warm_start.suggest(self.task, self._searched), *firsts)
+        if hint := next(filter(self.is_open, hints), None):
+            return hint
+        if self._surrogate.is_open.any() and not self._is_turn_to_sample():
+            return self._most_promising()
+        self._samples += 1
+        traced = [t.recipe for t in self._traced_leaders if isinstance(t.recipe, Traced)]
+        mutate = traced and self._samples > _FIRST_SAMPLES and self._random.random() < 0.7
+        parent = self._random.choice(traced) if mutate else None
+        return Propose(self.task, self._target, self._random.getrandbits(31), parent)
+
+    def _opening(self) -> Recipe | None:
+        return next(filter(self.is_open, self._openings), None)
+
+    def _is_turn_to_sample(self) -> bool:
+        """MetaSchedule gets every third trial while it is close behind, or else ever fewer."""
+        if self._empty_samples >= _EMPTY_SAMPLES_TO_GIVE_UP:
+            return False
+        traced = self._traced_leaders and self.seconds(self._traced_leaders[0].recipe)
+        close = (traced or math.inf) < _WITHIN_REACH * (self.best_seconds or 0)
+        period = 3 if close or not self._is_written else 24 * (self._samples + 1)
+        return self.trial_count + self.pending >= (self._samples + 1) * period
+
+    def _most_promising(self) -> Templated:
+        """By the learned model: anywhere, or one knob away from one of the leaders."""
+        surrogate = self._surrogate
+        best = [recipe_text(trial.recipe) for trial in islice(self._ranking, _LEARNED_TRIALS)]
+        # With many trials under way, the evidence hardly changes from one proposal to the next.
+        if self._forecasts is None or self._forecast_uses > self.pending - _FEW_PENDING:
+            times = {text: self._trials[text].seconds for text in (*best, *self._latest)}
+            timed = [(text, seconds) for text, seconds in times.items() if seconds]
+            self._forecasts, self._forecast_uses = surrogate.forecast(timed, self._random), 0
+        self._forecast_uses += 1
+        allowed = surrogate.is_open
+        if self._random.random() < _DESCENDING_SHARE:
+            near = allowed & surrogate.neighbours(self._random.choice(best[:_LEADERS]))
+            allowed = near if near.any() else allowed
+        return surrogate.recipes[int(np.argmin(np.where(allowed, self._forecasts, np.inf)))]

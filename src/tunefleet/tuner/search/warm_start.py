@@ -1,0 +1,53 @@
+"""Carries winning knobs over to tasks of a similar shape."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.schedules import ScheduleTemplate
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.tensors import Shape
+
+_NEAREST = 2
+
+
+def sizes_of(task: Task) -> Shape:
+    """Those that decide which knobs suit it."""
+    first = task.graph.nodes[0]
+    names = (*first.inputs[: 2 if task.anchor else 1], first.output)
+    return tuple(size for name in names for size in task.graph.shape(name))
+
+
+class WarmStart:
+    def __init__(self) -> None:
+        self._winners: dict[str, tuple[Shape, Templated]] = {}
+        self._orders: dict[str, list[str]] = {}
+
+    def learn(self, key: str, sizes: Shape, winner: Templated) -> None:
+        if key not in self._winners:
+            self._orders.clear()
+        self._winners[key] = sizes, winner
+
+    def suggest(self, task: Task, templates: Mapping[str, ScheduleTemplate]) -> Iterator[Templated]:
+        """The nearest tasks' winners, with each knob at the nearest value that this task has."""
+        winners = (self._winners[key][1] for key in self._by_distance(task))
+        for winner in islice((w for w in winners if w.template in templates), _NEAREST):
+            template = templates[winner.template]
+            knobs = {
+                name: min(values, key=lambda value: abs(value - winner.knobs.get(name, 0)))
+                for name, values in template.choices().items()
+            }
+            if template.estimate(knobs) < math.inf:
+                yield Templated(winner.template, knobs)
+
+    def _by_distance(self, task: Task) -> list[str]:
+        if task.key not in self._orders:
+            own = sizes_of(task)
+            distances = {
+                key: sum(abs(math.log(a / b)) for a, b in zip(own, sizes, strict=True) if a and b)
+                for key, (sizes, _) in self._winners.items()
+                if key != task.key and len(sizes) == len(own)
+            }
+            self._orders[task.key] = sorted(distances, key=distances.__getitem__)
+        return self._orders[task.key]

@@ -1,0 +1,269 @@
+"""tuning.db: every trial, committed as it ends. docs/formats.md describes the format."""
+
+import sqlite3
+import time
+from collections.abc import Collection
+from contextlib import closing, suppress
+from enum import Enum
+from pathlib import Path
+
+import msgspec
+
+from tunefleet.compiler.recipes import Kernel, Recipe, Untuned, recipe_text
+from tunefleet.core.errors import InputError
+from tunefleet.core.hardware import Profile, Target
+
+APPLICATION_ID = b"TFLT"
+FORMAT = 1
+KNOWN = "known from an earlier tune"  # as a trial's detail
+
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {int.from_bytes(APPLICATION_ID, "big")};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE contexts (
+    id INTEGER PRIMARY KEY,
+    target TEXT NOT NULL,
+    compiler TEXT NOT NULL,
+    constructors INTEGER NOT NULL,
+    UNIQUE (target, compiler, constructors)
+);
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY,
+    context INTEGER NOT NULL REFERENCES contexts,
+    started_at REAL NOT NULL,
+    snapshot TEXT
+);
+CREATE TABLE losses (
+    run INTEGER NOT NULL REFERENCES runs,
+    at REAL NOT NULL,
+    device TEXT NOT NULL,
+    cause TEXT NOT NULL
+);
+CREATE TABLE trials (
+    id INTEGER PRIMARY KEY,
+    run INTEGER NOT NULL REFERENCES runs,
+    context INTEGER NOT NULL REFERENCES contexts,
+    task TEXT NOT NULL,
+    recipe TEXT NOT NULL,
+    outcome TEXT NOT NULL,
+    seconds REAL,
+    standard_s REAL,
+    device TEXT NOT NULL,
+    detail TEXT NOT NULL,
+    finished_at REAL NOT NULL,
+    kernel BLOB,
+    UNIQUE (context, task, recipe)
+);
+CREATE TABLE suspects (
+    context INTEGER NOT NULL REFERENCES contexts,
+    task TEXT NOT NULL,
+    recipe TEXT NOT NULL,
+    losses INTEGER NOT NULL,
+    running_on TEXT,
+    PRIMARY KEY (context, task, recipe)
+) WITHOUT ROWID;
+CREATE TABLE winners (
+    context INTEGER NOT NULL REFERENCES contexts,
+    task TEXT NOT NULL,
+    recipe TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    PRIMARY KEY (context, task)
+) WITHOUT ROWID;
+COMMIT;
+"""
+_RECIPES: msgspec.json.Decoder[Recipe] = msgspec.json.Decoder(Recipe)
+_ONE_TRIAL = "context = ? AND task = ? AND recipe = ?"
+
+
+class Outcome(str, Enum):
+    OK = "ok"
+    BUILD_ERROR = "build_error"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed_out"
+    WRONG = "wrong"
+    KILLED_DEVICE = "killed_device"
+
+
+class Trial(msgspec.Struct, frozen=True):
+    recipe: Recipe
+    outcome: Outcome
+    seconds: float | None = None
+    device: str = ""
+    detail: str = ""
+
+
+class Context(msgspec.Struct, frozen=True):
+    """All that a trial's result depends on, besides its task and recipe."""
+
+    target: str
+    compiler: str
+    template_version: int = msgspec.field(name="constructors")  # as it is stored
+
+
+def last_profile(path: Path) -> Profile | None:
+    """The kind of device that the last run tuned for. `Store` reports what is wrong with a file."""
+    if path.is_file():
+        query = "SELECT target FROM contexts JOIN runs ON context = contexts.id ORDER BY -runs.id"
+        with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as database:
+            for (target,) in database.execute(query):
+                return msgspec.json.decode(target, type=Target).profile
+    return None
+
+
+def check_format(database: sqlite3.Connection, path: Path) -> int:
+    """Zero for a new file."""
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise InputError(f"{path} is from a newer tunefleet. Upgrade, or use another folder")
+    return version
+
+
+class Store:
+    def __init__(self, path: Path, context: Context) -> None:
+        self.context = context
+        self._database = database = sqlite3.connect(path, isolation_level=None)
+        try:
+            if not check_format(database, path):
+                database.executescript(_SCHEMA)
+            database.execute("PRAGMA journal_mode = WAL")
+            values = msgspec.structs.astuple(context)
+            database.execute("INSERT OR IGNORE INTO contexts VALUES (NULL, ?, ?, ?)", values)
+            (self._context,) = database.execute(
+                "SELECT id FROM contexts WHERE target = ? AND compiler = ? AND constructors = ?",
+                values,
+            ).fetchone()
+            self._run = database.execute(
+                "INSERT INTO runs (context, started_at) VALUES (?, ?)", (self._context, time.time())
+            ).lastrowid
+        except BaseException as error:
+            database.close()
+            if type(error) is sqlite3.DatabaseError:  # its subclasses are not about the content
+                raise InputError(f"{path} is damaged ({error}). Delete it to start again") from None
+            raise
+
+    def outlast_power_cuts(self, wanted: bool) -> None:
+        """A commit always outlasts the process. Waiting for the disk too takes a millisecond."""
+        self._database.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
+
+    def close(self) -> None:
+        # Without its write-ahead log, it can be read from a folder that is not writable.
+        with suppress(sqlite3.Error):  # a report is reading it
+            self._database.execute("PRAGMA busy_timeout = 0")
+            self._database.execute("PRAGMA journal_mode = DELETE")
+        self._database.close()
+
+    def add(
+        self, task: str, trial: Trial, kernel: Kernel | None, standard_s: float | None = None
+    ) -> None:
+        """`standard_s` is the reference kernel's time at the pace that the trial's is stated at."""
+        self._database.execute(
+            "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (context, task, recipe) DO UPDATE SET outcome = excluded.outcome, "
+            "seconds = excluded.seconds, standard_s = excluded.standard_s, "
+            "detail = excluded.detail, kernel = excluded.kernel",
+            (
+                self._run,
+                *self._identify(task, trial.recipe),
+                trial.outcome.value,
+                trial.seconds,
+                standard_s,
+                trial.device,
+                trial.detail,
+                time.time(),
+                kernel and msgspec.msgpack.encode(kernel),
+            ),
+        )
+
+    def forget(self, task: str, recipe: Recipe) -> None:
+        self._database.execute(
+            f"DELETE FROM trials WHERE {_ONE_TRIAL}", self._identify(task, recipe)
+        )
+
+    def standard_s(self) -> float | None:
+        """The fastest pace that any trial was stated at."""
+        fastest: float | None = self._database.execute(
+            "SELECT min(standard_s) FROM trials WHERE context = ?", (self._context,)
+        ).fetchone()[0]
+        return fastest
+
+    def trials(self, task: str) -> list[Trial]:
+        """With their times at the pace of `standard_s`."""
+        rows = self._database.execute(
+            "SELECT recipe, outcome, seconds * coalesce(? / standard_s, 1), device, detail "
+            "FROM trials WHERE context = ? AND task = ? ORDER BY id",
+            (self.standard_s(), self._context, task),
+        )
+        return [Trial(_RECIPES.decode(text), Outcome(kind), *rest) for text, kind, *rest in rows]
+
+    def set_winner(self, task: str, recipe: Recipe, seconds: float) -> None:
+        statement = "INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)"
+        self._database.execute(statement, (*self._identify(task, recipe), seconds))
+
+    def winner(self, task: str) -> tuple[Recipe, float] | None:
+        """The last to lead in the whole model, unless it has since been found wrong."""
+        row = self._database.execute(
+            "SELECT recipe, winners.seconds FROM winners JOIN trials USING (context, task, recipe) "
+            "WHERE context = ? AND task = ? AND outcome = 'ok'",
+            (self._context, task),
+        ).fetchone()
+        return (_RECIPES.decode(row[0]), row[1]) if row else None
+
+    def losses(self, task: str, recipe: Recipe) -> int:
+        """How many devices were lost while it was running."""
+        row = self._database.execute(
+            f"SELECT losses FROM suspects WHERE {_ONE_TRIAL}", self._identify(task, recipe)
+        ).fetchone()
+        return row[0] if row else 0
+
+    def set_suspect(self, task: str, recipe: Recipe, losses: int, running_on: str | None) -> None:
+        key = self._identify(task, recipe)
+        if losses or running_on:
+            statement = "INSERT OR REPLACE INTO suspects VALUES (?, ?, ?, ?, ?)"
+            self._database.execute(statement, (*key, losses, running_on))
+        else:
+            self._database.execute(f"DELETE FROM suspects WHERE {_ONE_TRIAL}", key)
+
+    def settle_suspects(self, still_up: Collection[str], losses_to_ban: int) -> None:
+        """What was running when a tune died counts a loss, unless its machine never went down."""
+        rows = self._database.execute(
+            "SELECT task, recipe, losses, running_on FROM suspects WHERE context = ? "
+            "AND NOT EXISTS (SELECT 1 FROM trials WHERE (context, task, recipe) = "
+            "(suspects.context, suspects.task, suspects.recipe))",
+            (self._context,),
+        )
+        for task, text, losses, running_on in rows.fetchall():
+            recipe = _RECIPES.decode(text)
+            losses += running_on is not None and running_on not in still_up
+            self.set_suspect(task, recipe, losses, None)
+            if losses >= losses_to_ban:
+                detail = "running at two device losses, one of which ended a tune"
+                self.add(task, Trial(recipe, Outcome.KILLED_DEVICE, detail=detail), None)
+
+    def kernel(self, task: str, recipe: Recipe) -> Kernel | None:
+        row = self._database.execute(
+            f"SELECT kernel FROM trials WHERE {_ONE_TRIAL}", self._identify(task, recipe)
+        ).fetchone()
+        return msgspec.msgpack.decode(row[0], type=Kernel) if row and row[0] else None
+
+    def outcome_counts(self) -> dict[str, int]:
+        """Over the whole folder. Baselines and other folders' results are not trials."""
+        rows = self._database.execute(
+            "SELECT outcome, count(*) FROM trials WHERE recipe != ? AND detail != ? "
+            "GROUP BY outcome",
+            (recipe_text(Untuned()), KNOWN),
+        )
+        return {outcome.value: 0 for outcome in Outcome} | dict(rows.fetchall())
+
+    def set_snapshot(self, text: str) -> None:
+        self._database.execute("UPDATE runs SET snapshot = ? WHERE id = ?", (text, self._run))
+
+    def add_loss(self, device: str, cause: str) -> None:
+        row = (self._run, time.time(), device, cause)
+        self._database.execute("INSERT INTO losses VALUES (?, ?, ?, ?)", row)
+
+    def device_losses(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM losses").fetchone()[0])
+
+    def _identify(self, task: str, recipe: Recipe) -> tuple[int, str, str]:
+        return self._context, task, recipe_text(recipe)

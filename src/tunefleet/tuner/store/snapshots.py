@@ -1,0 +1,75 @@
+"""What a run last said of itself, kept in tuning.db so that a report can be made at any moment."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from tunefleet.compiler.recipes import Untuned, recipe_text
+from tunefleet.core.errors import InputError
+from tunefleet.tuner.store.database import KNOWN, Outcome, check_format
+
+_UNTUNED = recipe_text(Untuned())
+
+
+class StoredTrial(NamedTuple):
+    task: str
+    recipe: str
+    outcome: Outcome
+    seconds: float | None
+    device: str
+    detail: str
+    at_s: float  # of searching, over all the runs so far
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.recipe == _UNTUNED
+
+    @property
+    def is_trial(self) -> bool:
+        return not self.is_baseline and self.detail != KNOWN
+
+
+class Reader:
+    """Of the last run, and of the runs before it that had the same context."""
+
+    def __init__(self, database: sqlite3.Connection, context: int, snapshot: bytes) -> None:
+        self._database, self._context = database, context
+        self.snapshot = snapshot
+
+    def trials(self) -> Iterator[StoredTrial]:
+        """In order, with their times at the fastest pace."""
+        rows = self._database.execute(
+            "SELECT run, finished_at - started_at, task, recipe, outcome, "
+            "seconds * coalesce((SELECT min(standard_s) FROM trials WHERE context = ?1) "
+            "/ standard_s, 1), device, detail FROM trials JOIN runs ON run = runs.id "
+            "WHERE trials.context = ?1 ORDER BY run, finished_at",
+            (self._context,),
+        )
+        last_run, before_s, at_s = None, 0.0, 0.0
+        for run, since_s, task, recipe, outcome, seconds, device, detail in rows:
+            if run != last_run:
+                last_run, before_s = run, at_s
+            at_s = max(at_s, before_s + since_s)
+            yield StoredTrial(task, recipe, Outcome(outcome), seconds, device, detail, at_s)
+
+    def losses(self) -> list[tuple[float, str, str]]:
+        """In the whole folder: each one's time, device and cause."""
+        return self._database.execute("SELECT at, device, cause FROM losses ORDER BY at").fetchall()
+
+
+@contextmanager
+def reading_snapshot(path: Path) -> Iterator[Reader]:
+    """It changes nothing, and holds up no tune."""
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+            database.execute("BEGIN")
+            query = "SELECT context, snapshot FROM runs WHERE snapshot NOTNULL ORDER BY -id"
+            if not (last := check_format(database, path) and database.execute(query).fetchone()):
+                raise InputError(f"the tune in {path.parent} has nothing to report yet")
+            yield Reader(database, *last)
+    except (sqlite3.Error, msgspec.DecodeError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None

@@ -1,0 +1,57 @@
+"""The best kernel of every task that this user has tuned. docs/formats.md describes the format."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from tunefleet.compiler.recipes import Kernel, Recipe
+from tunefleet.core.files import replace_file
+from tunefleet.core.tensors import Shape
+from tunefleet.tuner.store.database import Context
+
+FORMAT = 1
+_MOST_BROWSED = 300
+
+
+class Winner(msgspec.Struct, frozen=True):
+    recipe: Recipe
+    kernel: Kernel
+    seconds: float
+    sizes: Shape
+    trials: int  # of the search that it won
+    untuned_s: float | None
+
+
+class WinnerCache:
+    """One file for each task, so that tunes need no lock. What cannot be read is not known."""
+
+    def __init__(self, context: Context) -> None:
+        name = hashlib.sha256(msgspec.json.encode(context)).hexdigest()[:24]
+        self._folder = platformdirs.user_cache_path("tunefleet") / f"winners-{FORMAT}" / name
+
+    def get(self, key: str) -> Winner | None:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.msgpack.decode(self._path(key).read_bytes(), type=Winner)
+        return None
+
+    def latest(self) -> dict[str, Winner]:
+        paths = []
+        with suppress(OSError):
+            paths = sorted(self._folder.glob("*.msgpack"), key=lambda path: -path.stat().st_mtime)
+        found = {path.stem: self.get(path.stem) for path in paths[:_MOST_BROWSED]}
+        return {key: winner for key, winner in found.items() if winner}
+
+    def put(self, key: str, winner: Winner) -> None:
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            replace_file(self._path(key), msgspec.msgpack.encode(winner))
+
+    def forget(self, key: str) -> None:
+        with suppress(OSError):
+            self._path(key).unlink()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.msgpack"

@@ -1,0 +1,121 @@
+"""Runs a tune to its end on a thread of its own, and turns signals into an orderly stop."""
+
+import asyncio
+import signal
+import sqlite3
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tunefleet.compiler.builder.cluster.executor import RayExecutor
+from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.core.errors import TunefleetError
+from tunefleet.core.files import check_room
+from tunefleet.core.log import printable
+from tunefleet.core.quantities import parse_shape
+from tunefleet.tuner.options import Options, PathLike
+from tunefleet.tuner.report.progress import Progress
+from tunefleet.tuner.report.result import Result
+from tunefleet.tuner.store.folder import OutputFolder
+
+if TYPE_CHECKING:
+    from tunefleet.tuner.workloads.base import Workload
+
+_SIGNAL_CHECK_S = 0.1
+# Called once the builders are loading TVM, because a workload's modules are slow to import too.
+WorkloadMaker = Callable[[], "Workload"]
+
+
+@dataclass
+class Ending:
+    result: Result | None = None  # None if a signal came before there was anything to write
+    signals: list[int] = field(default_factory=list)
+
+
+def model_workload(
+    model: PathLike, shapes: Mapping[str, str | Sequence[int]], precision: str
+) -> WorkloadMaker:
+    parsed = {name: parse_shape(shape) for name, shape in shapes.items()}
+
+    def make() -> "Workload":
+        from tunefleet.tuner.workloads.model import ModelWorkload
+
+        return ModelWorkload(Path(model).expanduser(), parsed, precision)
+
+    return make
+
+
+def supervise_for_caller(make_workload: WorkloadMaker, options: Options, progress: bool) -> Result:
+    """Signals take their usual effect once the best result so far is written."""
+    ending = supervise(make_workload, options, Progress(quiet=not progress))
+    if ending.signals:
+        signal.raise_signal(ending.signals[0])
+    if ending.result is None:
+        raise KeyboardInterrupt
+    return ending.result
+
+
+def supervise(
+    make_workload: WorkloadMaker,
+    options: Options,
+    progress: Progress,
+    verbose: bool = False,
+    started: float | None = None,
+) -> Ending:
+    """The thread lets this work where an event loop is running already, as in a notebook."""
+    ending, started = Ending(), started or time.monotonic()
+    try:
+        with (
+            _catching_signals(ending.signals.append),
+            OutputFolder(options.output) as output,
+            closing(
+                RayExecutor(options.ray, lambda text: progress.note(printable(text)))
+                if options.ray
+                else LocalExecutor()
+            ) as executor,
+            ThreadPoolExecutor(1, "tunefleet") as thread,
+        ):
+            # Imported only now, so that the builders load TVM meanwhile.
+            from tunefleet.tuner.tuning import Tuning
+
+            async def watch() -> None:
+                tuning = Tuning(make_workload(), options, progress, verbose, started)
+                running, stopping = asyncio.create_task(tuning.run(executor, output)), False
+                while not (await asyncio.wait([running], timeout=_SIGNAL_CHECK_S))[0]:
+                    # A closing terminal may hang up twice, so only Ctrl-C can insist.
+                    insisted = ending.signals.count(signal.SIGINT) > 1
+                    if insisted or (ending.signals and not tuning.has_begun):
+                        running.cancel()
+                        await asyncio.wait([running])
+                    elif ending.signals and not stopping:
+                        stopping = True
+                        tuning.stop_searching()
+                ending.result = None if running.cancelled() else running.result()
+
+            thread.submit(asyncio.run, watch()).result()
+    except (OSError, sqlite3.Error) as error:
+        check_room(options.output)
+        check_room(Path(tempfile.gettempdir()))
+        raise TunefleetError(f"cannot go on with {options.output}: {error}") from error
+    return ending
+
+
+@contextmanager
+def _catching_signals(record: Callable[[int], None]) -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    earlier = {number: signal.signal(number, lambda got, _: record(got)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

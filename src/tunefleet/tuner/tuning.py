@@ -1,0 +1,287 @@
+"""A tune from end to end: check, prepare, search, choose, assemble, write."""
+
+import asyncio
+import math
+import sqlite3
+import time
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from tunefleet.compiler import schedules
+from tunefleet.compiler.builder.jobs import Executor
+from tunefleet.compiler.link.header import header_text
+from tunefleet.core.checks import Checks
+from tunefleet.core.hardware import Target, derive_target
+from tunefleet.core.log import Log, printable
+from tunefleet.core.quantities import format_duration
+from tunefleet.measure.health_check import build_health_check
+from tunefleet.measure.latency import time_in_turns
+from tunefleet.measure.pool import DevicePool
+from tunefleet.measure.requests import LOSSES_TO_BAN
+from tunefleet.net.tasks import Background
+from tunefleet.runtime import model as wrapper
+from tunefleet.tuner import install_check
+from tunefleet.tuner.options import DEFAULT_BUDGET_S, Options
+from tunefleet.tuner.report import result
+from tunefleet.tuner.report.kernels import kernel_result
+from tunefleet.tuner.report.page import report_page
+from tunefleet.tuner.report.progress import Progress, Status
+from tunefleet.tuner.report.result import DeviceResult, Result, milliseconds
+from tunefleet.tuner.report.sections import sections_of
+from tunefleet.tuner.report.tunes import Snapshot, read_tune
+from tunefleet.tuner.search import exchange
+from tunefleet.tuner.search.allocation import model_seconds
+from tunefleet.tuner.search.history import History
+from tunefleet.tuner.search.loop import SearchLoop
+from tunefleet.tuner.search.trials import TrialRunner
+from tunefleet.tuner.store import folder
+from tunefleet.tuner.store.database import Context, Store, last_profile
+from tunefleet.tuner.verification.assembler import Assembler, Assembly
+from tunefleet.tuner.workloads.base import Workload
+
+_PROGRESS_PERIOD_S, _SNAPSHOT_PERIOD_S = 0.5, 2
+_LATENCY_ROUNDS, _LATENCY_TURN_S = 4, 0.1
+_LEAST_PATIENCE_S = 10
+_CHOOSING_SHARE = 0.17
+
+
+class Tuning:
+    _store: Store
+    _searches: Mapping[str, History] = {}
+
+    def __init__(
+        self,
+        workload: Workload,
+        options: Options,
+        progress: Progress,
+        verbose: bool,
+        started: float,
+    ) -> None:
+        self.has_begun = False  # from then on, stopping early still writes a model
+        self._workload = workload
+        self._options = options
+        self._progress = progress
+        self._started = started
+        self._log = Log(progress.note, started, verbose)
+        self._pool = DevicePool(options.devices, self._log, self._rescale)
+        self._budget_s = options.budget_s or (math.inf if options.trials else DEFAULT_BUDGET_S)
+
+    def stop_searching(self) -> None:
+        self._log.note("Stopping: writing the best model so far")
+        self._budget_s = 0
+
+    async def run(self, executor: Executor, output: folder.OutputFolder) -> Result:
+        workload, options, log, pool = self._workload, self._options, self._log, self._pool
+        database = output.path / folder.DATABASE
+        if not (options.budget_s or options.trials):
+            log.note(f"Using the default budget of {format_duration(DEFAULT_BUDGET_S)}")
+        imported = options.import_database and exchange.read_database(options.import_database)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(pool.release)
+            await self._prepare(executor, database)
+
+            output.create()
+            self.has_begun = True
+            self._store = store = stack.enter_context(
+                closing(Store(database, _context(workload.target)))
+            )
+            log.write_to(stack.enter_context(output.open_log()))
+            stack.callback(log.write_to, None)
+            stack.push_async_callback(pool.release)  # its posts write to the store
+            self._resume()
+            stack.push_async_callback((writers := Background()).cancel)
+            writers.start(self._keep_snapshot())
+            searches = self._searches.values()
+
+            trials = TrialRunner(
+                workload.target, executor, workload.make_program, workload.observe, pool, store, log
+            )
+            if imported:
+                await exchange.import_records(imported, searches, trials)
+            trials_left = (options.trials or math.inf) - workload.trials_done(store)
+            stops_stalled = options.use_cache and not options.trials
+            loop = SearchLoop(searches, trials, trials_left, self._search_s, stops_stalled)
+            await self._search(loop)
+            executor.abandon_jobs()
+            if not pool.profile.is_emulated:
+                await workload.choose(searches, trials, self._choosing_s)
+
+            with log.phase("assemble"):
+                assembly = await Assembler(workload, self._searches, trials).assemble()
+                await pool.release()
+                await writers.cancel()
+                outcome = await self._write(assembly, output)
+                await workload.conclude(trials, {k: c.recipe for k, c in assembly.choices.items()})
+            if options.export_database:
+                await exchange.export_records(options.export_database, searches, trials)
+            return outcome
+
+    async def _prepare(self, executor: Executor, database: Path) -> None:
+        """All that can refuse a tune. The output folder is not touched yet."""
+        workload, options, log, pool = self._workload, self._options, self._log, self._pool
+        patience_s = max(options.budget_s or DEFAULT_BUDGET_S, _LEAST_PATIENCE_S)
+        install_check.check_install(Checks())
+        with log.phase("import"):
+            await asyncio.to_thread(workload.read)
+        with log.phase("connect"):
+            await pool.connect(patience_s, last_profile(database))
+            if options.backend is None:
+                await pool.name_gpus()
+            target = derive_target(pool.profile, options.threads, options.target)
+            health_check = await build_health_check(
+                target, executor, Checks(), bool(options.target)
+            )
+            await pool.require_health_check(health_check)
+        async with pool.host.working():
+            pool.engage()
+            with log.phase("import"):
+                await workload.prepare(target, executor, log)
+        await workload.learn_answers(pool, patience_s)
+
+    def _resume(self) -> None:
+        store, pool = self._store, self._pool
+        store.settle_suspects(pool.machines, LOSSES_TO_BAN)
+        pool.on_loss = store.add_loss
+        self._searches = self._workload.searches(store, self._options)
+        pool.reference_speed.go_on_from(store.standard_s())
+        known = sum(search.trial_count for search in self._searches.values())
+        self._log.note(
+            f"Tuning {len(self._searches)} tasks of {self._workload.name} "
+            f"for {pool.profile.summary}" + (f", going on from {known} trials" if known else "")
+        )
+
+    def _rescale(self, factor: float) -> None:
+        for search in self._searches.values():
+            search.rescale(factor)
+
+    def _seconds_left(self) -> float:
+        return self._budget_s - (time.monotonic() - self._started)
+
+    def _finishing_s(self) -> float:
+        """The time to link, check and time the model."""
+        model_s = model_seconds(self._searches.values()) or 0
+        return min(3 + self._workload.weights_bytes / 40e6 + 30 * model_s, self._budget_s / 4)
+
+    def _choosing_s(self) -> float:
+        return self._seconds_left() - self._finishing_s()
+
+    def _search_s(self) -> float:
+        wanted_s = self._workload.choosing_seconds(self._searches.values())
+        return self._choosing_s() - min(wanted_s, _CHOOSING_SHARE * self._budget_s)
+
+    async def _search(self, loop: SearchLoop) -> None:
+        async def show_progress() -> None:
+            while True:
+                async with self._pool.host.working():
+                    self._progress.update(self._status())
+                await asyncio.sleep(_PROGRESS_PERIOD_S)
+
+        showing = asyncio.create_task(show_progress())
+        try:
+            await loop.run()
+            self._progress.update(self._status(), final=True)
+        finally:
+            showing.cancel()
+            self._progress.close()
+
+    async def _keep_snapshot(self) -> None:
+        while True:
+            async with self._pool.host.working():
+                with suppress(sqlite3.Error):  # the next trial will meet the same, and explain it
+                    self._take_snapshot(None)
+            await asyncio.sleep(_SNAPSHOT_PERIOD_S)
+
+    def _take_snapshot(self, outcome: Result | None) -> None:
+        shown = outcome or self._status()
+        snapshot = Snapshot(
+            printable(self._workload.name),
+            self._pool.profile.summary,
+            time.time(),
+            outcome.seconds_by_phase if outcome else self._log.seconds_by_phase(),
+            dict(zip(self._searches, shown.kernels, strict=True)),
+            outcome,
+        )
+        self._store.set_snapshot(msgspec.json.encode(snapshot).decode())
+
+    def _status(self) -> Status:
+        searches = self._searches.values()
+        return Status(
+            [kernel_result(search, next(search.shippable())) for search in searches],
+            milliseconds(model_seconds(searches)),
+            sum(search.trial_count for search in searches),
+            self._options.trials,
+            self._seconds_left(),
+            self._pool.online,
+        )
+
+    async def _write(self, assembly: Assembly, output: folder.OutputFolder) -> Result:
+        output.write(folder.LIBRARY, assembly.library)
+        output.write(folder.HEADER, header_text(self._workload.describe()).encode())
+        output.write(folder.WRAPPER, Path(wrapper.__file__).read_bytes())
+        output.write(folder.RESULT, self._result(assembly).to_json())
+        outcome = self._result(assembly, *await asyncio.to_thread(self._time_here, assembly))
+        output.write(folder.RESULT, outcome.to_json())
+        self._take_snapshot(outcome)
+        page = report_page(sections_of(read_tune(output.path / folder.DATABASE)))
+        output.write(folder.REPORT, page.encode(errors="replace"))
+        return outcome
+
+    def _time_here(self, assembly: Assembly) -> list[float]:
+        """Our latency and ONNX Runtime's, as a caller in this process sees them."""
+        if assembly.problem or not self._options.is_local or not (peers := self._workload.peers()):
+            return []
+        ours = wrapper.load(self._options.output, self._options.devices[0].gpu or 0).run
+        runs = [partial(run, self._workload.inputs) for run in (ours, *peers)]
+        slow = assembly.run is not None and assembly.run.seconds > _LATENCY_TURN_S
+        return time_in_turns(runs, 1 if slow else _LATENCY_ROUNDS, _LATENCY_TURN_S)
+
+    def _result(
+        self, assembly: Assembly, seconds: float | None = None, reference_s: float | None = None
+    ) -> Result:
+        pool, profile = self._pool, self._pool.profile
+        phases = self._log.seconds_by_phase()
+        return Result(
+            format=result.FORMAT,
+            verified=assembly.problem is None,
+            latency_ms=milliseconds(seconds or (assembly.run.seconds if assembly.run else None)),
+            untuned_latency_ms=milliseconds(model_seconds(self._searches.values(), untuned=True)),
+            onnxruntime_latency_ms=milliseconds(reference_s),
+            wall_s=round(sum(phases.values()), 2),
+            backend=profile.backend,
+            precision=self._workload.precision,
+            relative_error=self._workload.relative_error(assembly.run.outputs)
+            if assembly.run
+            else None,
+            threads=self._workload.target.threads,
+            trials=self._store.outcome_counts(),
+            device_losses=self._store.device_losses(),
+            unverified_reason=assembly.problem,
+            kernels=[
+                kernel_result(search, assembly.choices[key].recipe, assembly.fallbacks.get(key))
+                for key, search in self._searches.items()
+            ],
+            devices=[
+                DeviceResult(
+                    name,
+                    profile.cpu,
+                    profile.architecture,
+                    count,
+                    profile.is_emulated,
+                    pool.conditions[name].peak_c,
+                    pool.conditions[name].least_percent,
+                    profile.gpu.name if profile.gpu else None,
+                )
+                for name, count in pool.programs_run.items()
+            ],
+            seconds_by_phase=phases,
+        )
+
+
+def _context(target: Target) -> Context:
+    description = msgspec.json.encode(target, order="sorted").decode()
+    return Context(description, version("apache-tvm"), schedules.version_for(target))

@@ -1,0 +1,159 @@
+"""`tunefleet.tune_kernel`."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import ir, runtime, s_tir
+
+from tunefleet.compiler.codegen.metaschedule import replay
+from tunefleet.compiler.codegen.subjects import normalise
+from tunefleet.compiler.recipes import Untuned
+from tunefleet.core.errors import InputError
+from tunefleet.runtime.model import Model, conform
+from tunefleet.tuner.options import Options, PathLike, check_counts, read_options
+from tunefleet.tuner.report.result import milliseconds
+from tunefleet.tuner.running import run_remotely
+from tunefleet.tuner.search.knob_search import STRATEGIES
+from tunefleet.tuner.store.database import Trial
+from tunefleet.tuner.store.folder import LIBRARY
+from tunefleet.tuner.supervision import supervise_for_caller
+from tunefleet.tuner.tvm_api.functions import as_prim_func, pack_function, read_arguments
+from tunefleet.tuner.workloads.function import FunctionWorkload, SearchSettings
+
+
+@dataclass(frozen=True)
+class KernelTrial:
+    knobs: dict[str, Any]
+    outcome: str
+    latency_ms: float | None
+    device: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    schedule: Any
+    kernel: Callable[..., None]
+    knobs: dict[str, Any]
+    latency_ms: float | None
+    untuned_latency_ms: float | None
+    trials: int
+    verified: bool
+
+
+def tune_kernel(
+    kernel: Any,
+    output: PathLike,
+    *,
+    space: Callable[[Any, Any], object] | None = None,
+    search: str = "xgboost",
+    trials: int | None = None,
+    early_stopping: int | None = None,
+    callback: Callable[[KernelTrial], object] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    devices: Sequence[str] = ("local",),
+    backend: str = "cpu",
+    budget: str | float | None = None,
+    threads: int | None = None,
+    target: str | Mapping[str, Any] | None = None,
+    seed: int = 0,
+    ray: str | None = None,
+    import_database: PathLike | None = None,
+    export_database: PathLike | None = None,
+    token_file: PathLike | None = None,
+    progress: bool = True,
+) -> TunedKernel:
+    """Tune one TIR function or tensor expression. docs/python.md describes the arguments."""
+    if search not in STRATEGIES:
+        raise InputError(f"`search` is {search!r}", f"Choose from {', '.join(STRATEGIES)}")
+    check_counts({"`early_stopping`": early_stopping})
+    options = read_options(
+        output,
+        devices,
+        budget,
+        trials,
+        threads,
+        target,
+        seed,
+        token_file,
+        import_database,
+        export_database,
+        backend=backend,
+        ray=ray,
+    )
+
+    def report(trial: Trial, knobs: dict[str, Any]) -> None:
+        assert callback
+        latency_ms = milliseconds(trial.seconds)
+        callback(KernelTrial(knobs, trial.outcome.value, latency_ms, trial.device, trial.detail))
+
+    prim_func = as_prim_func(kernel)
+    arguments = read_arguments(prim_func, inputs or {})
+    settings = SearchSettings(search, early_stopping, _source(space), report if callback else None)
+    function = pack_function(prim_func, space, goes_far=bool(ray))
+    workload = FunctionWorkload(function, arguments, settings)
+    result = supervise_for_caller(lambda: workload, options, progress)
+    # A schedule may change its function in place, so it gets a copy of the caller's.
+    copy = normalise(ir.load_json(function.code))
+    return TunedKernel(
+        schedule=replay(workload.trace, s_tir.Schedule(copy)),
+        kernel=_Callable(workload, options),
+        knobs=workload.search.values(workload.recipe),
+        latency_ms=milliseconds(workload.search.seconds(workload.recipe)),
+        untuned_latency_ms=milliseconds(workload.search.seconds(Untuned())),
+        trials=workload.search.trial_count,
+        verified=result.verified,
+    )
+
+
+def _source(template: Callable[..., object] | None) -> str:
+    with suppress(OSError, TypeError):  # it was typed at a prompt, or is no plain function
+        return inspect.getsource(template) if template else ""
+    return ""
+
+
+def _as_array(argument: Any) -> Any:
+    return argument.numpy() if isinstance(argument, runtime.Tensor) else argument
+
+
+class _Callable:
+    """Takes all the function's arguments, as NumPy arrays or TVM tensors, and fills its outputs."""
+
+    def __init__(self, workload: FunctionWorkload, options: Options) -> None:
+        self._names = [argument.name for argument in workload.arguments]
+        self._description = workload.describe()
+        self._expected_s = workload.search.expected_seconds(workload.recipe)
+        self._device = options.devices[0]
+        # Taken now, because the folder may be tuned into again.
+        path = options.output / LIBRARY
+        self._library = (
+            Model(path, self._device.gpu or 0) if options.is_local else path.read_bytes()
+        )
+
+    def __call__(self, *arguments: Any) -> None:
+        if len(arguments) != len(self._names):
+            raise ValueError(f"the kernel takes {self._names}, not {len(arguments)} arguments")
+        given, description = dict(zip(self._names, arguments, strict=True)), self._description
+        for entry in description["outputs"]:
+            if tuple(given[entry["name"]].shape) != tuple(entry["shape"]):
+                raise ValueError(
+                    f"the output {entry['name']!r} must have the shape {entry['shape']}"
+                )
+        inputs = {entry["name"]: _as_array(given[entry["name"]]) for entry in description["inputs"]}
+        if isinstance(self._library, Model):
+            outputs = self._library.run(inputs)
+        else:
+            arrays = conform(description, inputs)
+            ran = run_remotely(
+                self._device, self._library, description, arrays, self._expected_s, timed=False
+            )
+            outputs = list(ran.outputs.values())
+        for entry, array in zip(description["outputs"], outputs, strict=True):
+            if isinstance(destination := given[entry["name"]], np.ndarray):
+                np.copyto(destination, array)
+            else:
+                destination.copyfrom(array)

@@ -1,0 +1,134 @@
+"""Chooses the kernels that ship, and checks the whole model against its right answers."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tunefleet.compiler.builder.jobs import JobError
+from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
+from tunefleet.core.errors import TunefleetError
+from tunefleet.core.tensors import Array
+from tunefleet.measure import policy
+from tunefleet.measure.models import ModelFailure, ModelRun, run_model
+from tunefleet.measure.requests import PoolError
+from tunefleet.tuner.search.history import History
+from tunefleet.tuner.search.trials import TrialRunner
+from tunefleet.tuner.store.database import Outcome, Trial
+from tunefleet.tuner.verification.culprits import find_culprit
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: Recipe
+    kernel: Kernel
+
+
+@dataclass
+class Assembly:
+    library: bytes
+    choices: dict[str, Choice]
+    run: ModelRun | None = None
+    problem: str | None = None  # why it is not verified
+    fallbacks: dict[str, str] = field(default_factory=dict)  # why a task lost its best kernel
+
+
+class Blueprint(Protocol):
+    inputs: dict[str, Array]
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def link(self, kernels: Mapping[str, Kernel]) -> bytes: ...
+
+    def disagreement(self, outputs: Mapping[str, Array]) -> str | None: ...
+
+
+class Assembler:
+    def __init__(
+        self, blueprint: Blueprint, searches: Mapping[str, History], trials: TrialRunner
+    ) -> None:
+        self._blueprint = blueprint
+        self._searches = searches
+        self._trials = trials
+
+    async def assemble(self) -> Assembly:
+        fallbacks: dict[str, str] = {}
+        choices = await self._for_each_task(untuned=False)
+        while True:
+            assembly = await self._link(choices)
+            assembly.fallbacks = fallbacks
+            try:
+                await self._check(assembly)
+            except PoolError as error:
+                assembly.problem = str(error)
+                return assembly
+            if assembly.problem is None:
+                return assembly
+            self._trials.log.note(f"The model is not right: {assembly.problem}")
+            untuned = await self._for_each_task(untuned=True)
+            key = None
+            with suppress(PoolError):  # a lost device is no evidence against a kernel
+                key = await find_culprit(choices, untuned, self._is_right)
+            if key is None:
+                assembly.problem += self._wrong_untuned()
+                return assembly
+            search, blamed = self._searches[key], choices[key].recipe
+            detail = f"in the whole model, {assembly.problem}"
+            self._trials.record(search, Trial(blamed, Outcome.WRONG, detail=detail))
+            # The next best is often the same code with the same fault, so it gets one chance.
+            choices[key] = untuned[key] if key in fallbacks else await self._choose(search, False)
+            fallbacks[key] = f"{search.label(blamed)} made the whole model wrong"
+            self._trials.log.note(
+                f"{search.task.name}: {fallbacks[key]}; "
+                f"falling back to {search.label(choices[key].recipe)}"
+            )
+
+    def _wrong_untuned(self) -> str:
+        names = [
+            search.task.name
+            for search in self._searches.values()
+            if search.untuned and search.untuned.outcome == Outcome.WRONG
+        ]
+        return f". TVM gets these wrong even untuned: {', '.join(names)}" if names else ""
+
+    async def _for_each_task(self, untuned: bool) -> dict[str, Choice]:
+        chosen = await asyncio.gather(*(self._choose(s, untuned) for s in self._searches.values()))
+        return dict(zip(self._searches, chosen, strict=True))
+
+    async def _choose(self, search: History, untuned: bool) -> Choice:
+        """A task that the search never reached gets its first schedule, checked in the model."""
+        failure = ""
+        for recipe in (Untuned(),) if untuned else search.shippable():
+            try:
+                return Choice(recipe, await self._trials.kernel(search.task, recipe))
+            except JobError as error:
+                failure = str(error)
+        raise TunefleetError(f"cannot compile {search.task.name} in any way:\n{failure}")
+
+    async def _is_right(self, choices: dict[str, Choice]) -> bool:
+        assembly = await self._link(choices)
+        await self._check(assembly, timed=False)
+        return assembly.problem is None
+
+    async def _link(self, choices: dict[str, Choice]) -> Assembly:
+        kernels = {key: choice.kernel for key, choice in choices.items()}
+        return Assembly(await asyncio.to_thread(self._blueprint.link, kernels), dict(choices))
+
+    async def _check(self, assembly: Assembly, timed: bool = True) -> None:
+        blueprint = self._blueprint
+        seconds = sum(
+            search.calls * search.expected_seconds(assembly.choices[key].recipe)
+            for key, search in self._searches.items()
+        )
+        try:
+            assembly.run = await run_model(
+                self._trials.pool,
+                assembly.library,
+                blueprint.describe(),
+                list(blueprint.inputs.values()),
+                policy.model_timing(seconds, timed),
+            )
+            assembly.problem = blueprint.disagreement(assembly.run.outputs)
+        except ModelFailure as error:
+            assembly.problem = str(error)

@@ -1,0 +1,153 @@
+"""An ONNX model, whose right answers are ONNX Runtime's."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tunefleet.compiler.builder.deadlines import BUILD_DEADLINE_S
+from tunefleet.compiler.builder.jobs import Built, Define, Executor, JobError, Subject
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.link.library import describe_model, link_model
+from tunefleet.compiler.passes.float16 import store_in_halves
+from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
+from tunefleet.compiler.tasks import Model, Task, extract_tasks
+from tunefleet.core.errors import InputError, TunefleetError, last_line
+from tunefleet.core.hardware import Target
+from tunefleet.core.log import Log
+from tunefleet.core.tensors import Array, Shape
+from tunefleet.measure.models import ModelFailure
+from tunefleet.measure.programs import ProgramMaker
+from tunefleet.measure.reference import Reference, model_answers, task_reference
+from tunefleet.measure.requests import PoolError
+from tunefleet.measure.samples import model_inputs
+from tunefleet.measure.tolerance import model_disagreement, relative_error
+from tunefleet.runtime.formats.runner import Program
+from tunefleet.tuner.options import Options
+from tunefleet.tuner.search.earlier_tunes import EarlierTunes
+from tunefleet.tuner.search.history import History
+from tunefleet.tuner.search.in_model_selection import in_model_selection_seconds, select_in_model
+from tunefleet.tuner.search.profiling_run import profiling_run
+from tunefleet.tuner.search.task_search import TaskSearch
+from tunefleet.tuner.search.trials import TrialRunner
+from tunefleet.tuner.search.warm_start import WarmStart
+from tunefleet.tuner.store.database import Store
+from tunefleet.tuner.workloads.base import Workload
+
+
+class ModelWorkload(Workload):
+    _searches: dict[str, TaskSearch]
+
+    def __init__(self, path: Path, shapes: Mapping[str, Shape], precision: str = "float32") -> None:
+        self.name, self.precision = path.name, precision
+        self._path, self._shapes = path, dict(shapes)
+
+    def read(self) -> None:
+        self._graph = import_model(self._path, self._shapes)
+
+    async def prepare(self, target: Target, executor: Executor, log: Log) -> None:
+        self._log = log
+        self.inputs = model_inputs(self._graph)
+        answers = await asyncio.to_thread(model_answers, self._path, self.inputs)
+        self._answers = dict(zip(self._graph.outputs, answers, strict=True))
+        model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes)
+        del self._graph
+        self._refuse_missing_floats(model, target)
+        if self.precision == "float16":
+            model = await asyncio.to_thread(store_in_halves, model)
+        self._model = model
+        self.weights_bytes = sum(value.nbytes for value in model.graph.constants.values())
+        self.target = target.for_weights(model.anchor_weight_bytes)
+        self._programs = ProgramMaker(self.target)
+        await self._refuse_inexpressible(executor, log)
+
+    def searches(self, store: Store, options: Options) -> dict[str, TaskSearch]:
+        model, self._earlier_tunes = self._model, EarlierTunes(store)
+        warm_start = self._earlier_tunes.warm_start() if options.use_cache else WarmStart()
+        known = self._earlier_tunes.recall(model.tasks) if options.use_cache else ()
+        self._searches = {}
+        for key, task in model.tasks.items():
+            history = store.trials(key)
+            search = TaskSearch(
+                task, model.calls[key], self.target, options.seed, history, warm_start
+            )
+            self._searches[key], search.is_known = search, key in known
+            if winner := store.winner(key):
+                search.set_winner(*winner)
+        if known:
+            self._log.note(
+                f"{len(known)} of {len(model.tasks)} tasks are known from earlier tunes. "
+                "To search those further, run this command again"
+            )
+        return self._searches
+
+    def choosing_seconds(self, searches: Collection[History]) -> float:
+        return in_model_selection_seconds(searches)
+
+    async def choose(
+        self, searches: Collection[History], trials: TrialRunner, seconds_left: Callable[[], float]
+    ) -> None:
+        make_profiling_run = partial(profiling_run, self._model, threads=self.target.threads)
+        try:
+            await select_in_model(searches, trials, make_profiling_run, seconds_left)
+        except (ModelFailure, PoolError, JobError) as error:
+            trials.log.write(f"Kernels are compared alone, and not in the model: {error}")
+            await super().choose(searches, trials, seconds_left)
+
+    async def conclude(self, trials: TrialRunner, shipped: Mapping[str, Recipe]) -> None:
+        for key, recipe in shipped.items():
+            search = self._searches[key]
+            if recipe == next(search.ranking(), None) == Untuned():  # as it can be, if it is tiny
+                recipe = next(islice(search.ranking(), 1, None), recipe)
+            self._earlier_tunes.keep(search, recipe, await trials.kernel(search.task, recipe))
+
+    def trials_done(self, store: Store) -> int:
+        return sum(store.outcome_counts().values())
+
+    def make_program(self, task: Subject, built: Built) -> Program:
+        assert isinstance(task, Task)
+        return self._programs.make(task, built)
+
+    def describe(self) -> dict[str, Any]:
+        return describe_model(self._model.graph, self.target)
+
+    def link(self, kernels: Mapping[str, Kernel]) -> bytes:
+        return link_model(self._model, kernels, self.target)
+
+    def disagreement(self, outputs: Mapping[str, Array]) -> str | None:
+        return model_disagreement(self._model.graph, outputs, self._answers)
+
+    def relative_error(self, outputs: Mapping[str, Array]) -> float | None:
+        return relative_error(outputs, self._answers)
+
+    def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
+        threads = self.target.profile.cores if self.target.gpu else self.target.threads
+        return [Reference.of_model(self._path, threads).run]
+
+    def _refuse_missing_floats(self, model: Model, target: Target) -> None:
+        used = {kind.dtype for task in model.tasks.values() for kind in task.graph.types.values()}
+        if target.gpu and (missing := used & {"float16", "float64"} - set(target.gpu.floats)):
+            raise InputError(
+                f"{self._path} computes in {min(missing)}, which {target.gpu.name} cannot",
+                "Export it as float32. --precision float16 then works on any GPU",
+            )
+
+    async def _refuse_inexpressible(self, executor: Executor, log: Log) -> None:
+        async def problem(task: Task) -> str | None:
+            try:
+                await executor.run(Define(task, self.target), BUILD_DEADLINE_S)
+                await asyncio.to_thread(task_reference, task)
+            except Exception as error:  # ONNX Runtime's errors have no base of their own
+                if type(error) is TunefleetError:  # it is about this machine
+                    raise
+                log.write(f"{task.name}: {error}")
+                return f"  {', '.join(node.op for node in task.graph.nodes)}: {last_line(error)}"
+            return None
+
+        tasks = self._model.tasks.values()
+        found = await asyncio.gather(*(problem(task) for task in tasks if not task.anchor))
+        if problems := list(dict.fromkeys(filter(None, found))):
+            headline = f"{self._path}: these operators are unsupported in this form:"
+            raise InputError("\n".join([headline, *problems]), "Export the model without them")

@@ -1,0 +1,112 @@
+"""Any point of any constructor, for any vector width, gives ONNX Runtime's answer."""
+
+import dataclasses
+import math
+import random
+from contextlib import closing
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from models import Builder
+from support.random_models import random_operators, random_recipes
+from support.workbench import ONCE, Workbench
+
+from tunefleet.compiler.builder.jobs import Propose
+from tunefleet.compiler.recipes import Templated, Untuned
+from tunefleet.compiler.schedules import templates_for
+from tunefleet.compiler.schedules.tiling import even_tiles, full_tiles
+from tunefleet.compiler.schedules.transforms import Transform, point_counts
+from tunefleet.runtime.formats.runner import Blob, Output
+
+
+@pytest.mark.parametrize(("lanes", "registers", "threads"), [(4, 32, 1), (8, 16, 2), (16, 32, 3)])
+def test_random_shapes_and_knobs(executor, tmp_path, lanes, registers, threads):
+    chance, m = random.Random(lanes), Builder(18)
+    path = m.save(tmp_path / "m.onnx", *random_operators(m, chance), *random_operators(m, chance))
+    with closing(Workbench(executor)) as bench:
+        changes = {"lanes": lanes, "registers": registers, "threads": threads}
+        bench.target = msgspec.structs.replace(bench.target, **changes)
+        bench.check(random_recipes(bench, path, chance))
+
+
+def test_every_fallback_and_untuned_kernel(bench, tmp_path):
+    m = Builder()
+    x = m.input(64, 5, 48)
+    outputs = m.op("Softmax", x), m.op("LayerNormalization", x, m.normal(48), m.normal(48))
+    tasks = bench.model(m.save(tmp_path / "m.onnx", *outputs)).tasks.values()
+    points = [(t, k) for t in tasks for k in templates_for(t, bench.target)["fallback"].ranked()]
+    pairs = [(task, Templated("fallback", knobs)) for task, knobs in points]
+    built = bench.check(pairs + [(task, Untuned()) for task in tasks])
+    assert len({each.image for each in built}) > 2 * len(tasks)
+
+
+def test_metaschedule_samples_and_their_mutations(bench, small_model):
+    task = next(iter(bench.model(small_model).tasks.values()))
+
+    def propose(seed, parent=None):
+        return bench.wait(bench.executor.run(Propose(task, bench.target, seed, parent), 60))
+
+    sample = propose(1)
+    assert propose(1) == sample
+    recipes = {sample, propose(2), *(propose(seed, sample) for seed in range(3))}
+    assert len(recipes) >= 3
+    bench.check([(task, recipe) for recipe in recipes])
+
+
+@pytest.mark.parametrize("op", ["Exp", "Erf", "Tanh"])
+def test_vector_math_is_accurate_to_the_ends_of_its_range(bench, tmp_path, op):
+
+    edges = [
+        0,
+        1e-30,
+        -1e-30,
+        88.7,
+        88.8,
+        1e30,
+        -1e30,
+        -86,
+        math.inf,
+        -math.inf,
+        math.nan,
+        4,
+        9,
+        -9,
+    ]
+    values = np.float32([*edges, *np.linspace(-86, 88, 2000), *np.linspace(-5, 5, 2082)])
+    m = Builder()
+    path = m.save(tmp_path / "m.onnx", m.op(op, m.input(len(values))))
+    (task,) = bench.model(path).tasks.values()
+    (built,) = bench.build([(task, bench.first_recipe(task))])
+    changes = {"inputs": [Blob(values.tobytes())], "outputs": [Output(values.nbytes)]}
+    program = dataclasses.replace(bench.program(task, built), **changes)
+    ours = np.frombuffer(bench.wait(bench.device.run(program, ONCE)).returned, np.float32)
+    exact = {"Exp": np.exp, "Erf": np.vectorize(math.erf), "Tanh": np.tanh}[op]
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(ours, exact(values.astype(float)).astype("float32"), rtol=5e-7)
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.sampled_from([even_tiles, full_tiles]))
+def test_tiles_cover_their_extent_once(extent, widest, cut):
+    runs = cut(extent, widest)
+    covered = [run.start + index for run in runs for index in range(run.tiles * run.width)]
+    assert covered == list(range(extent))
+    numbers = [run.first + index for run in runs for index in range(run.tiles)]
+    assert numbers == list(range(len(numbers)))
+    assert max(run.width for run in runs) <= widest
+
+
+@pytest.mark.parametrize("taps", range(1, 6))
+def test_winograds_transforms_come_to_a_sliding_sum(taps):
+    chance = np.random.default_rng(taps)
+    for points in point_counts(taps):
+        transform, weights, data = (
+            Transform(taps, points),
+            chance.random(taps),
+            chance.random(points),
+        )
+        products = np.array(transform.of_weights) @ weights * transform.of_data(data, float)
+        results = transform.of_products(products, float)
+        np.testing.assert_allclose(results, np.correlate(data, weights), rtol=1e-12)

@@ -1,0 +1,139 @@
+"""Other architectures under qemu-user, with Debian's C library for each."""
+
+import os
+import random
+import signal
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from models import Builder, convnet
+from support.arrays import assert_same_outputs
+from support.fleet import wait_for_log
+from support.networks import depthwise_network
+from support.planting import CRASHING, c_kernel, outcomes, plant, tune_with
+from support.processes import TUNEFLEET, family, is_alive, tunefleet
+from support.random_models import random_operators, random_recipes
+from support.workbench import ONCE, Workbench
+
+from tunefleet.compiler.link.header import header_text
+from tunefleet.compiler.recipes import Kernel
+from tunefleet.core.checks import Checks
+from tunefleet.core.platforms import Platform
+from tunefleet.device.transports import transport_for
+from tunefleet.device.urls import parse_url
+from tunefleet.measure.programs import kernel_program
+from tunefleet.measure.reference import model_answers
+from tunefleet.runtime import toolchain
+from tunefleet.runtime.formats.runner import Verdict
+from tunefleet.runtime.model import describe
+
+pytestmark = pytest.mark.slow
+
+EXAMPLE = Path(__file__).parents[2] / "examples/run_model.c"
+SYSTEMS = {
+    "aarch64": ("aarch64-linux-gnu", "ld-linux-aarch64.so.1"),
+    "armv7": ("arm-linux-gnueabihf", "ld-linux-armhf.so.3"),
+    "riscv64": ("riscv64-linux-gnu", "ld-linux-riscv64-lp64d.so.1"),
+}
+
+
+def emulated(executor, architecture):
+    transport = transport_for(parse_url(f"qemu://{architecture}"))
+    return closing(Workbench(executor, lambda: transport.connect(Checks())))
+
+
+def run_from_c(folder, architecture, given):
+    """As on a board: glibc's own loader loads model.so."""
+    root, loader = Path("/usr", SYSTEMS[architecture][0]), SYSTEMS[architecture][1]
+    (folder / "model.h").write_text(header_text(describe(folder / "model.so")))
+    (source := folder / EXAMPLE.name).write_text(EXAMPLE.read_text())
+    code = toolchain.compile_c(source, Platform(architecture), folder / "main.o")
+    parts = [root / "lib" / name for name in ("Scrt1.o", "crti.o", "crtn.o", "libc.so.6")]
+    flags = ["-pie", f"--dynamic-linker=/lib/{loader}", "--allow-shlib-undefined"]
+    toolchain._zig(folder / "main", "ld.lld", *flags, code, folder / "model.so", *parts)
+    command = [f"qemu-{architecture.removesuffix('v7')}", "-L", root, folder / "main"]
+    return subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
+
+
+@pytest.mark.parametrize("architecture", SYSTEMS)
+def test_convnet_tunes_verifies_and_deploys(executor, tmp_path, capsys, architecture, monkeypatch):
+    monkeypatch.setattr(
+        "tunefleet.tuner.search.loop._UNTUNED_SHARE", -1
+    )  # slow, and only for the report
+    model, out = convnet(tmp_path / "m.onnx"), tmp_path / "out"
+    result = tune_with(executor, model, out, trials=8, devices=f"qemu://{architecture}")
+    assert (outcomes(result), result.verified, result.devices[0].emulated) == (
+        {"ok": 8},
+        True,
+        True,
+    )
+    assert "times mean nothing" in capsys.readouterr().err
+
+    x = np.random.default_rng(0).random((1, 3, 64, 64), "f")
+    (answer,) = model_answers(model, {"x": x})
+    printed = run_from_c(out, architecture, x.tobytes())
+    assert_same_outputs([np.frombuffer(printed, "f").reshape(answer.shape)], [answer])
+
+
+@pytest.mark.parametrize("architecture", SYSTEMS)
+def test_odd_sizes_and_what_the_processor_calls_functions_for(executor, tmp_path, architecture):
+    m = Builder()
+    x, ids = m.input(3, 7), m.input(3, 7, name="ids", dtype="int64")
+    quotients = m.op("Div", m.op("Mul", ids, np.int64(3 << 33)), m.op("Add", ids, np.int64(5)))
+    halves = m.op("Cast", m.op("Cast", m.op("Sin", x), to=10), to=1)
+    outputs = m.op("Cast", quotients, to=1), m.op("Cast", m.op("Mul", x, 9.0), to=7), halves
+    with emulated(executor, architecture) as bench:
+        assert_same_outputs(*bench.compare(m.save(tmp_path / "calls.onnx", *outputs)))
+        assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
+
+
+def test_every_constructor_gives_right_neon_code(executor, tmp_path):
+    chance, m = random.Random(1), Builder(18)
+    path = m.save(tmp_path / "m.onnx", *random_operators(m, chance))
+    with emulated(executor, "aarch64") as bench:
+        bench.check(random_recipes(bench, path, chance))
+
+
+def test_a_crash_is_the_candidates_and_run_works_there(
+    executor, one_product, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    planter, out = plant(executor, tmp_path, CRASHING, 1), tmp_path / "out"
+    result = tune_with(planter, one_product, out, trials=3, devices="qemu://armv7")
+    assert (outcomes(result), result.device_losses) == ({"ok": 2, "crashed": 1}, 0)
+    assert not list(tmp_path.glob("*core*"))
+    assert "Latency on qemu://armv7" in tunefleet("run", out, "--device", "qemu://arm").stdout
+    assert "tuned for armv7, but this is" in tunefleet("run", out).stderr
+
+
+def test_only_the_fast_cores_are_used(executor, tmp_path, monkeypatch):
+    """qemu looks for each file under its prefix first."""
+    *slow, fast = sorted(os.sched_getaffinity(0))
+    if not slow or fast >= 32:
+        pytest.skip("needs from 2 to 32 cores")
+    for core in range(fast + 1):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{core}").mkdir(parents=True)
+        (folder / "cpu_capacity").write_text("1024\n" if core == fast else "381\n")
+    monkeypatch.setenv("QEMU_LD_PREFIX", str(tmp_path))
+    mask = "cpu_set_t cores; sched_getaffinity(0, sizeof cores, &cores);"
+    body = f"{mask} return cores.__bits[0] != 1ul << {fast};"
+    with emulated(executor, "aarch64") as bench:
+        assert bench.target.threads == 1
+        assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
+        image = c_kernel(body, Kernel("where", b"", ()), bench.target, tmp_path).image
+        ran = bench.device.run(kernel_program(image, "where", [], 1), ONCE)
+        assert bench.wait(ran).verdict == Verdict.OK
+
+
+def test_ctrl_c_does_not_wait_for_the_runners_first_build(processes, one_product, tmp_path):
+    command = [*TUNEFLEET, "tune", one_product, "-o", tmp_path / "out", "--device", "qemu://armv7"]
+    tune = processes.start(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    wait_for_log(tune, "Compiling the runner for armv7")
+    members = family(tune.pid)
+    tune.send_signal(signal.SIGINT)
+    assert tune.wait(60) == 130
+    assert not any(map(is_alive, members))
+    assert not list(tmp_path.glob("cache/tunefleet/runners/program-*"))

@@ -1,0 +1,156 @@
+"""Whole tunes in which candidates misbehave."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+from models import Builder
+from support.arrays import assert_same_outputs
+from support.planting import (
+    CRASHING,
+    ENDLESS,
+    FAST_AND_WRONG,
+    PlantingExecutor,
+    is_health_check,
+    stored_trials,
+    tune_with,
+)
+from support.processes import tunefleet as command
+
+import tunefleet
+from tunefleet.compiler.builder.jobs import Build, JobError
+from tunefleet.compiler.recipes import Templated
+from tunefleet.device.device import Device
+from tunefleet.measure.reference import model_answers
+
+OUTCOMES = {FAST_AND_WRONG: "wrong", CRASHING: "crashed", ENDLESS: "timed_out"}
+
+
+def assert_right(folder, model, x):
+    assert_same_outputs(tunefleet.load(folder).run({"x": x}), model_answers(model, {"x": x}))
+
+
+@pytest.mark.parametrize("device", ["local", pytest.param("rpc", marks=pytest.mark.slow)])
+def test_bad_candidates_get_their_outcomes_and_never_ship(
+    executor, processes, one_product, tmp_path, device
+):
+    if device == "rpc":
+        device = f"rpc://127.0.0.1:{processes.stock_server(key='').port}"
+    bodies = dict(enumerate(OUTCOMES, start=1))
+    planter = PlantingExecutor(executor, tmp_path, lambda job, number: bodies.get(number))
+    result = tune_with(planter, one_product, out := tmp_path / "out", trials=6, devices=device)
+
+    trials = stored_trials(out)
+    assert {body: trials[key]["outcome"] for body, key in planter.planted.items()} == OUTCOMES
+    assert result.trials == {"ok": 3, "build_error": 0, "killed_device": 0} | dict.fromkeys(
+        OUTCOMES.values(), 1
+    )
+    assert result.verified
+    assert result.device_losses == 0
+    assert_right(out, one_product, np.float32(np.random.default_rng(1).normal(size=(24, 64))))
+    log = (out / "tune.log").read_text()
+    assert all(
+        words in log for words in ("killed by SIGSEGV", "still running after", "element 0 of")
+    )
+    assert command("run", out, "--device", device).returncode == 0
+
+
+def test_a_kernel_that_is_wrong_only_in_the_model_is_found(executor, tmp_path, monkeypatch):
+    """A task's own inputs lie within 1, and the planted kernel is wrong only above that."""
+    monkeypatch.setattr(
+        "tunefleet.tuner.search.loop._UNTUNED_SHARE", -1
+    )  # or untuned might win anyway
+    m = Builder()
+    scaled = m.op("Softmax", m.op("MatMul", m.input(1, 8), m.normal(8, 8)))
+    large = m.op("Reshape", m.op("Mul", scaled, 100.0), [8])
+    model = m.save(tmp_path / "m.onnx", m.op("Neg", large))
+    body = "for (int i = 0; i < 8; i++) DATA(1)[i] = DATA(0)[i] > 2 ? 0 : -DATA(0)[i]; return 0;"
+    planter = PlantingExecutor(
+        executor, tmp_path, lambda job, _: body if "neg" in job.task.name else None
+    )
+    result = tune_with(planter, model, out := tmp_path / "out", trials=3)
+
+    assert result.verified
+    (blamed,) = [kernel for kernel in result.kernels if kernel.fallback_reason]
+    assert (blamed.name, blamed.schedule) == ("neg 8", "untuned")
+    assert "neg 8: fallback" in (out / "tune.log").read_text()
+    assert_right(out, model, np.ones((1, 8), np.float32))
+
+
+def test_a_model_that_no_kernel_can_mend_is_not_verified(
+    executor, one_product, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        "tunefleet.tuner.workloads.model.model_answers", lambda *a: [model_answers(*a)[0] + 1]
+    )
+    result = tune_with(executor, one_product, out := tmp_path / "out", trials=1)
+    assert not result.verified
+    assert "values of the output 'matmul0' differ" in result.unverified_reason
+    assert "not verified" in command("run", out).stderr
+
+
+def test_a_task_whose_constructor_fails_gets_the_fallback(executor, one_product, tmp_path):
+    class Failing(PlantingExecutor):
+        async def run(self, job, deadline_s):
+            templated = isinstance(job, Build) and isinstance(job.recipe, Templated)
+            if templated and job.recipe.template == "matmul" and not is_health_check(job):
+                raise JobError("the compiler ended with SIGSEGV")
+            return await executor.run(job, deadline_s)
+
+    result = tune_with(Failing(executor, tmp_path, None), one_product, tmp_path / "out", trials=2)
+    assert (result.trials["build_error"], result.trials["ok"], result.verified) == (1, 1, True)
+    assert "the compiler ended with SIGSEGV" in (tmp_path / "out/tune.log").read_text()
+
+
+def test_a_device_that_fails_the_test_kernel_gets_no_work(executor, one_product, tmp_path):
+    planter = PlantingExecutor(executor, tmp_path, lambda job, _: FAST_AND_WRONG)
+    with pytest.raises(tunefleet.TunefleetError, match="local failed the health check"):
+        tune_with(planter, one_product, tmp_path / "out", trials=1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_lost_runner_blames_no_candidate(executor, one_product, tmp_path, monkeypatch):
+    run, calls = Device.run, []
+
+    async def die_once(device, program, timing):
+        calls.append(program)
+        if len(calls) == 3:
+            device.link.child.process.kill()
+        return await run(device, program, timing)
+
+    monkeypatch.setattr(Device, "run", die_once)
+    result = tune_with(executor, one_product, tmp_path / "out", trials=4)
+    assert (result.trials["ok"], result.device_losses, result.verified) == (4, 1, True)
+
+
+@pytest.mark.parametrize("same_machine", [True, False])
+def test_builds_overlap_timing_only_on_another_machine(
+    executor, small_model, tmp_path, monkeypatch, same_machine
+):
+    active, overlaps, run = [], [], Device.run
+
+    @asynccontextmanager
+    async def doing(what):
+        active.append(what)
+        overlaps.append(len(set(active)) == 2)
+        try:
+            yield
+        finally:
+            active.remove(what)
+
+    async def timed_run(device, program, timing):
+        async with doing("timing"):
+            await asyncio.sleep(0.05)
+            return await run(device, program, timing)
+
+    class Watched(PlantingExecutor):
+        async def run(self, job, deadline_s):
+            async with doing("building"):
+                return await executor.run(job, deadline_s)
+
+    monkeypatch.setattr(Device, "run", timed_run)
+    if not same_machine:
+        monkeypatch.setattr("tunefleet.measure.pool.this_machine", lambda: "another")
+    tune_with(Watched(executor, tmp_path, None), small_model, tmp_path / "out", trials=12)
+    assert any(overlaps) != same_machine

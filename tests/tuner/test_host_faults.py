@@ -1,0 +1,86 @@
+"""The compiler, the search and the disk fail."""
+
+import ctypes
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import time
+from contextlib import closing
+
+import pytest
+from support.networks import depthwise_network
+from support.planting import (
+    CRASHING,
+    OnArrival,
+    PlantingExecutor,
+    outcomes,
+    plant,
+    stored_trials,
+    tune_with,
+)
+from support.processes import TUNEFLEET
+
+import tunefleet
+from tunefleet.compiler.builder.jobs import Build, Propose
+from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.measure import health_check
+
+
+@pytest.mark.parametrize("fault", [OnArrival(ctypes.string_at, 8), OnArrival(time.sleep, 600)])
+def test_a_search_that_crashes_or_hangs_costs_no_trial(executor, one_product, tmp_path, fault):
+    class Faulty(PlantingExecutor):
+        async def run(self, job, deadline_s):
+            if isinstance(job, Propose):
+                return await executor.run(fault, 0.1)
+            return await executor.run(job, deadline_s)
+
+    result = tune_with(Faulty(executor, tmp_path, None), one_product, tmp_path / "out", trials=28)
+    assert (outcomes(result), result.verified) == ({"ok": 28}, True)
+    assert "the search failed" in (tmp_path / "out/tune.log").read_text()
+
+
+def test_when_all_trials_fail_alike_it_says_so_once_and_forgets_them(executor, tmp_path):
+    model, out = depthwise_network(tmp_path / "m.onnx"), tmp_path / "out"
+    with pytest.raises(tunefleet.TunefleetError, match="failed in the same way") as raised:
+        tune_with(plant(executor, tmp_path, CRASHING, *range(99)), model, out, trials=200)
+    assert str(raised.value).count("killed by SIGSEGV") == 1
+    assert not [row for row in stored_trials(out).values() if row["outcome"] != "ok"]
+
+
+@pytest.mark.slow
+def test_the_process_that_forks_the_workers_is_replaced(bench):
+    job = Build(health_check.make_task(), bench.target, health_check.RECIPE)
+    with closing(LocalExecutor(1)) as executor:
+        before = executor.submit(job, 60).result()
+        os.killpg(executor._fork_server._process.pid, signal.SIGKILL)
+        assert executor.submit(job, 60).result() == before
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_named_and_the_store_still_opens(executor, one_product, tmp_path):
+    unshare = ["unshare", "--user", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs user namespaces")
+    (tmp_path / "small").mkdir()
+    script = (
+        'mount -t tmpfs -o size=400k none small; "$@"; status=$?; cp -r small/out .; exit $status'
+    )
+    command = [*unshare, "sh", "-c", script, "sh", *TUNEFLEET, "tune", one_product]
+    failed = subprocess.run(
+        [*command, "-o", "small/out", "--trials", "500"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert failed.returncode == 1
+    assert "is full" in failed.stderr
+    assert "Traceback" not in failed.stderr
+    with closing(sqlite3.connect(tmp_path / "out/tuning.db")) as database:
+        assert database.execute("PRAGMA integrity_check").fetchone() == ("ok",)
+    kept = stored_trials(tmp_path / "out")
+    assert kept
+    assert tune_with(executor, one_product, tmp_path / "out", trials=len(kept) + 1).verified
+    assert kept.keys() < stored_trials(tmp_path / "out").keys()
