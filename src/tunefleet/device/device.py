@@ -27,7 +27,7 @@ _GPU_GRACE_S = 1200
 _LISTING_DEADLINE_S = 30
 # An answer this recent shows as well as a ping that the device is up.
 _FRESH_S = 0.02
-_MOST_RIDING_BYTES = 128 << 10
+_MOST_UNSENT_BYTES = 128 << 10
 _MOST_KEPT_BYTES = 384 << 20
 _MOST_KEPT_BLOBS = 512
 
@@ -99,7 +99,7 @@ class Device:
                 await self._ask(b"")
             self._unsent += command
         is_stale = time.monotonic() - self._answered_at > _FRESH_S
-        if is_stale or len(self._unsent) > _MOST_RIDING_BYTES:
+        if is_stale or len(self._unsent) > _MOST_UNSENT_BYTES:
             await self._ask(runner.ping())
 
     async def run(self, program: Program, timing: Timing) -> Ended:

@@ -10,14 +10,14 @@ from tunefleet.device.urls import DeviceUrl
 from tunefleet.net.programs import Finished, run_program
 
 _POWER_CYCLE_DEADLINE_S = 120
-# In boot times: what restarting the runner and reconnecting each get before the next rung.
+# In boot times: what restarting the runner and reconnecting each get before the next action.
 _RESTART_WAIT, _RECONNECT_WAIT = 1 / 24, 1 / 4
 _MOST_STRETCH = 8
 
 
-class _Rung(NamedTuple):
+class _Action(NamedTuple):
     doing: str
-    act: Callable[[], Awaitable[Finished | None]]
+    run: Callable[[], Awaitable[Finished | None]]
     wait: float
 
 
@@ -26,13 +26,13 @@ class Ladder:
 
     def __init__(self, url: DeviceUrl, shell: Shell | None, note: Callable[[str], None]) -> None:
         self._url, self._shell, self._note = url, shell, note
-        self._rungs: list[_Rung] = []
+        self._actions: list[_Action] = []
         if shell:
-            self._rungs.append(_Rung("Reconnecting to", shell.reconnect, _RECONNECT_WAIT))
+            self._actions.append(_Action("Reconnecting to", shell.reconnect, _RECONNECT_WAIT))
         if shell and shell.can_reboot:
-            self._rungs.append(_Rung("Rebooting", shell.reboot, 1))
+            self._actions.append(_Action("Rebooting", shell.reboot, 1))
         if url.remedies.power_cycle:
-            self._rungs.append(_Rung("Power-cycling", self._power_cycle, 1))
+            self._actions.append(_Action("Power-cycling", self._power_cycle, 1))
         self._steps = 0
         self._next_at = time.monotonic() + _RESTART_WAIT * url.remedies.boot_s
 
@@ -43,20 +43,20 @@ class Ladder:
     async def climb(self, error: TunefleetError) -> None:
         """After each failed attempt. No reboot mends a refused login, but one may a lost GPU."""
         is_lasting = isinstance(error, InputError) and not isinstance(error, NoGpuError)
-        if is_lasting or not self._rungs or time.monotonic() < self._next_at:
+        if is_lasting or not self._actions or time.monotonic() < self._next_at:
             return
-        rounds, position = divmod(self._steps, len(self._rungs))
-        rung, self._steps = self._rungs[position], self._steps + 1
-        self._note(f"{rung.doing} {self._name}")
+        rounds, position = divmod(self._steps, len(self._actions))
+        action, self._steps = self._actions[position], self._steps + 1
+        self._note(f"{action.doing} {self._name}")
         try:
-            finished = await rung.act()
+            finished = await action.run()
             failure = finished and finished.failure
         except TunefleetError as refusal:
             failure = f"failed: {refusal.cause}"
         if failure:
             self._note(f"That {failure}")
         stretch = min(_MOST_STRETCH, 1 + rounds)  # or a dead board would be power-cycled all night
-        self._next_at = time.monotonic() + stretch * rung.wait * self._url.remedies.boot_s
+        self._next_at = time.monotonic() + stretch * action.wait * self._url.remedies.boot_s
 
     async def _power_cycle(self) -> Finished:
         command = ["sh", "-c", self._url.remedies.power_cycle or ""]

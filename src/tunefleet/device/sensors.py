@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ZONES = [f"/sys/class/thermal/thermal_zone{number}" for number in range(100)]
-_CHARGE, _BATTERY_HEAT = (
+_CHARGE, _BATTERY_TEMPERATURE = (
     f"/sys/class/power_supply/battery/{name}" for name in ("capacity", "temp")
 )
 _PROCESSOR_ZONE = re.compile(r"cpu|soc|tsens|big|mid|core", re.IGNORECASE)
@@ -15,7 +15,7 @@ _LIMIT_ZONE = re.compile(r"trip|limit|lmh", re.IGNORECASE)  # a threshold, dress
 _PLAUSIBLE_C = (1, 130)
 
 PERIOD_S = 5
-FILES = [*(f"{zone}/type" for zone in _ZONES), _CHARGE, _BATTERY_HEAT]
+FILES = [*(f"{zone}/type" for zone in _ZONES), _CHARGE, _BATTERY_TEMPERATURE]
 
 
 class Vitals(NamedTuple):
@@ -45,7 +45,7 @@ def find_sensors(files: Mapping[str, str]) -> list[str]:
         for zone, kind in kinds.items()
         if _PROCESSOR_ZONE.search(kind) and not _LIMIT_ZONE.search(kind)
     ]
-    return [*zones, *(path for path in (_CHARGE, _BATTERY_HEAT) if files[path])]
+    return [*zones, *(path for path in (_CHARGE, _BATTERY_TEMPERATURE) if files[path])]
 
 
 def read_vitals(files: Mapping[str, str]) -> Vitals:
@@ -53,7 +53,7 @@ def read_vitals(files: Mapping[str, str]) -> Vitals:
     zones = (_number(text, 1000, *_PLAUSIBLE_C) for path, text in files.items() if "zone" in path)
     return Vitals(
         max(filter(None, zones), default=None),
-        _number(files.get(_BATTERY_HEAT, ""), 10, *_PLAUSIBLE_C),
+        _number(files.get(_BATTERY_TEMPERATURE, ""), 10, *_PLAUSIBLE_C),
         _number(files.get(_CHARGE, ""), 1, 1, 100),
     )
 

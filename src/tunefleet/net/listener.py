@@ -35,7 +35,7 @@ log = logging.getLogger("tunefleet")
 
 
 @dataclass(frozen=True)
-class Visitor:
+class IncomingConnection:
     stream: Stream
     host: str
     trusted: bool  # it holds the token
@@ -86,7 +86,7 @@ class Listener:
         self._unproven: Counter[str] = Counter()
         self._drops = (0, 0)  # the current second, and how many there were in it
 
-    async def serve(self, attend: Callable[[Visitor], Awaitable[None]]) -> None:
+    async def serve(self, handle: Callable[[IncomingConnection], Awaitable[None]]) -> None:
         loop = asyncio.get_running_loop()
         self._port.setblocking(False)
         try:
@@ -103,7 +103,7 @@ class Listener:
                     connected.close()
                 else:
                     self._by_address[host] += 1
-                    self._connections.start(self._attend(connected, host, attend))
+                    self._connections.start(self._handle_connection(connected, host, handle))
                 await asyncio.sleep(0)
         finally:
             self._port.close()
@@ -126,14 +126,17 @@ class Listener:
             return f"there are {self._most} connections, which is the limit"
         return None
 
-    async def _attend(
-        self, connected: socket.socket, host: str, attend: Callable[[Visitor], Awaitable[None]]
+    async def _handle_connection(
+        self,
+        connected: socket.socket,
+        host: str,
+        handle: Callable[[IncomingConnection], Awaitable[None]],
     ) -> None:
         stream, loop = None, asyncio.get_running_loop()
         deadline = loop.call_later(HANDSHAKE_S, self._drop_late, host, asyncio.current_task())
         try:
             stream, trusted = await self._admit(connected, host)
-            await attend(Visitor(stream, host, trusted, deadline))
+            await handle(IncomingConnection(stream, host, trusted, deadline))
         except ClosedError:
             pass
         except (DeviceError, ProtocolError, OSError) as error:
@@ -143,10 +146,10 @@ class Listener:
             (stream or connected).close()
             _count_down(self._by_address, host)
 
-    def _drop_late(self, host: str, attending: asyncio.Task[None] | None) -> None:
-        assert attending
+    def _drop_late(self, host: str, handler: asyncio.Task[None] | None) -> None:
+        assert handler
         self.log_drop(host, f"its handshake took over {HANDSHAKE_S} s")
-        attending.cancel()
+        handler.cancel()
 
     async def _admit(self, connected: socket.socket, host: str) -> tuple[Stream, bool]:
         """Gives the stream, and whether its peer holds the token."""

@@ -75,7 +75,7 @@ class AdbShell(Shell):
         return await self._tell("reboot")
 
     @asynccontextmanager
-    async def reach(self, port: int) -> AsyncIterator[Stream]:
+    async def connect_to_port(self, port: int) -> AsyncIterator[Stream]:
         """adb chooses the port here, so that no two phones get the same."""
         forwarded = await self._tell("forward", "tcp:0", f"tcp:{port}")
         if not forwarded.output.isdigit():
@@ -88,7 +88,7 @@ class AdbShell(Shell):
             await self._tell("forward", "--remove", f"tcp:{forwarded.output}")
 
     @asynccontextmanager
-    async def open_with_way_back(
+    async def open_with_reverse_forward(
         self, port: int, preferred: int
     ) -> AsyncIterator[tuple[Child, int]]:
         child = await self.open()

@@ -55,11 +55,11 @@ class Shell(ABC):
     async def reboot(self) -> Finished: ...
 
     @abstractmethod
-    def reach(self, port: int) -> AbstractAsyncContextManager[Stream]:
+    def connect_to_port(self, port: int) -> AbstractAsyncContextManager[Stream]:
         """A connection to a port on the device's loopback."""
 
     @abstractmethod
-    def open_with_way_back(
+    def open_with_reverse_forward(
         self, port: int, preferred: int
     ) -> AbstractAsyncContextManager[tuple[Child, int]]:
         """A shell, and a port on the device that leads to `port` here while that lasts."""

@@ -63,7 +63,7 @@ class SshShell(Shell):
         return await self.run('PATH="$PATH:/sbin:/usr/sbin"; reboot || sudo -n reboot')
 
     @asynccontextmanager
-    async def reach(self, port: int) -> AsyncIterator[Stream]:
+    async def connect_to_port(self, port: int) -> AsyncIterator[Stream]:
         command = self._line("-W", f"127.0.0.1:{port}")
         child = await Child.start(f"the server on {self.url}", command)
         try:
@@ -72,7 +72,7 @@ class SshShell(Shell):
             await child.close()
 
     @asynccontextmanager
-    async def open_with_way_back(
+    async def open_with_reverse_forward(
         self, port: int, preferred: int
     ) -> AsyncIterator[tuple[Child, int]]:
         """The device chooses the port, because a connection that has died may hold the last one."""

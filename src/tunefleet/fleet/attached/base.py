@@ -10,9 +10,9 @@ from tunefleet.device.recovery import Ladder
 from tunefleet.device.shells import Shell
 from tunefleet.fleet.attached.listing import DeviceEntry
 from tunefleet.fleet.server.board import Board
+from tunefleet.fleet.server.interfaces import Worker
 from tunefleet.fleet.server.service import Door, offer
 from tunefleet.fleet.server.setup import run_here, set_up
-from tunefleet.fleet.server.supply import Worker
 from tunefleet.net.tasks import race
 
 _RETRY_S, _LONGEST_RETRY_S = 1, 30
@@ -30,12 +30,12 @@ class AttachedDevice(ABC):
     async def take(self) -> Worker: ...
 
     @abstractmethod
-    async def _attend(self) -> NoReturn:
+    async def _run_until_lost(self) -> NoReturn:
         """Starts the device, calls `_ready`, and raises when it is lost."""
 
     async def run(self, door: Door) -> None:
         self._board.set_aside()
-        await race(self._keep(), offer(self._board, door))
+        await race(self._keep_running(), offer(self._board, door))
 
     async def _set_up(self) -> None:
         if self._entry.setup:
@@ -47,11 +47,11 @@ class AttachedDevice(ABC):
         self._was_ready = True
         self._board.restore()
 
-    async def _keep(self) -> NoReturn:
+    async def _keep_running(self) -> NoReturn:
         ladder, pause_s = None, _RETRY_S
         while True:
             try:
-                await self._attend()
+                await self._run_until_lost()
             except TunefleetError as error:
                 self._board.set_aside(str(error))
                 if self._was_ready or not ladder:

@@ -56,16 +56,16 @@ class Lender(AttachedDevice):
         self._was_used = asyncio.Event()
         self._board.after_session = self._take_back
 
-    async def take(self) -> "_Loan":
+    async def take(self) -> "_LentWorker":
         near, far = [await Stream.over("the lent device", end) for end in socket.socketpair()]
         near.silence_limit_s = far.silence_limit_s = None
-        return _Loan(self._device, near, far)
+        return _LentWorker(self._device, near, far)
 
     def _take_back(self, _: Ending) -> None:
         self._board.set_aside()
         self._was_used.set()
 
-    async def _attend(self) -> NoReturn:
+    async def _run_until_lost(self) -> NoReturn:
         self._device = device = await Device.open(
             await self._transport.connect(Checks()), url=self._entry.url
         )
@@ -92,7 +92,7 @@ class Lender(AttachedDevice):
             await asyncio.sleep(sensors.PERIOD_S)
 
 
-class _Loan:
+class _LentWorker:
     generation = rpc.Generation.NEW
 
     def __init__(self, device: Device, near: Stream, far: Stream) -> None:

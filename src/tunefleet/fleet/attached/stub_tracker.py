@@ -4,7 +4,7 @@ from typing import Any
 
 from tunefleet.core.binary import ProtocolError, pack
 from tunefleet.net.admission import Admission
-from tunefleet.net.listener import Listener, Visitor, bind
+from tunefleet.net.listener import IncomingConnection, Listener, bind
 from tunefleet.net.protocol import tracker
 
 _MOST_CONNECTIONS = 64
@@ -17,11 +17,11 @@ class StubTracker:
         self.port = self._listener.address.port
 
     async def run(self) -> None:
-        await self._listener.serve(self._attend)
+        await self._listener.serve(self._handle_connection)
 
-    async def _attend(self, visitor: Visitor) -> None:
-        stream, own = visitor.stream, None
-        if await visitor.read_greeting() is not None:
+    async def _handle_connection(self, incoming: IncomingConnection) -> None:
+        stream, own = incoming.stream, None
+        if await incoming.read_greeting() is not None:
             raise ProtocolError("it takes this tracker for a server")
         stream.post(pack("i", tracker.MAGIC))
         stream.silence_limit_s = None

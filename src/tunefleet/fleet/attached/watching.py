@@ -36,24 +36,24 @@ class Watcher(AttachedDevice):
     async def run(self, door: Door) -> None:
         await race(self._stub_tracker.run(), super().run(door))
 
-    async def take(self) -> "_Passage":
+    async def take(self) -> "_StockWorker":
         offer, self._stub_tracker.offer = self._stub_tracker.offer, None
         if not offer:
             raise DeviceError(f"the server on {self._shell.url} has just gone")
         async with AsyncExitStack() as held:
             self._has_client = True
             held.callback(setattr, self, "_has_client", False)
-            stream = await held.enter_async_context(self._shell.reach(offer.port))
+            stream = await held.enter_async_context(self._shell.connect_to_port(offer.port))
             await stream.send(rpc.greeting(f"client:{offer.matchkey} {rpc.NO_TIMEOUT}"))
             if await stream.receive_number("i") != rpc.MAGIC:
                 raise DeviceError(f"{stream.name} refused its own offer")
             await stream.receive_sized("i", rpc.MAX_GREETING_BYTES)
             stream.silence_limit_s = None
-            return _Passage(stream, held.pop_all())
+            return _StockWorker(stream, held.pop_all())
 
-    async def _attend(self) -> NoReturn:
+    async def _run_until_lost(self) -> NoReturn:
         self._stub_tracker.offer = None
-        opening = self._shell.open_with_way_back(self._stub_tracker.port, self._tracker_port)
+        opening = self._shell.open_with_reverse_forward(self._stub_tracker.port, self._tracker_port)
         async with opening as (child, port):
             await self._set_up()
             if self._program:
@@ -82,7 +82,7 @@ class Watcher(AttachedDevice):
         )
 
 
-class _Passage:
+class _StockWorker:
     """A stock server closes its connection in the same way however a session ends."""
 
     generation = None

@@ -9,7 +9,7 @@ from functools import partial
 from tunefleet.core.binary import ProtocolError, pack
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient, keep_trying
-from tunefleet.net.listener import Visitor
+from tunefleet.net.listener import IncomingConnection
 from tunefleet.net.offers import Offer
 from tunefleet.net.protocol import rpc
 from tunefleet.net.protocol.tracker import is_usable_key
@@ -48,10 +48,10 @@ class Proxy:
         self._waiting: dict[tuple[str, str], _Party] = {}  # by role and key
         self._offered: dict[_Party, Offer] = {}
 
-    async def attend(self, visitor: Visitor, servers_only: bool = False) -> None:
-        if (greeting := await visitor.read_greeting()) is None:
+    async def attend(self, incoming: IncomingConnection, servers_only: bool = False) -> None:
+        if (greeting := await incoming.read_greeting()) is None:
             raise ProtocolError("it takes this proxy for a tracker")
-        party = _Party(visitor.stream, visitor.host, greeting)
+        party = _Party(incoming.stream, incoming.host, greeting)
         if servers_only and greeting.role != "server":
             raise party.refuse(rpc.WRONG_KEY, "only servers may come over a WebSocket")
         if greeting.role == "server" and not is_usable_key(greeting.key):

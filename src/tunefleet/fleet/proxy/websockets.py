@@ -10,7 +10,7 @@ from aiohttp import WSMsgType, web
 from tunefleet.core.binary import ProtocolError
 from tunefleet.core.errors import ClosedError, DeviceError
 from tunefleet.fleet.proxy.pairing import Proxy
-from tunefleet.net.listener import HANDSHAKE_S, Visitor
+from tunefleet.net.listener import HANDSHAKE_S, IncomingConnection
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import Background
 from tunefleet.net.web import WebPort
@@ -48,7 +48,7 @@ async def _pair(proxy: Proxy, stream: Stream, host: str) -> None:
     deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, stream.abort)
     with closing(stream):
         try:
-            await proxy.attend(Visitor(stream, host, False, deadline), servers_only=True)
+            await proxy.attend(IncomingConnection(stream, host, False, deadline), servers_only=True)
         except ClosedError:
             pass
         except (DeviceError, ProtocolError) as error:

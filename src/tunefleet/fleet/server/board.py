@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tunefleet.core.errors import TunefleetError
+from tunefleet.fleet.server.interfaces import WorkerFactory
 from tunefleet.fleet.server.session import Ending, Session
-from tunefleet.fleet.server.supply import Supply
 from tunefleet.net.protocol import fleet, rpc
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import race
@@ -19,7 +19,7 @@ log = logging.getLogger("tunefleet")
 
 
 @dataclass(eq=False)
-class Guest:
+class RpcClient:
     stream: Stream
     host: str
     greeting: rpc.Greeting
@@ -30,7 +30,7 @@ class Guest:
 
 
 class Board:
-    def __init__(self, key: str, supply: Supply, shares: bool, name: str = "") -> None:
+    def __init__(self, key: str, workers: WorkerFactory, shares: bool, name: str = "") -> None:
         """It has a name if it is not this machine."""
         self.key, self.name = key, name
         self.is_aside = False
@@ -38,11 +38,11 @@ class Board:
         self.after_session: Callable[[Ending], None] = lambda _: None
         # Called when what `beat` would say has changed.
         self.on_change: Callable[[], None] = lambda: None
-        self._supply = supply
+        self._workers = workers
         self._shares = shares
-        self._guests: list[Guest] = []
-        self._waiting: dict[Guest, asyncio.Future[None]] = {}
-        self._turn = asyncio.Lock()
+        self._clients: list[RpcClient] = []
+        self._waiting: dict[RpcClient, asyncio.Future[None]] = {}
+        self._call_lock = asyncio.Lock()
         self._fault: str | None = None
         self._said_lendable = False
         self._failure: str | None = None  # why it is aside, unless that is routine
@@ -50,19 +50,19 @@ class Board:
 
     @property
     def is_vacant(self) -> bool:
-        return not (self._guests or self._waiting or self.is_aside)
+        return not (self._clients or self._waiting or self.is_aside)
 
     @property
     def lendable_in_s(self) -> float | None:
         """How soon the holder will have been idle long enough, if it stays so."""
-        session = self._guests[0].session if len(self._guests) == 1 and self._shares else None
+        session = self._clients[0].session if len(self._clients) == 1 and self._shares else None
         if session is None or session.idle_since is None:
             return None
         return session.idle_since + IDLE_BEFORE_LENDING_S - time.monotonic()
 
     def beat(self) -> fleet.Beat:
         """Each fault is told once."""
-        direct = [guest.host for guest in (*self._guests, *self._waiting) if not guest.relayed]
+        direct = [client.host for client in (*self._clients, *self._waiting) if not client.relayed]
         soon, fault, self._fault = self.lendable_in_s, self._fault, None
         self._said_lendable = soon is not None and soon <= 0
         holder = direct[0] if direct else None
@@ -86,49 +86,49 @@ class Board:
             self.on_change()
 
     async def wait_until_empty(self) -> None:
-        while self._guests:
+        while self._clients:
             self._emptied.clear()
             await self._emptied.wait()
 
-    async def host(self, guest: Guest) -> None:
+    async def serve(self, client: RpcClient) -> None:
         """Waits for the device, and serves one RPC session. The caller closes the stream."""
-        timeout_s = guest.greeting.timeout_s
-        self._waiting[guest] = admitted = asyncio.get_running_loop().create_future()
+        timeout_s = client.greeting.timeout_s
+        self._waiting[client] = admitted = asyncio.get_running_loop().create_future()
         try:
             self._admit_next()
-            if not guest.relayed:
+            if not client.relayed:
                 self.on_change()
             if not admitted.done():
-                await race(admitted, guest.stream.ended)
-            if guest in self._guests:
-                await self._serve(guest, timeout_s)
+                await race(admitted, client.stream.ended)
+            if client in self._clients:
+                await self._run_session(client, timeout_s)
         finally:
-            self._waiting.pop(guest, None)
-            if guest in self._guests:
-                self._guests.remove(guest)
+            self._waiting.pop(client, None)
+            if client in self._clients:
+                self._clients.remove(client)
                 self._emptied.set()
             self._admit_next()
             self.on_change()
 
     def _admit_next(self) -> None:
-        for guest in list(self._waiting):
-            lent = guest.borrows and self._shares and [g.relayed for g in self._guests] == [True]
+        for client in list(self._waiting):
+            lent = client.borrows and self._shares and [c.relayed for c in self._clients] == [True]
             if self._failure:
-                self._waiting.pop(guest).set_result(None)
-            elif not self.is_aside and (lent or not self._guests):
-                self._guests.append(guest)
-                self._waiting.pop(guest).set_result(None)
+                self._waiting.pop(client).set_result(None)
+            elif not self.is_aside and (lent or not self._clients):
+                self._clients.append(client)
+                self._waiting.pop(client).set_result(None)
 
-    async def _serve(self, guest: Guest, timeout_s: float | None) -> None:
+    async def _run_session(self, client: RpcClient, timeout_s: float | None) -> None:
         started, output = time.monotonic(), ""
-        remark = " (borrowing)" if len(self._guests) > 1 else f" on {self.name}" * bool(self.name)
+        remark = " (borrowing)" if len(self._clients) > 1 else f" on {self.name}" * bool(self.name)
         ending = Ending("the server or its link to the tracker stopped")
         try:
-            worker = await self._supply.take()
-            guest.session = Session(guest.stream, worker, self._turn, self._retract_offer)
-            if guest.replies:
-                guest.stream.post(rpc.greeting(f"server:{self.key}"))
-            ending, output = await guest.session.run(timeout_s)
+            worker = await self._workers.take()
+            client.session = Session(client.stream, worker, self._call_lock, self._retract_offer)
+            if client.replies:
+                client.stream.post(rpc.greeting(f"server:{self.key}"))
+            ending, output = await client.session.run(timeout_s)
         except (TunefleetError, OSError) as error:
             ending = Ending(f"no worker could start: {error}", is_fault=True)
         finally:
@@ -138,14 +138,14 @@ class Board:
             log.log(
                 level,
                 "RPC session with %s%s ended after %s: %s%s",
-                guest.host,
+                client.host,
                 remark,
                 lasted,
                 ending.reason,
                 detail,
             )
             if ending.is_fault:
-                self._fault = f"{ending.reason}, for {guest.host}"[: fleet.MAX_FAULT_LENGTH]
+                self._fault = f"{ending.reason}, for {client.host}"[: fleet.MAX_FAULT_LENGTH]
             self.after_session(ending)
 
     def _retract_offer(self) -> None:

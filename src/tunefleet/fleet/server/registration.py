@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tunefleet.core.binary import ProtocolError
 from tunefleet.core.errors import DeviceError, TunefleetError
-from tunefleet.fleet.server.board import Board, Guest
+from tunefleet.fleet.server.board import Board, RpcClient
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient, dial_tracker_port
 from tunefleet.net.offers import Offer
@@ -60,7 +60,7 @@ class Registration:
         client.stream.silence_limit_s = fleet.GIVE_UP_S
         sessions = Background()
         try:
-            await race(self._beat(client), self._obey_summonses(client, sessions))
+            await race(self._beat(client), self._answer_summonses(client, sessions))
         finally:
             await sessions.cancel()
 
@@ -70,7 +70,7 @@ class Registration:
             soon = self._board.lendable_in_s or 0
             await self._pause(min(soon, fleet.BEAT_S) if soon > 0 else fleet.BEAT_S)
 
-    async def _obey_summonses(self, client: TrackerClient, sessions: Background) -> None:
+    async def _answer_summonses(self, client: TrackerClient, sessions: Background) -> None:
         while True:
             message = fleet.decode(await client.receive(), fleet.Beat | fleet.Summons)
             if isinstance(message, fleet.Summons):
@@ -80,8 +80,8 @@ class Registration:
         try:
             with closing(await dial_tracker_port(self._address, self._token)) as stream:
                 greeting = await _await_client(stream, summons.ticket)
-                await self._board.host(
-                    Guest(stream, summons.client, greeting, True, summons.borrows)
+                await self._board.serve(
+                    RpcClient(stream, summons.client, greeting, True, summons.borrows)
                 )
                 await stream.linger()
         except (TunefleetError, ProtocolError) as error:
@@ -102,7 +102,7 @@ async def serve_through_proxy(board: Board, proxy: Address) -> None:
     """A proxy's connection serves one RPC session."""
     with closing(await Stream.dial(f"the proxy at {proxy}", *proxy)) as stream:
         greeting = await _await_client(stream, board.key)
-        await board.host(Guest(stream, str(proxy), greeting, replies=False))
+        await board.serve(RpcClient(stream, str(proxy), greeting, replies=False))
 
 
 async def _await_client(stream: Stream, key: str) -> rpc.Greeting:

@@ -10,14 +10,14 @@ from functools import partial
 
 from tunefleet.core.binary import ProtocolError, pack
 from tunefleet.device import sensors
-from tunefleet.fleet.server.board import Board, Guest
+from tunefleet.fleet.server.board import Board, RpcClient
 from tunefleet.fleet.server.registration import Identity, Registration, serve_through_proxy
 from tunefleet.fleet.server.setup import keep_set_up
-from tunefleet.fleet.server.workers import WorkerSettings, WorkerSupply
+from tunefleet.fleet.server.workers import ForkingWorkerFactory, WorkerSettings
 from tunefleet.net.addresses import Address, plain_ip
 from tunefleet.net.admission import Admission
 from tunefleet.net.dialling import keep_trying
-from tunefleet.net.listener import Listener, Visitor, bind
+from tunefleet.net.listener import IncomingConnection, Listener, bind
 from tunefleet.net.protocol import rpc
 from tunefleet.net.tasks import race
 from tunefleet.net.tokens import Token
@@ -50,9 +50,9 @@ class ServerSettings:
 
 
 async def serve(settings: ServerSettings) -> None:
-    with closing(WorkerSupply(settings.workers)) as supply:
-        log.info("Workers run TVM %s", await supply.start())
-        board, door = Board(settings.key, supply, settings.shares), settings.door
+    with closing(ForkingWorkerFactory(settings.workers)) as workers:
+        log.info("Workers run TVM %s", await workers.start())
+        board, door = Board(settings.key, workers, settings.shares), settings.door
         duties: list[Awaitable[None]] = [_read_own_sensors(board)]
         if settings.setup:
             board.set_aside()
@@ -88,16 +88,18 @@ async def offer(board: Board, door: Door) -> None:
         identity = Identity(name, port, door.custom_address, is_local_only)
         registration = Registration(board, identity, door.tracker, door.token)
         duties.append(keep_trying(registration.attempt))
-    await race(listener.serve(partial(_attend, board, registration)), *duties)
+    await race(listener.serve(partial(_handle_connection, board, registration)), *duties)
 
 
-async def _attend(board: Board, registration: Registration | None, visitor: Visitor) -> None:
-    stream = visitor.stream
-    if (greeting := await visitor.read_greeting()) is None:
+async def _handle_connection(
+    board: Board, registration: Registration | None, incoming: IncomingConnection
+) -> None:
+    stream = incoming.stream
+    if (greeting := await incoming.read_greeting()) is None:
         raise ProtocolError("it takes this server for a tracker")
     known = greeting.key == board.key or (registration and registration.offer.use(greeting.key))
     if greeting.role != "client" or not known:
         stream.post(pack("i", rpc.WRONG_KEY))
         raise ProtocolError("it asked for another key")
-    await board.host(Guest(stream, visitor.host, greeting))
+    await board.serve(RpcClient(stream, incoming.host, greeting))
     await stream.linger()

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from tunefleet.core.binary import Cursor, pack
 from tunefleet.core.errors import DeviceError
-from tunefleet.fleet.server.supply import Worker
+from tunefleet.fleet.server.interfaces import Worker
 from tunefleet.net.protocol import rpc
 from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import race
 
 _SHUTDOWN = pack("i", rpc.Code.SHUTDOWN)
-_FAREWELL_S = 5
+_SHUTDOWN_WAIT_S = 5
 
 
 class Ending(NamedTuple):
@@ -30,15 +30,15 @@ class Session:
     """`turn` is held for the length of each call, so that two clients' timings never overlap."""
 
     def __init__(
-        self, client: Stream, worker: Worker, turn: asyncio.Lock, on_call: Callable[[], None]
+        self, client: Stream, worker: Worker, call_lock: asyncio.Lock, on_call: Callable[[], None]
     ) -> None:
         self.idle_since: float | None = None
         self._client = client
         self._worker = worker
-        self._turn = turn
+        self._call_lock = call_lock
         self._on_call = on_call
         self._is_framed = worker.generation in (rpc.Generation.OLD, rpc.Generation.NEW)
-        self._has_turn = False
+        self._holds_lock = False
         self._amid_reply = False
         self._unanswered = asyncio.Event()
 
@@ -47,20 +47,23 @@ class Session:
         passing = self._pass_calls() if self._is_framed else self._pass_bytes()
         try:
             ending = await race(
-                self._judge(passing), self._watch_client(), self._watch_worker(), _expire(timeout_s)
+                self._ending_of(passing),
+                self._watch_client(),
+                self._watch_worker(),
+                _expire(timeout_s),
             )
         finally:
             try:
                 output = await self._worker.dispose()
             finally:  # losing the tracker may cancel even that
-                self._give_up_turn()  # only now, or a dying kernel could overlap the next call
+                self._release_lock()  # only now, or a dying kernel could overlap the next call
         if ending.is_fault and not self._amid_reply and self._worker.generation is not None:
             detail = f"\nThe end of its standard error:\n{output}" if output else ""
             message = f"{ending.prefix}The RPC session ended because {ending.reason}.{detail}"
             self._client.post(rpc.exception(message, self._worker.generation))
         return ending, output
 
-    async def _judge(self, passing: Awaitable[None]) -> Ending:
+    async def _ending_of(self, passing: Awaitable[None]) -> Ending:
         try:
             await passing
         except DeviceError:
@@ -80,11 +83,11 @@ class Session:
             start = await client.receive(min(size, len(_SHUTDOWN)))
             if start != _SHUTDOWN:
                 self._unanswered.set()
-            await self._turn.acquire()
-            self._has_turn = True
+            await self._call_lock.acquire()
+            self._holds_lock = True
             worker.post(pack("Q", size) + start)
             if start == _SHUTDOWN:  # which has no reply; the worker runs TVM's hooks and exits
-                await asyncio.wait([self._worker.status], timeout=_FAREWELL_S)
+                await asyncio.wait([self._worker.status], timeout=_SHUTDOWN_WAIT_S)
                 return
             await _copy(client, worker, size - len(start))
             header = await worker.receive(8)
@@ -92,7 +95,7 @@ class Session:
             self._amid_reply = True
             await _copy(worker, client, Cursor(header).number("Q"), header)
             self._amid_reply = False
-            self._give_up_turn()
+            self._release_lock()
 
     async def _pass_bytes(self) -> None:
         """v0.6 does not mark where a call ends."""
@@ -118,10 +121,10 @@ class Session:
         clean = self._worker.status.done() and self._worker.status.result() == 0
         return _FINISHED if clean and not in_call else Ending(reason, is_fault=True)
 
-    def _give_up_turn(self) -> None:
-        if self._has_turn:
-            self._has_turn = False
-            self._turn.release()
+    def _release_lock(self) -> None:
+        if self._holds_lock:
+            self._holds_lock = False
+            self._call_lock.release()
 
 
 async def _copy(source: Stream, sink: Stream, size: int, prefix: bytes = b"") -> None:

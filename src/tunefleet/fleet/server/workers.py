@@ -106,7 +106,7 @@ class _ForkServer:
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[str | None] = self._loop.create_future()
-        self._births: deque[asyncio.Future[tuple[int, asyncio.Future[int | None]] | None]] = deque()
+        self._forks: deque[asyncio.Future[tuple[int, asyncio.Future[int | None]] | None]] = deque()
         self._statuses: dict[int, asyncio.Future[int | None]] = {}
         self._numbers = itertools.count(1)
         self.is_alive = True
@@ -138,7 +138,7 @@ class _ForkServer:
         finally:
             theirs.close()
             os.close(self._output.writing_end)
-        self._loop.add_reader(self._control, self._hear)
+        self._loop.add_reader(self._control, self._read_message)
 
     async def wait_until_ready(self) -> None:
         await asyncio.wait([self._ready], timeout=_START_DEADLINE_S)
@@ -154,22 +154,22 @@ class _ForkServer:
         folder.mkdir(parents=True)
         order = {"folder": str(folder), "libraries": ":".join(map(str, self._settings.libraries))}
         (ours, theirs), output = socket.socketpair(), _Output()
-        self._births.append(birth := self._loop.create_future())
+        self._forks.append(fork := self._loop.create_future())
         with theirs, suppress(OSError):
             socket.send_fds(
                 self._control, [json.dumps(order).encode()], [theirs.fileno(), output.writing_end]
             )
         os.close(output.writing_end)
-        if not (self.is_alive and (born := await birth)):
+        if not (self.is_alive and (forked := await fork)):
             ours.close()
             output.close()
             raise TunefleetError(f"the process that starts workers ended: {self._output.close()}")
         stream = await Stream.over("the worker", ours)
         stream.silence_limit_s = None
-        return Worker(born[0], stream, _generation(self.version), born[1], output, folder)
+        return Worker(forked[0], stream, _generation(self.version), forked[1], output, folder)
 
     def close(self) -> None:
-        self._mourn()
+        self._mark_dead()
         self._output.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_DEATH_WAIT_S if self._ready.result() else 0)
@@ -177,7 +177,7 @@ class _ForkServer:
         self._process.wait()
         shutil.rmtree(self._root, ignore_errors=True)
 
-    def _hear(self) -> None:
+    def _read_message(self) -> None:
         packet = b""
         with suppress(ConnectionError):
             packet = self._control.recv(4096)
@@ -186,14 +186,14 @@ class _ForkServer:
                 self._ready.set_result(version)
             case {"started": pid}:
                 self._statuses[pid] = self._loop.create_future()
-                if not (birth := self._births.popleft()).done():
-                    birth.set_result((pid, self._statuses[pid]))
+                if not (fork := self._forks.popleft()).done():
+                    fork.set_result((pid, self._statuses[pid]))
             case {"ended": pid, "status": status}:
                 self._statuses.pop(pid).set_result(status)
             case _:
-                self._mourn()
+                self._mark_dead()
 
-    def _mourn(self) -> None:
+    def _mark_dead(self) -> None:
         if not self.is_alive:
             return
         self.is_alive = False
@@ -202,8 +202,8 @@ class _ForkServer:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         self._control.close()
-        promises: list[asyncio.Future[Any]] = [self._ready, *self._births, *self._statuses.values()]
-        for waiting in promises:
+        futures: list[asyncio.Future[Any]] = [self._ready, *self._forks, *self._statuses.values()]
+        for waiting in futures:
             if not waiting.done():
                 waiting.set_result(None)
 
@@ -215,7 +215,7 @@ def _generation(version: str) -> Generation:
     return Generation.OLD if numbers < (0, 21) else Generation.NEW
 
 
-class WorkerSupply:
+class ForkingWorkerFactory:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._fork_server = _ForkServer(settings)

@@ -15,7 +15,7 @@ from tunefleet.fleet.tracker.records import Answer, Drop, Lease, Note, Peer, Rev
 from tunefleet.fleet.tracker.state import Tracker
 from tunefleet.net.addresses import Address, plain_ip
 from tunefleet.net.admission import Admission
-from tunefleet.net.listener import Listener, Visitor
+from tunefleet.net.listener import IncomingConnection, Listener
 from tunefleet.net.protocol import fleet, rpc, tracker
 from tunefleet.net.protocol.tracker import Code, frame
 from tunefleet.net.relay import Relay
@@ -32,7 +32,7 @@ now = time.monotonic
 
 
 @dataclass
-class _Meeting:
+class _Rendezvous:
     """Where a lease's two connections find each other."""
 
     server: Stream | None = None
@@ -61,18 +61,18 @@ class TrackerService:
         )
         self.activity = Activity(now())
         self._streams: dict[Peer, Stream] = {}
-        self._meetings: dict[Lease, _Meeting] = {}
+        self._rendezvous: dict[Lease, _Rendezvous] = {}
 
     async def run(self) -> None:
-        await race(self._listener.serve(self._attend), self._keep_time())
+        await race(self._listener.serve(self._handle_connection), self._tick_forever())
 
-    async def _keep_time(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
             self.state.tick(now())
-            self._obey()
+            self._execute_instructions()
 
-    def _obey(self) -> None:
+    def _execute_instructions(self) -> None:
         for instruction in self.state.take_instructions():
             match instruction:
                 case Answer(peer, where):
@@ -82,8 +82,8 @@ class TrackerService:
                     stream.post(frame([Code.SUCCESS, where]))
                 case Summon(peer, ticket, client, borrows):
                     self._streams[peer].post(frame(fleet.Summons(ticket, client, borrows)))
-                case Revoke(lease, reason) if lease in self._meetings:
-                    self._meetings[lease].end(reason)
+                case Revoke(lease, reason) if lease in self._rendezvous:
+                    self._rendezvous[lease].end(reason)
                 case Drop(peer, reason):
                     self._listener.log_drop(peer.host, reason)
                     self.activity.note(f"Dropped {peer.host}: {reason}", now())
@@ -97,13 +97,13 @@ class TrackerService:
         host, port = stream.info("sockname")[:2]
         return self._advertise or Address(str(plain_ip(host)), port)
 
-    async def _attend(self, visitor: Visitor) -> None:
-        stream = visitor.stream
-        if (greeting := await visitor.read_greeting()) is None:
+    async def _handle_connection(self, incoming: IncomingConnection) -> None:
+        stream = incoming.stream
+        if (greeting := await incoming.read_greeting()) is None:
             stream.post(pack("i", tracker.MAGIC))
-            return await self._converse(visitor)
+            return await self._serve_control_connection(incoming)
         take = self.state.acknowledge if greeting.role == "server" else self.state.redeem
-        if not (lease := take(greeting.key, visitor.trusted, now())):
+        if not (lease := take(greeting.key, incoming.trusted, now())):
             stream.post(pack("i", rpc.WRONG_KEY))
             raise ProtocolError(f"the {greeting.role}'s ticket is unknown, used or expired")
         if greeting.role == "server":
@@ -112,8 +112,8 @@ class TrackerService:
 
     # The control connection
 
-    async def _converse(self, visitor: Visitor) -> None:
-        stream, peer = visitor.stream, Peer(visitor.host, visitor.trusted, now())
+    async def _serve_control_connection(self, incoming: IncomingConnection) -> None:
+        stream, peer = incoming.stream, Peer(incoming.host, incoming.trusted, now())
         self._streams[peer] = stream
         enrolled = False
         try:
@@ -129,7 +129,7 @@ class TrackerService:
                 stream.silence_limit_s = SILENCE_LIMIT_S  # for one who asks and never reads
                 if reply is not None:
                     stream.post(frame(reply))
-                self._obey()
+                self._execute_instructions()
                 await stream.flush()
                 # Or a peer that never pauses would have the tracker to itself.
                 await asyncio.sleep(0)
@@ -138,7 +138,7 @@ class TrackerService:
             raise
         finally:
             self.state.disconnect(peer, now())
-            self._obey()
+            self._execute_instructions()
             del self._streams[peer]
 
     def _reply(self, peer: Peer, code: Code, arguments: list[Any]) -> Any:
@@ -179,24 +179,24 @@ class TrackerService:
     # Relayed RPC sessions
 
     async def _hold_server(self, lease: Lease, server: Stream) -> None:
-        meeting = self._meetings[lease] = _Meeting(server)
-        self._obey()
+        rendezvous = self._rendezvous[lease] = _Rendezvous(server)
+        self._execute_instructions()
         try:
-            await race(meeting.over, server.ended)
-            if meeting.server is None:  # a client has taken the connection over
-                await asyncio.wait([meeting.over])
+            await race(rendezvous.over, server.ended)
+            if rendezvous.server is None:  # a client has taken the connection over
+                await asyncio.wait([rendezvous.over])
         finally:
             self._finish(lease)
 
     async def _relay_client(self, lease: Lease, client: Stream, greeting: rpc.Greeting) -> None:
-        meeting = self._meetings.setdefault(lease, _Meeting())
-        server, meeting.server, fault = meeting.server, None, None
+        rendezvous = self._rendezvous.setdefault(lease, _Rendezvous())
+        server, rendezvous.server, fault = rendezvous.server, None, None
         try:
             server = server or await self._dial_stock(lease)
             key = lease.offer.matchkey if lease.offer else lease.device.key
             server.post(rpc.greeting(" ".join([f"client:{key}", *greeting.options])))
             relay = Relay(client, server, lambda idle: self.state.set_idle(lease, idle, now()))
-            if reason := await race(relay.run(), meeting.over):
+            if reason := await race(relay.run(), rendezvous.over):
                 relay.explain(reason)
         except DeviceError as error:
             fault = str(error)
@@ -219,7 +219,7 @@ class TrackerService:
         return stream
 
     def _finish(self, lease: Lease, fault: str | None = None) -> None:
-        if meeting := self._meetings.pop(lease, None):
-            meeting.end()
+        if rendezvous := self._rendezvous.pop(lease, None):
+            rendezvous.end()
         self.state.finish(lease, now(), fault)
-        self._obey()
+        self._execute_instructions()

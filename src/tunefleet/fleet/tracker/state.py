@@ -125,7 +125,7 @@ class Tracker:
                 if device.ours or lease.stage != Stage.ACTIVE:
                     self._revoke(lease, f"the tracker lost {device.name}")
         for device in (*devices, *freed):
-            self._file(device)
+            self._update_pool(device)
         for key in {device.key for device in (*devices, *freed)}:
             self._match(key, now)
 
@@ -139,7 +139,7 @@ class Tracker:
                 self._revoke(
                     lease, f"the tracker closed this RPC session: {device.name} is drained"
                 )
-            self._file(device)
+            self._update_pool(device)
         for key in {device.key for device in devices}:
             self._match(key, now)
 
@@ -152,7 +152,7 @@ class Tracker:
             self.registry.check_key(peer, (merged.key or "").partition(":")[2])
             self.servers[peer] = None
         peer.info = merged
-        self._hear(peer, now)
+        self._heard_from(peer, now)
 
     def offer(self, peer: Peer, put: Put, now: float) -> None:
         self.registry.check_key(peer, put.key)
@@ -166,14 +166,14 @@ class Tracker:
         if not any(map(str.isspace, put.matchkey)):
             device.offers[put.matchkey] = Grant(*address, put.matchkey)
         device.direct_holder = None
-        self._hear(peer, now)
+        self._heard_from(peer, now)
         self._refresh(device, now)
 
     def poll(self, peer: Peer, now: float) -> list[str]:
         gap, (shortest, longest) = now - peer.heard_at, _POLL_GAPS_S
         if peer.devices and gap <= longest:
             peer.poll_gap_s = max(gap, shortest)
-        self._hear(peer, now)
+        self._heard_from(peer, now)
         return [matchkey for device in peer.devices.values() for matchkey in device.offers]
 
     # Our servers
@@ -204,7 +204,7 @@ class Tracker:
                 device.direct_holder = (beat.direct_client, now) if beat.direct_client else None
             device.lendable, device.is_aside = beat.lendable and not beat.aside, beat.aside
             device.temperature_c = beat.temperature_c
-            self._hear(peer, now)
+            self._heard_from(peer, now)
             self._refresh(device, now)
 
     def acknowledge(self, ticket: str, trusted: bool, now: float) -> Lease | None:
@@ -231,7 +231,7 @@ class Tracker:
     def _watch_leases(self, device: Device, now: float) -> None:
         for lease in list(device.leases):
             if lease.stage == Stage.SUMMONED and now - lease.since >= ACKNOWLEDGE_S:
-                self._suspect(
+                self._mark_unresponsive(
                     device, f"did not acknowledge a grant within {ACKNOWLEDGE_S:g} s", now
                 )
                 self._revoke(lease, "it was not acknowledged")
@@ -251,10 +251,10 @@ class Tracker:
         elif device.health != Health.RESPONSIVE:
             return
         elif device.ours and silence > _MISSED_BEATS_S:
-            self._suspect(device, "its heartbeat stopped", now)
+            self._mark_unresponsive(device, "its heartbeat stopped", now)
         # A stock server is silent during an RPC session, so only one with an offer out is due.
         elif device.offers and peer.poll_gap_s and silence > 2 * peer.poll_gap_s + 0.5:
-            self._suspect(device, "it stopped polling while idle", now)
+            self._mark_unresponsive(device, "it stopped polling while idle", now)
 
     def _evict(self, limit_s: float, now: float) -> None:
         idle = [
@@ -315,7 +315,7 @@ class Tracker:
                 self._outbox.append(
                     Summon(device.peer, lease.secret, client.host, len(device.leases) > 1)
                 )
-        self._file(device)
+        self._update_pool(device)
 
     def _grant_through_relay(self, lease: Lease, now: float) -> None:
         lease.stage, lease.since = Stage.GRANTED, now
@@ -348,7 +348,7 @@ class Tracker:
         if lease.stage == Stage.SUMMONED and requeue:
             self._pool(lease.request.key).waiting.add(lease.request)
 
-    def _hear(self, peer: Peer, now: float) -> None:
+    def _heard_from(self, peer: Peer, now: float) -> None:
         peer.heard_at = now
         for device in peer.devices.values():
             if device.health == Health.UNRESPONSIVE:
@@ -356,21 +356,21 @@ class Tracker:
                 self._outbox.append(Note(f"{device.name} answers again"))
                 self._refresh(device, now)
 
-    def _suspect(self, device: Device, fault: str, now: float) -> None:
+    def _mark_unresponsive(self, device: Device, fault: str, now: float) -> None:
         if device.health == Health.RESPONSIVE:
             device.health, device.health_since = Health.UNRESPONSIVE, now
         self.registry.blame(device, fault, now)
-        self._file(device)
+        self._update_pool(device)
 
     def _drop(self, peer: Peer, reason: str, now: float) -> None:
         self._outbox.append(Drop(peer, reason))
         self.disconnect(peer, now)
 
     def _refresh(self, device: Device, now: float) -> None:
-        self._file(device)
+        self._update_pool(device)
         self._match(device.key, now)
 
-    def _file(self, device: Device) -> None:
+    def _update_pool(self, device: Device) -> None:
         pool = self._pool(device.key)
         lends = (
             device.lendable

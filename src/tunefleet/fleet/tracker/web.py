@@ -82,13 +82,13 @@ class FleetPage:
             held[which] += round(self._activity.uses.get(device, Use()).held_s)
         waiting = {(each.key,): each.pending for each in status.keys}
         longest = {(wait.key,): wait.longest_s for wait in reversed(status.waits)}
-        heat = {(d.key, d.name): d.temperature_c for d in status.devices if d.temperature_c}
+        celsius = {(d.key, d.name): d.temperature_c for d in status.devices if d.temperature_c}
         gauge, counter, each = GaugeMetricFamily, CounterMetricFamily, ("key", "device")
         for kind, name, meaning, labels, values in (
             (gauge, "devices", "Devices by state", ("key", "state"), states),
             (gauge, "waiting_requests", "Requests in the queue", ("key",), waiting),
             (gauge, "longest_wait_seconds", "The oldest request's age", ("key",), longest),
-            (gauge, "device_temperature_celsius", "The processor's temperature", each, heat),
+            (gauge, "device_temperature_celsius", "The processor's temperature", each, celsius),
             (counter, "device_grants", "RPC sessions granted", each, grants),
             (counter, "device_faults", "Crashes, timeouts and losses", each, faults),
             (counter, "device_held_seconds", "Time in use", each, held),

@@ -28,5 +28,5 @@ class Worker(Protocol):
         """Returns the end of its output."""
 
 
-class Supply(Protocol):
+class WorkerFactory(Protocol):
     async def take(self) -> Worker: ...
