@@ -10,7 +10,7 @@ import msgspec
 from tunefleet.core.errors import DeviceError, InputError
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient
-from tunefleet.net.protocol.fleet import DeviceStatus, Drain
+from tunefleet.net.protocol.fleet import DeviceState, DeviceStatus, Drain
 from tunefleet.net.protocol.tracker import Code
 from tunefleet.net.status import fetch_status
 from tunefleet.net.tokens import Token
@@ -34,7 +34,7 @@ async def change_drain(
         devices = [d for d in (await fetch_status(address, token)).devices if d.name == name]
         if (lines := "\n".join(map(_describe, devices))) != said:
             say(said := lines)
-        if not (waits and any(device.state == "draining" for device in devices)):
+        if not (waits and any(device.state == DeviceState.DRAINING for device in devices)):
             return
         await asyncio.sleep(_POLL_S)
 
@@ -53,7 +53,7 @@ def _full_name(given: str, devices: Sequence[DeviceStatus]) -> str:
 
 
 def _describe(device: DeviceStatus) -> str:
-    if device.state == "draining":
+    if device.state == DeviceState.DRAINING:
         return (
             f"{device.name} is draining: {', '.join(device.holders) or 'a client'} still holds it"
         )

@@ -9,7 +9,7 @@ from tunefleet.core.errors import DeviceError
 from tunefleet.core.quantities import format_duration
 from tunefleet.net.addresses import Address
 from tunefleet.net.dialling import TrackerClient
-from tunefleet.net.protocol.fleet import DeviceStatus, KeyStatus, Status, Wait
+from tunefleet.net.protocol.fleet import DeviceState, DeviceStatus, KeyStatus, Status, Wait
 from tunefleet.net.protocol.tracker import Code, Summary, decode_success
 from tunefleet.net.tokens import Token
 
@@ -41,7 +41,7 @@ def _from_summary(summary: Summary) -> Status:
             ":".join(map(str, info.addr or "?")),
             (info.key or "").partition(":")[2],
             "stock",
-            "unknown",
+            DeviceState.UNKNOWN.value,
         )
         for info in summary.server_info
     ]
@@ -62,23 +62,25 @@ def explain_wait(wait: Wait, devices: Sequence[DeviceStatus]) -> str:
             f"the nearest is {keys[nearest[0]]!r}" if nearest else "no device has registered"
         )
 
-    held = [device for device in own if device.state in ("held", "unknown")]
+    def in_state(*states: DeviceState) -> list[DeviceStatus]:
+        return [device for device in own if device.state in states]
+
     parts = []
-    if held:
+    if held := in_state(DeviceState.HELD, DeviceState.UNKNOWN):
         holders = list(dict.fromkeys(holder for device in held for holder in device.holders))
         others = [holder for holder in holders if holder != wait.client]
         names = ["the asker's own host"] * (wait.client in holders) + others[:_MOST_NAMED]
         how_many = "all held" if len(held) == len(own) else f"{len(held)} held"
         parts.append(how_many + (f" by {', '.join(names)}" if names else ""))
-    if aside := [device for device in own if device.state == "set aside"]:
+    if aside := in_state(DeviceState.SET_ASIDE):
         how_many = "all" if len(aside) == len(own) else str(len(aside))
         parts.append(f"{how_many} set aside: {aside[0].last_fault or 'starting'}")
-    if drained := sum(device.state in ("draining", "drained") for device in own):
+    if drained := len(in_state(DeviceState.DRAINING, DeviceState.DRAINED)):
         parts.append(f"{'all' if drained == len(own) else drained} drained")
-    for state in ("unresponsive", "offline"):
-        if ages := [device.state_s or 0 for device in own if device.state == state]:
+    for state in (DeviceState.UNRESPONSIVE, DeviceState.OFFLINE):
+        if ages := [device.state_s or 0 for device in in_state(state)]:
             how_many = "all" if len(ages) == len(own) else str(len(ages))
-            parts.append(f"{how_many} {state} since {ago(min(ages))}")
+            parts.append(f"{how_many} {state.value} since {ago(min(ages))}")
     return "; ".join(parts)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from tunefleet.fleet.tracker.records import Device, Health, Peer, Stage
 from tunefleet.fleet.tracker.state import Tracker
-from tunefleet.net.protocol.fleet import DeviceStatus, KeyStatus, Status, Wait
+from tunefleet.net.protocol.fleet import DeviceState, DeviceStatus, KeyStatus, Status, Wait
 from tunefleet.net.protocol.tracker import Info, Queue, Summary
 
 _MOST_WAITS = 200
@@ -57,19 +57,28 @@ def devices(tracker: Tracker, now: float) -> list[tuple[Device, DeviceStatus]]:
     return [(device, _device(device, now)) for device in ordered]
 
 
+def _state(device: Device) -> DeviceState:
+    if device.health == Health.OFFLINE:
+        return DeviceState.OFFLINE
+    if device.health == Health.UNRESPONSIVE:
+        return DeviceState.UNRESPONSIVE
+    if device.is_drained:
+        return DeviceState.DRAINING if device.is_held else DeviceState.DRAINED
+    if device.is_aside:
+        return DeviceState.SET_ASIDE
+    return DeviceState.FREE if device.is_free else DeviceState.HELD
+
+
 def _device(device: Device, now: float) -> DeviceStatus:
     holders = [(lease.request.peer.host, lease.since) for lease in device.leases]
     holders += [device.direct_holder] if device.direct_holder else []
     responsive = device.health == Health.RESPONSIVE
-    use = "set aside" if device.is_aside else "free" if device.is_free else "held"
-    if device.is_drained:
-        use = "draining" if device.is_held else "drained"
     fault, fault_at = device.last_fault or (None, None)
     return DeviceStatus(
         name=device.name,
         key=device.key,
         kind="tunefleet" if device.ours else "stock",
-        state=use if responsive else device.health.value,
+        state=_state(device).value,
         state_s=None if responsive else round(now - device.health_since, 1),
         holders=[host for host, _ in holders],
         held_s=round(now - holders[0][1], 1) if holders else None,

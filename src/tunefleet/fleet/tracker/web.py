@@ -16,6 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from tunefleet.fleet.tracker import views
 from tunefleet.fleet.tracker.activity import PERIOD_S, PERIODS, Activity, Use
 from tunefleet.fleet.tracker.state import Tracker
+from tunefleet.net.protocol.fleet import DeviceState
 from tunefleet.net.status import explain_waits
 from tunefleet.net.tasks import race
 from tunefleet.net.web import WebPort
@@ -28,7 +29,7 @@ _FILES = {
     "/fleet.css": ("fleet/tracker/page/fleet.css", "text/css"),
     "/theme.css": ("tuner/report/templates/theme.css", "text/css"),
 }
-_STATES = ("free", "held", "set aside", "draining", "drained", "unresponsive", "offline")
+_STATES = [state.value for state in DeviceState if state != DeviceState.UNKNOWN]
 
 
 class FleetPage:

@@ -5,6 +5,7 @@ sends summonses. The server acknowledges one by dialling the tracker's port and 
 would a proxy, with `server:TICKET`. That connection then carries the client's RPC session.
 """
 
+from enum import Enum
 from typing import Annotated, Any
 from urllib.parse import quote, unquote
 
@@ -58,11 +59,24 @@ class Summons(msgspec.Struct, tag="summons"):
     borrows: bool
 
 
+class DeviceState(str, Enum):
+    """What `tunefleet status` shows of a device. The values are sent and printed as they are."""
+
+    FREE = "free"
+    HELD = "held"
+    SET_ASIDE = "set aside"  # its server is setting it up, checking it or recovering it
+    DRAINING = "draining"  # drained, but its holder has not finished yet
+    DRAINED = "drained"
+    UNRESPONSIVE = "unresponsive"
+    OFFLINE = "offline"
+    UNKNOWN = "unknown"  # a stock tracker does not say
+
+
 class DeviceStatus(msgspec.Struct):
     name: str
     key: str
     kind: str  # tunefleet or stock
-    state: str  # free, held, set aside, draining, drained, unresponsive or offline
+    state: str  # a `DeviceState`'s value; plain text, so that a newer tracker may add states
     state_s: float | None = None
     holders: list[str] = []
     held_s: float | None = None
