@@ -1,1 +1,12 @@
-"""."""
+"""Small types and helpers that the other packages share.
+
+- `hardware.py`: a device's `Profile`, and the compiler `Target` derived from it. Read this first.
+- `platforms.py`: architectures, target triples, and reading them from ELF headers.
+- `tensors.py`: a tensor's shape and element type.
+- `errors.py`: the exceptions, which say whose fault a failure is.
+- `log.py` and `checks.py`: a run's log, and the steps that `tunefleet doctor` reports.
+- `binary.py`, `files.py` and `quantities.py`: little-endian fields, atomic writes, and parsing
+  durations and shapes.
+
+This package imports no other package of tunefleet.
+"""

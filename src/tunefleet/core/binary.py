@@ -1,4 +1,4 @@
-"""Little-endian fields, which every one of the protocols is made of."""
+"""Packs and unpacks the little-endian fields of TVM's binary protocols and of ours."""
 
 import struct
 from typing import Any
@@ -13,11 +13,13 @@ def pack(layout: str, *values: Any) -> bytes:
 
 
 def span(data: bytes) -> bytes:
-    """The data after its 64-bit size."""
+    """Returns `data` prefixed with its size as a 64-bit number."""
     return pack("Q", len(data)) + data
 
 
 class Cursor:
+    """Reads the fields of a message in order. Reading past its end raises `ProtocolError`."""
+
     def __init__(self, data: bytes) -> None:
         self._rest = memoryview(data)
 

@@ -1,4 +1,9 @@
-"""The hops between this machine and a kernel's right answer on a device, as they are walked."""
+"""Reports the steps between this machine and a correct result on a device.
+
+Each step, such as reaching the tracker, uploading a kernel or running it, is called a hop. The code
+that connects to a device wraps each step in `Checks.hop`. `tunefleet doctor` prints the hops. Other
+commands print none, but their errors still get the failed hop's suggested fix.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +12,7 @@ import msgspec
 
 from tunefleet.core.errors import TunefleetError
 
-# Each hop, with the fix for a failure that knows of no better one.
+# Every hop's name, with the fix to suggest when the error carries none.
 _FIXES = {
     "install": "Install tunefleet again, in a fresh virtual environment",
     "tvm": "Install tunefleet again, in a fresh virtual environment",
@@ -27,6 +32,8 @@ _FIXES = {
 
 
 class Hop(msgspec.Struct):
+    """The outcome of one step, as `tunefleet doctor` prints it."""
+
     name: str
     device: str  # a URL, or empty for this machine's own hops
     ok: bool = True
@@ -35,18 +42,20 @@ class Hop(msgspec.Struct):
 
 
 class Checks:
+    """Passes the hops of one device to `show`, and adds a suggested fix to the first failure."""
+
     def __init__(self, device: str = "", show: Callable[[Hop], None] = lambda _: None) -> None:
         self._device, self._show = device, show
         self._has_failed = False
 
     @contextmanager
     def hop(self, name: str) -> Iterator[Hop]:
-        """A hop is shown if it fails, or if it is given a detail."""
+        """Wraps one step. It is shown if it raises, or if the block sets its `detail`."""
         hop = Hop(name, self._device)
         try:
             yield hop
         except TunefleetError as error:
-            if self._has_failed:  # a hop within this one has owned up
+            if self._has_failed:  # a nested hop has reported it already
                 raise
             self._has_failed, fix = True, error.fix or _FIXES[name]
             self._show(Hop(name, self._device, False, error.cause, fix))

@@ -1,4 +1,4 @@
-"""Errors, named for whose fault they are."""
+"""The exceptions that tunefleet raises. The class says whether the user or a device is at fault."""
 
 
 class TunefleetError(Exception):
@@ -18,7 +18,7 @@ class NoGpuError(InputError):
 
 
 class DeviceError(TunefleetError):
-    """A device, or the way to it, failed. No candidate is to blame."""
+    """A device, or the connection to it, failed. No candidate is to blame."""
 
 
 class ClosedError(DeviceError):
@@ -26,11 +26,11 @@ class ClosedError(DeviceError):
 
 
 class NoFreeDeviceError(DeviceError):
-    """Others held every device for as long as we would wait."""
+    """Every device stayed in use by other clients until the wait timed out."""
 
 
 def last_line(error: Exception) -> str:
-    """Where a traceback or a compiler's output has its cause."""
+    """Returns an error's last line, where a traceback or a compiler usually gives the cause."""
     return str(error).strip().rpartition("\n")[2][:300]
 
 

@@ -1,4 +1,4 @@
-"""Files: writes that a reader never sees half done, the room for them, and their ends."""
+"""File helpers: atomic writes, checks for permission and disk space, and reading a file's end."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ _LEAST_FREE_BYTES = 1 << 20
 
 
 def check_writable_folder(path: Path, flag: str) -> None:
-    """It need not exist yet."""
+    """Raises `InputError` unless `path` is a writable folder, or could be created as one."""
     nearest = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
     if not nearest.is_dir():
         raise InputError(f"{nearest} is not a folder", f"Give {flag} a folder, or a new name")
@@ -20,7 +20,11 @@ def check_writable_folder(path: Path, flag: str) -> None:
 
 
 def check_room(folder: Path) -> None:
-    """For after a failure: compilers and databases each have their own words for a full disk."""
+    """Raises a clear error if the disk that holds `folder` is full.
+
+    Call it after a failure. Compilers and databases each report a full disk in their own words, so
+    it is simpler to look at the disk than to recognise their messages.
+    """
     if folder.is_dir() and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
         raise TunefleetError(
             f"the disk that holds {folder} is full",
@@ -29,7 +33,7 @@ def check_room(folder: Path) -> None:
 
 
 def write_for_user(path: Path, content: bytes) -> None:
-    """To a file that they named."""
+    """Writes a file at a path that the user gave, so a failure is an `InputError`."""
     try:
         replace_file(path.expanduser(), content)
     except (OSError, ValueError) as error:
@@ -37,7 +41,7 @@ def write_for_user(path: Path, content: bytes) -> None:
 
 
 def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """A program that has the old file open or mapped keeps the old one."""
+    """Writes a file atomically. A program that has the old one open or mapped keeps it."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
@@ -50,6 +54,6 @@ def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
 
 
 def tail(file: IO[bytes], most_bytes: int) -> str:
-    """Of a file that another process may still be writing."""
+    """Returns the end of a file as text, without moving the offset that its writer may share."""
     start = max(0, os.fstat(file.fileno()).st_size - most_bytes)
     return os.pread(file.fileno(), most_bytes, start).decode(errors="replace").strip()

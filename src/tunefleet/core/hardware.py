@@ -1,4 +1,8 @@
-"""What a device is, and the compiler target that follows from it."""
+"""Describes a device's hardware (`Profile`), and derives the compiler's `Target` from that.
+
+`device/survey.py` reads the profile from a device. `derive_target` turns it into LLVM's attributes,
+and into the vector width and register count from which the schedule templates choose tiles.
+"""
 
 import hashlib
 import re
@@ -38,6 +42,8 @@ _MOST_GPU_THREADS = 1024
 
 
 class Gpu(msgspec.Struct, frozen=True):
+    """A GPU's identity and limits, as its driver reports them."""
+
     backend: str
     name: str
     driver: str
@@ -49,8 +55,8 @@ class Gpu(msgspec.Struct, frozen=True):
     warp: int
     lanes: int
     is_processor: bool  # OpenCL on the CPU
-    has_shared_memory: bool  # of its own; Mali's is only a part of the main memory
-    floats: tuple[str, ...]  # that it computes in, besides float32
+    has_shared_memory: bool  # dedicated; Mali's is only a part of the main memory
+    floats: tuple[str, ...]  # the float types that it supports besides float32
 
     @property
     def summary(self) -> str:
@@ -58,7 +64,11 @@ class Gpu(msgspec.Struct, frozen=True):
 
 
 class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Devices with equal profiles share their results. On big.LITTLE it is of the fast cores."""
+    """A device's processor, its caches, and its GPU if one is used.
+
+    Devices with equal profiles count as the same kind, and share their tuning results. On
+    big.LITTLE processors the profile describes the fast cores.
+    """
 
     architecture: str
     cpu: str
@@ -69,7 +79,7 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     last_cache_bytes: int
     is_android: bool = False
     is_emulated: bool = False
-    gpu: Gpu | None = None  # if programs run there
+    gpu: Gpu | None = None  # set if programs run on the GPU
 
     @property
     def platform(self) -> Platform:
@@ -87,13 +97,19 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Target(msgspec.Struct, frozen=True):
+    """What the compiler generates code for: a profile, a thread count and LLVM's attributes.
+
+    It is plain data, so it can be used without importing TVM. `attributes` gives the dictionary
+    from which TVM's own `Target` is made.
+    """
+
     profile: Profile
     threads: int
     lanes: int  # float32 values in a vector register
     registers: int
     required_features: tuple[str, ...]
     llvm: dict[str, Any]
-    # Whether the model pushes its own weights out of the caches, so that kernels meet them cold.
+    # Whether the model's weights are too large to stay cached from one inference to the next.
     cold_weights: bool = False
 
     @property
@@ -106,7 +122,7 @@ class Target(msgspec.Struct, frozen=True):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Of TVM's target for the kernels."""
+        """The attributes of the TVM target that kernels are compiled for: the GPU's, or LLVM's."""
         if not (gpu := self.gpu):
             return self.llvm
         return {
@@ -119,8 +135,13 @@ class Target(msgspec.Struct, frozen=True):
         }
 
     def for_weights(self, size: int) -> "Target":
-        """Activations and other programs take their part of the last cache too. A virtual machine
-        sees all of one that it shares with many."""
+        """Returns this target with `cold_weights` set for a model that has `size` bytes of weights.
+
+        Weights are cold if they exceed half the last-level cache, since activations and other
+        programs use it too, or 4 MiB a thread, since a virtual machine reports the whole of a cache
+        that it shares. It is set only on x86-64 and AArch64 CPUs, where the runner can flush
+        caches.
+        """
         can_flush = self.profile.architecture in ("x86_64", "aarch64") and not self.gpu
         is_large = size > min(self.profile.last_cache_bytes // 2, self.threads * _CACHE_PER_CORE)
         return msgspec.structs.replace(self, cold_weights=can_flush and is_large)
@@ -143,7 +164,7 @@ def wrong_architecture(named: str, actual: str) -> InputError:
 def derive_target(
     profile: Profile, threads: int | None = None, overrides: dict[str, Any] | None = None
 ) -> Target:
-    """`overrides` are the user's own TVM target attributes."""
+    """Chooses the target for a device. `overrides` are the user's own TVM target attributes."""
     threads = threads or profile.cores
     if threads > profile.cores:
         raise InputError(f"--threads is {threads}, but the device allows only {profile.cores}")

@@ -1,4 +1,4 @@
-"""What a run tells its user and its log, and where its time goes."""
+"""A run's messages to the user, its log file, and the time that it spends in each phase."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -9,15 +9,21 @@ from typing import TextIO
 
 # A moment in which several phases are under way counts for the first of them.
 _PHASES = ("assemble", "measure", "build", "search", "connect", "import", "other")
-_MOST_UNWRITTEN = 1000  # some journals never get a file
+_MOST_UNWRITTEN = 1000  # some logs never get a file
 
 
 def printable(text: str) -> str:
-    """Devices and models choose some of our text; it must not steer a terminal."""
+    """Escapes control characters, so that text from a device or a model cannot drive a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 class Log:
+    """Collects a run's messages, and counts its time by phase.
+
+    `note` is for what the user should see, and `write` for detail. Both go to the log file. The
+    latest lines are kept in memory until `write_to` gives that file.
+    """
+
     def __init__(self, show: Callable[[str], None], started: float, verbose: bool = False) -> None:
         self._show = show
         self._verbose = verbose
@@ -29,12 +35,12 @@ class Log:
         self._counted_to = started
 
     def write_to(self, file: TextIO | None) -> None:
-        """Lines from before there was a file go there too."""
+        """Sets the log file, and writes to it the lines that were waiting for one."""
         self._file = file
         self._flush()
 
     def note(self, text: str, once: bool = False) -> None:
-        """For the user, and the log."""
+        """Shows a message and logs it. With `once`, a repeat of the same text is dropped."""
         if once and text in self._noted:
             return
         if once:
@@ -43,12 +49,14 @@ class Log:
         self._append(text)
 
     def write(self, text: str) -> None:
+        """Logs a message, and shows it only in verbose mode."""
         if self._verbose:
             self._show(printable(text))
         self._append(text)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Counts the time spent in the block towards the phase `name`, one of `_PHASES`."""
         self._count_time()
         self._active[name] += 1
         try:

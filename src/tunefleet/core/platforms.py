@@ -1,11 +1,11 @@
-"""The kinds of machine that code is compiled for."""
+"""The architectures and systems that code is compiled for, and how to tell them from ELF files."""
 
 import struct
 from contextlib import suppress
 
 import msgspec
 
-# With the other names that triples and `uname` give them.
+# The supported architectures, each with the names that triples and `uname` use for it.
 ARCHITECTURES = {
     "x86_64": ("x86_64", "amd64"),
     "aarch64": ("aarch64", "arm64"),
@@ -22,11 +22,15 @@ _ELF_MACHINES = {
     (8, 32): "MIPS",
 }
 ELF_START_BYTES = 4096
-_INTERPRETER = 3  # a kind of segment
+_INTERPRETER = 3  # PT_INTERP
 
 
 class Platform(msgspec.Struct, frozen=True):
-    """glibc and musl take the same binaries. Android names its libraries otherwise."""
+    """An architecture, and whether the system is Android. Binaries are built for each platform.
+
+    Linux with glibc and Linux with musl are one platform, because our binaries run on both. Android
+    is separate because its system libraries have other names.
+    """
 
     architecture: str
     is_android: bool = False
@@ -45,16 +49,18 @@ class Platform(msgspec.Struct, frozen=True):
 
 
 def architecture_named(name: str) -> str | None:
+    """Returns our name for an architecture, given any of its aliases, or None if it is unknown."""
     return next((ours for ours, names in ARCHITECTURES.items() if name in names), None)
 
 
 def elf_architecture(start: bytes) -> str:
+    """Returns the architecture of an ELF file, given its first bytes."""
     machine, bits = int.from_bytes(start[18:20], "little"), 32 * sum(start[4:5])
     return _ELF_MACHINES.get((machine, bits), f"the {bits}-bit ELF machine {machine}")
 
 
 def elf_loader(start: bytes) -> str | None:
-    """The path of the loader that a program names, if it names one."""
+    """Returns the path of a program's dynamic loader (PT_INTERP), given the file's first bytes."""
     header, segment = (
         ("<32xQ14xHH", "<I4xQ16xQ") if start[4:5] == b"\2" else ("<28xI10xHH", "<II8xI")
     )

@@ -1,4 +1,4 @@
-"""Shapes and durations, as people type them."""
+"""Parses and formats shapes and durations, in the forms that people type."""
 
 import math
 import re
@@ -43,7 +43,7 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_shape(value: str | Sequence[int]) -> tuple[int, ...]:
-    """From a sequence, or from text such as `1x3x224x224`, `1,3,224,224` or `[1, 3, 224, 224]`."""
+    """Reads a shape from a sequence, or from text such as `1x3x224x224` or `[1, 3, 224, 224]`."""
     text = value if isinstance(value, str) else ",".join(map(str, value))
     text = unicodedata.normalize("NFKC", text).strip()
     if text[:1] + text[-1:] in ("[]", "()"):

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-ALIGNMENT = 64  # of a tensor in memory, which TVM's kernels assume
+ALIGNMENT = 64  # in bytes; TVM's kernels assume that every tensor is aligned to this
 
 Shape = tuple[int, ...]
 
 
 class TensorType(msgspec.Struct, frozen=True):
+    """A tensor's shape and element type. `dtype` is NumPy's name, such as `float32`."""
+
     shape: Shape
     dtype: str
 

@@ -1,4 +1,4 @@
-"""The runner's client: sends what a program needs, and waits for its report."""
+"""The runner's client: uploads what a program needs, runs it, and waits for the result."""
 
 import asyncio
 import time
@@ -22,10 +22,10 @@ _POLL_S = 0.5
 # Under the two seconds after which our server would lend an idle device to another client.
 _PING_S = 1.0
 _DEADLINE_GRACE_S = 10
-# A GPU's job moves its own deadline while the driver compiles.
+# The runner extends a GPU job's deadline while the driver compiles, so allow for that.
 _GPU_GRACE_S = 1200
 _LISTING_DEADLINE_S = 30
-# An answer this recent shows as well as a ping that the device is up.
+# If the device answered this recently, no ping is needed to show that it is up.
 _FRESH_S = 0.02
 _MOST_UNSENT_BYTES = 128 << 10
 _MOST_KEPT_BYTES = 384 << 20
@@ -33,28 +33,37 @@ _MOST_KEPT_BLOBS = 512
 
 
 class Device:
+    """One connected device, with the runner started on it. Make one with `Device.open`.
+
+    Programs refer to their code and data as blobs, which the runner keeps between runs. This class
+    tracks which blobs the device has, sends only the missing ones, and drops the least recently
+    used when they take too much memory. A failure of the device or of its link raises
+    `DeviceError`. A program that crashes or times out is not such a failure: `run` returns that as
+    its verdict.
+    """
+
     profile: Profile
-    machine: str
-    unit: str  # devices of one unit disturb each other's timing
+    machine: str  # the kernel's boot id, so devices on the same machine have the same
+    unit: str  # the machine or its discrete GPU; devices that share one must not time at once
 
     def __init__(self, link: Link) -> None:
         self.name = link.name
         self.link = link
         self.sensors: list[str] = []
         self.processor = runner.CPU
-        self.sibling_gpus: list[int] = []  # the machine's others of the same kind
-        self._unsent = b""  # commands that ride with the next request
+        self.sibling_gpus: list[int] = []  # the machine's other GPUs of the same kind
+        self._unsent = b""  # commands to send together with the next request
         self._answered_at = 0.0
         self._exchange: asyncio.Future[bytes] | None = None
         self._asked_at = time.monotonic()
         self._kept: dict[int, int] = {}  # sizes by id, the least recently used first
-        self._room = 0
+        self._room = 0  # how many bytes of blobs the device may keep
 
     @classmethod
     async def open(
         cls, link: Link, checks: Checks | None = None, url: DeviceUrl | None = None
     ) -> "Device":
-        """The URL may ask for a GPU."""
+        """Reads the device's profile over `link`, and selects a GPU if the URL asks for one."""
         device, checks = cls(link), checks or Checks()
         try:
             with checks.hop("architecture") as hop:
@@ -93,7 +102,12 @@ class Device:
         return sum(len(blob.data) for blob in blobs if blob.id not in self._kept)
 
     async def upload(self, *programs: Program) -> None:
-        """When it returns, the device has just answered. If it is cancelled, call `reset`."""
+        """Sends the blobs of these programs that the device lacks.
+
+        Small ones may be held back to go with the next request. When this returns, the device has
+        just answered, which shows that it was up before the program ran. If this is cancelled, call
+        `reset`.
+        """
         for command in self._make_present([blob for each in programs for blob in each.blobs]):
             if len(self._unsent) >= runner.PART_BYTES:
                 await self._ask(b"")
@@ -103,27 +117,27 @@ class Device:
             await self._ask(runner.ping())
 
     async def run(self, program: Program, timing: Timing) -> Ended:
-        """If this is cancelled, call `reset` before anything else."""
+        """Runs a program and returns how it ended. If this is cancelled, call `reset` next."""
         if any(blob.id not in self._kept for blob in program.blobs):
             await self.upload(program)
         deadline_s = timing.deadline_s + (_GPU_GRACE_S if self.profile.gpu else 0)
         return await self._start_and_wait(runner.start(program, timing, self.processor), deadline_s)
 
     async def reset(self) -> None:
-        """Ends whatever a cancelled `run` left. Any blob may be half sent, so all are dropped."""
+        """Stops what a cancelled `run` left, and drops all blobs, since one may be half sent."""
         self._kept.clear()
         self._unsent = b""
         await self._ask(runner.reset())
 
     async def watch(self) -> NoReturn:
-        """Asks after the device while it has no work, and raises when it is lost."""
+        """Pings the device whenever it is idle, and raises `DeviceError` when it is lost."""
         while True:
             await asyncio.sleep(self._asked_at + _PING_S - time.monotonic())
             if time.monotonic() >= self._asked_at + _PING_S:
                 await self._ask(runner.ping())
 
     async def silence(self, seconds: float) -> None:
-        """Returns once the device has owed an answer for so long."""
+        """Returns once a request has gone unanswered for `seconds`."""
         while True:
             owed_s = 0 if self._is_quiet() else time.monotonic() - self._asked_at
             if owed_s >= seconds:
@@ -131,7 +145,11 @@ class Device:
             await asyncio.sleep(seconds - owed_s)
 
     async def exchange(self, request: bytes) -> bytes:
-        """Askers take turns, and a link that has failed fails them all."""
+        """Sends one encoded request and returns the reply.
+
+        Concurrent callers go one at a time. Once an exchange has failed, every later one raises the
+        same error.
+        """
         while earlier := self._exchange:
             await asyncio.shield(earlier)
             if self._exchange is earlier:
@@ -182,6 +200,7 @@ class Device:
         return reply.cores, dict(zip(paths, reply.files, strict=True))
 
     def _make_present(self, blobs: list[Blob]) -> Iterator[bytes]:
+        """Yields the commands that drop old blobs to make room, and send the missing ones."""
         wanted = {blob.id: blob for blob in blobs}
         total = sum(self._kept.values()) + self.missing_bytes(wanted.values())
         for blob_id in list(self._kept):

@@ -1,4 +1,4 @@
-"""Reads a GPU's profile out of what its driver says, and words why there is none."""
+"""Turns a driver's report into a `Gpu`, or into an error that says why no GPU can be used."""
 
 from tunefleet.core.errors import DeviceError, NoGpuError, TunefleetError
 from tunefleet.core.hardware import Gpu

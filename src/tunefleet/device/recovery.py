@@ -1,4 +1,4 @@
-"""Brings a device back, by ever stronger means."""
+"""Recovers a lost device by escalating: reconnect, then reboot, then power-cycle."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,7 @@ from tunefleet.device.urls import DeviceUrl
 from tunefleet.net.programs import Finished, run_program
 
 _POWER_CYCLE_DEADLINE_S = 120
-# In boot times: what restarting the runner and reconnecting each get before the next action.
+# How long restarting the runner and reconnecting each get to work, as fractions of --boot-time.
 _RESTART_WAIT, _RECONNECT_WAIT = 1 / 24, 1 / 4
 _MOST_STRETCH = 8
 
@@ -18,11 +18,16 @@ _MOST_STRETCH = 8
 class _Action(NamedTuple):
     doing: str
     run: Callable[[], Awaitable[Finished | None]]
-    wait: float
+    wait: float  # before the next action, as a multiple of --boot-time
 
 
 class Ladder:
-    """For one outage. Each of the caller's own attempts to connect starts the runner anew."""
+    """The recovery actions for one outage of one device, tried from the mildest to the strongest.
+
+    The caller keeps trying to connect, which restarts the runner, and calls `climb` after each
+    failure. Only the actions that the device supports and the user allows are used. After the last
+    it starts again from the first, with longer waits.
+    """
 
     def __init__(self, url: DeviceUrl, shell: Shell | None, note: Callable[[str], None]) -> None:
         self._url, self._shell, self._note = url, shell, note
@@ -41,7 +46,11 @@ class Ladder:
         return str(self._shell.url if self._shell else self._url)
 
     async def climb(self, error: TunefleetError) -> None:
-        """After each failed attempt. No reboot mends a refused login, but one may a lost GPU."""
+        """Takes the next action, if the previous one has had its time to work.
+
+        It does nothing for an `InputError`, such as a refused login, which no reboot would fix. A
+        missing GPU is the exception, since a reboot may bring that back.
+        """
         is_lasting = isinstance(error, InputError) and not isinstance(error, NoGpuError)
         if is_lasting or not self._actions or time.monotonic() < self._next_at:
             return

@@ -1,4 +1,4 @@
-"""A device's temperatures and battery, where its files can be read."""
+"""Reads a device's temperatures and battery charge from the text of its sysfs files."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ _CHARGE, _BATTERY_TEMPERATURE = (
     f"/sys/class/power_supply/battery/{name}" for name in ("capacity", "temp")
 )
 _PROCESSOR_ZONE = re.compile(r"cpu|soc|tsens|big|mid|core", re.IGNORECASE)
-_LIMIT_ZONE = re.compile(r"trip|limit|lmh", re.IGNORECASE)  # a threshold, dressed as a sensor
+_LIMIT_ZONE = re.compile(r"trip|limit|lmh", re.IGNORECASE)  # thresholds, not measurements
 _PLAUSIBLE_C = (1, 130)
 
 PERIOD_S = 5
@@ -19,6 +19,8 @@ FILES = [*(f"{zone}/type" for zone in _ZONES), _CHARGE, _BATTERY_TEMPERATURE]
 
 
 class Vitals(NamedTuple):
+    """One reading of a device's sensors. A value is None if no sensor gave a plausible one."""
+
     processor_c: float | None = None
     battery_c: float | None = None
     battery_percent: float | None = None
@@ -29,7 +31,7 @@ class Vitals(NamedTuple):
 
 
 def read_here(paths: Iterable[str]) -> dict[str, str]:
-    """As the runner would: what cannot be read is empty."""
+    """Reads files on this machine. As with the runner, one that cannot be read gives empty text."""
     files = dict.fromkeys(paths, "")
     for path in files:
         with suppress(OSError, ValueError):
@@ -38,7 +40,7 @@ def read_here(paths: Iterable[str]) -> dict[str, str]:
 
 
 def find_sensors(files: Mapping[str, str]) -> list[str]:
-    """The files that are worth reading again."""
+    """Given the contents of `FILES`, returns the paths of the CPU's and battery's sensors."""
     kinds = {zone: files[f"{zone}/type"] for zone in _ZONES}
     zones = [
         f"{zone}/temp"
@@ -49,7 +51,7 @@ def find_sensors(files: Mapping[str, str]) -> list[str]:
 
 
 def read_vitals(files: Mapping[str, str]) -> Vitals:
-    """Boards with no battery often show one that is empty."""
+    """Parses the sensors' files. It ignores a charge of 0%, which boards with no battery show."""
     zones = (_number(text, 1000, *_PLAUSIBLE_C) for path, text in files.items() if "zone" in path)
     return Vitals(
         max(filter(None, zones), default=None),

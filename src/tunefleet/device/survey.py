@@ -1,4 +1,7 @@
-"""Reads a device's profile out of the files that Linux keeps about it."""
+"""Builds a device's `Profile` from the text of its /proc and /sys files.
+
+The runner only returns the files that `files_about` lists. All the parsing is done here.
+"""
 
 import math
 import re
@@ -33,7 +36,7 @@ def files_about(core: int) -> list[str]:
 def read_profile(
     platform: Platform, cores: Cores, files: Mapping[str, str], is_emulated: bool = False
 ) -> Profile:
-    """qemu shows its host's cpuinfo."""
+    """Parses the files of `files_about`. Under qemu, cpuinfo is the host's and is ignored."""
     fields = {"model name": "qemu"} if is_emulated else _fields(files[CPU_INFO], cores.first)
     cpu = " ".join(filter(None, map(fields.get, _NAMING_FIELDS))) or platform.architecture
     features = set(X86_FEATURES.intersection(fields.get("flags", "").split()))
@@ -64,7 +67,7 @@ def read_profile(
 
 
 def _fields(cpu_info: str, core: int) -> dict[str, str]:
-    """From that core's paragraph on, or from the start where the file was cut off before it."""
+    """Returns cpuinfo's fields, preferring the paragraph of `core` if the text includes it."""
     own = re.search(rf"^processor\s*: {core}$", cpu_info, re.MULTILINE)
     fields: dict[str, str] = {}
     for line in (cpu_info[own.start() if own else 0 :] + "\n" + cpu_info).splitlines():
@@ -74,11 +77,11 @@ def _fields(cpu_info: str, core: int) -> dict[str, str]:
 
 
 def available_bytes(files: Mapping[str, str]) -> int:
-    """Kernels before 3.14 tell only what is free."""
+    """Returns MemAvailable, or MemFree on kernels before 3.14, which lack it."""
     found = re.findall(r"^Mem(?:Available|Free):\s*(\d{1,15}) kB", files[MEMORY_INFO], re.MULTILINE)
     return int(found[-1]) << 10 if found else 0
 
 
 def this_machine() -> str:
-    """Containers and servers on one kernel share this name, as they share its cores."""
+    """Returns this kernel's boot id, which every container and server on the same cores shares."""
     return Path(BOOT_ID).read_text().strip()

@@ -1,4 +1,4 @@
-"""Device URLs."""
+"""Parses device URLs: `local`, `ssh://`, `adb://`, `qemu://`, `rpc://` and `tracker://`."""
 
 import re
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ _SSH = re.compile(
 
 @dataclass(frozen=True)
 class Remedies:
-    """What the user allows for bringing a device back."""
+    """The user's settings for recovery: `--allow-reboot`, `--power-cycle` and `--boot-time`."""
 
     allow_reboot: bool = False
     power_cycle: str | None = None
@@ -34,6 +34,8 @@ class Remedies:
 
 @dataclass(frozen=True)
 class DeviceUrl:
+    """A parsed device URL, with the token, backend and recovery settings that apply to it."""
+
     scheme: str
     host: str = ""  # or a serial, or an architecture
     port: int = 0
@@ -42,7 +44,7 @@ class DeviceUrl:
     user: str = ""
     remedies: Remedies = Remedies()
     backend: str = "cpu"
-    gpu: int | None = None  # one of several; None for all that are like the first
+    gpu: int | None = None  # from `?gpu=N`; None means every GPU of the same kind as the first
 
     @property
     def address(self) -> Address:
@@ -50,7 +52,7 @@ class DeviceUrl:
 
     @property
     def is_queued(self) -> bool:
-        """Whether someone else may hold the device, and it has room for only one runner."""
+        """Whether it is behind a TVM server, which serves one client at a time and may be busy."""
         return self.scheme in ("tracker", "rpc")
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Hosts and ports, as people type and read them."""
+"""Parses and formats `HOST:PORT` addresses."""
 
 import ipaddress
 from functools import lru_cache
@@ -41,6 +41,6 @@ def parse_address(flag: str, text: str, default_port: int) -> Address:
 
 @lru_cache(maxsize=4096)
 def plain_ip(host: str) -> IpAddress:
-    """A socket that serves both families writes IPv4 addresses in IPv6's form."""
+    """Parses an IP address, and unwraps the `::ffff:a.b.c.d` that dual-stack sockets report."""
     address = ipaddress.ip_address(host)
     return getattr(address, "ipv4_mapped", None) or address

@@ -20,6 +20,12 @@ log = logging.getLogger("tunefleet")
 
 @dataclass(frozen=True)
 class Admission:
+    """The rule for which addresses may connect without a token.
+
+    If `--allow` names networks, only those may. Otherwise, if there is a token, none may. With
+    neither, loopback and the private ranges may.
+    """
+
     allowed: tuple[Network, ...]
     has_token: bool
 
@@ -39,7 +45,7 @@ class Admission:
         return f"it is not in a {'network given with --allow' if self.allowed else 'private range'}"
 
     def announce(self, bound_host: str, strangers: str) -> None:
-        """Tells the user who gets in. `strangers` names those who would connect from afar."""
+        """Logs who may connect. `strangers` describes the peers on other machines, for the hint."""
         if plain_ip(bound_host).is_loopback:
             log.info("Only this machine can connect. To admit %s, add --host 0.0.0.0", strangers)
         if self.allowed:

@@ -1,4 +1,4 @@
-"""The client's side of a tracker, ours or TVM's."""
+"""Connects to a tracker, ours or TVM's, and sends it requests."""
 
 import asyncio
 import logging
@@ -20,7 +20,11 @@ log = logging.getLogger("tunefleet")
 
 
 async def dial_tracker_port(address: Address, token: Token | None) -> Stream:
-    """With a token it is TLS or nothing, and the secret goes only to the right certificate."""
+    """Opens a stream to a tracker's port, before any protocol has been chosen.
+
+    With a token the connection must be TLS. The token's secret is sent only after the tracker's
+    certificate has matched the token's fingerprint.
+    """
     name = f"the tracker at {address}"
     stream = await Stream.dial(name, *address, peer_context() if token else None)
     if token is None:
@@ -40,7 +44,7 @@ async def dial_tracker_port(address: Address, token: Token | None) -> Stream:
 
 
 async def keep_trying(attempt: Callable[[], Awaitable[None]]) -> None:
-    """Says each reason for failing once, however long it lasts."""
+    """Calls `attempt` again and again, forever. A failure that keeps repeating is logged once."""
     last = ""
     while True:
         started = asyncio.get_running_loop().time()
@@ -58,6 +62,8 @@ async def keep_trying(attempt: Callable[[], Awaitable[None]]) -> None:
 
 
 class TrackerClient:
+    """A control connection to a tracker, as used by both clients and servers."""
+
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
 
@@ -90,9 +96,14 @@ class TrackerClient:
         return await self.receive()
 
     async def ask_to_accept(self, *message: Any) -> None:
+        """Sends a message, and raises `DeviceError` unless the tracker answers with success."""
         if (reply := await self.ask(*message)).strip() != b"0":
             raise DeviceError(f"{self.stream.name} refused: {tracker.decode_refusal(reply)}")
 
     async def is_ours(self) -> bool:
-        """TVM's tracker hangs up on a code that it does not know, but ignores more in a ping."""
+        """Returns whether this is tunefleet's tracker, and not TVM's.
+
+        The question is an extra argument to a ping, which TVM's tracker ignores. A code that it did
+        not know would make it close the connection.
+        """
         return fleet.is_welcome(await self.ask(tracker.Code.PING, fleet.NAME))

@@ -21,6 +21,10 @@ _POLL_S = 0.5
 async def change_drain(
     address: Address, token: Token | None, order: Drain, waits: bool, say: Callable[[str], None]
 ) -> None:
+    """Drains or undrains a device, and reports its state through `say`.
+
+    With `waits`, it returns only when the device's current holder has finished.
+    """
     name = _full_name(order.device, (await fetch_status(address, token)).devices)
     with closing(await TrackerClient.connect(address, token)) as client:
         if not await client.is_ours():
@@ -40,7 +44,7 @@ async def change_drain(
 
 
 def _full_name(given: str, devices: Sequence[DeviceStatus]) -> str:
-    """The port, or the lender's host, may be left out where that leaves no doubt."""
+    """Completes a device's name. Its `:PORT` or `@HOST` may be left out if only one device fits."""
     names = sorted({device.name for device in devices})
     short = [n for n in names if given in (n.rpartition(":")[0], n.rpartition("@")[0])]
     if len(found := [given] if given in names else short) == 1:

@@ -1,4 +1,4 @@
-"""One listening port, which lets in only those whom the rules admit, and only so many."""
+"""Accepts TCP connections, and enforces the admission rules, the token and connection limits."""
 
 import asyncio
 import errno
@@ -27,7 +27,7 @@ ADMITTED = b"\x01"
 _TLS_RECORD = b"\x16"
 _BACKLOG = 4096
 _SPARE_FILES = 64
-# An address that only a token can admit gets few places until it has shown one.
+# The limit on connections from one address that need the token and have not yet sent it.
 _UNPROVEN_PER_ADDRESS = 512
 _LOGGED_DROPS_A_SECOND = 20
 
@@ -36,13 +36,19 @@ log = logging.getLogger("tunefleet")
 
 @dataclass(frozen=True)
 class IncomingConnection:
+    """A connection that was admitted, and has yet to say which protocol it speaks."""
+
     stream: Stream
     host: str
-    trusted: bool  # it holds the token
-    deadline: asyncio.TimerHandle
+    trusted: bool  # whether the peer holds the token
+    deadline: asyncio.TimerHandle  # drops the connection if the handshake takes too long
 
     async def read_greeting(self) -> rpc.Greeting | None:
-        """None for a tracker's client. One deadline covers all of the handshake."""
+        """Reads the peer's opening bytes, and cancels the handshake's deadline.
+
+        Returns the greeting of an RPC client or server, or None if the peer speaks the tracker's
+        protocol.
+        """
         magic, greeting = await self.stream.receive_number("i"), None
         if magic == rpc.MAGIC:
             greeting = rpc.read_greeting(
@@ -55,7 +61,7 @@ class IncomingConnection:
 
 
 def bind(host: str, port: int, port_end: int, flag: str = "--port") -> socket.socket:
-    """The first free port from `port` up to below `port_end`, as TVM's programs take."""
+    """Listens on the first free port from `port` up to below `port_end`, as TVM's programs do."""
     last = port_end - 1 if port_end > port > 0 else port
     for candidate in range(port, last + 1):
         try:
@@ -71,6 +77,14 @@ def bind(host: str, port: int, port_end: int, flag: str = "--port") -> socket.so
 
 
 class Listener:
+    """Serves one port, and runs a handler for each connection that is admitted.
+
+    With a token, TLS and plain connections share the port, and the first byte tells them apart. A
+    TLS peer must send the token's secret. A plain one must come from an address that `admission`
+    allows. There are at most `most` connections at once, and one address may have three quarters of
+    them.
+    """
+
     def __init__(
         self, port: socket.socket, admission: Admission, most: int, token: Token | None = None
     ) -> None:
@@ -110,6 +124,7 @@ class Listener:
             await self._connections.cancel()
 
     def log_drop(self, host: str, reason: str) -> None:
+        """Logs a refused or dropped connection. The rate is limited, so a flood fills no disk."""
         second = int(time.monotonic())
         self._drops = (second, self._drops[1] + 1 if self._drops[0] == second else 1)
         if self._drops[1] <= _LOGGED_DROPS_A_SECOND:
@@ -178,6 +193,7 @@ class Listener:
 async def _quiet_stream(
     host: str, connected: socket.socket, tls: ssl.SSLContext | None = None
 ) -> Stream:
+    """Wraps a socket in a stream whose peer may stay silent for any length of time."""
     stream = await Stream.over(host, connected, tls)
     stream.silence_limit_s = None
     return stream

@@ -1,4 +1,4 @@
-"""Keeps one device on offer at a tracker in the way of TVM's own servers, which clients dial."""
+"""Registers a device with a tracker in the way that TVM's own RPC servers do."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -14,12 +14,18 @@ _MATCHKEY_BYTES = 16
 
 
 class Offer:
+    """One device's offer at a tracker, which is renewed after each use.
+
+    A server offers itself by sending the tracker its port and a random single-use "matchkey". The
+    tracker hands both to one client, which dials the server and presents the matchkey.
+    """
+
     def __init__(self, key: str, port: int, custom_address: str | None) -> None:
         self._key, self._port, self._custom_address = key, port, custom_address
         self._matchkey: str | None = None
 
     def use(self, matchkey: str) -> bool:
-        """Whether it is the one on offer. It works once."""
+        """Returns whether `matchkey` is the one on offer, and if so uses it up."""
         if not secrets.compare_digest(matchkey.encode(), (self._matchkey or " ").encode()):
             return False
         self._matchkey = None
@@ -35,7 +41,11 @@ class Offer:
         is_vacant: Callable[[], bool],
         pause: Callable[[float], Awaitable[None]],
     ) -> NoReturn:
-        """An offer that was handed out to someone who never came is made anew."""
+        """Makes a new offer whenever the device is vacant and has none open.
+
+        It also polls the tracker. If the offer was handed to a client that has not connected after
+        several polls, a new one replaces it.
+        """
         self._matchkey, unclaimed = None, 0
         while True:
             if is_vacant() and (not self._matchkey or unclaimed >= _UNCLAIMED_POLLS):

@@ -1,4 +1,4 @@
-"""Other programs, such as ssh and adb: talked to over pipes, or run to their end."""
+"""Runs other programs, such as ssh and adb, either to their end or as a stream over pipes."""
 
 import asyncio
 import os
@@ -20,6 +20,8 @@ _MOST_OUTPUT_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Finished:
+    """The exit status, standard output and standard error of a program that has ended."""
+
     status: int | None  # None if it outlasted its deadline
     output: str
     errors: str
@@ -42,7 +44,11 @@ class _PipeProtocol(asyncio.subprocess.SubprocessStreamProtocol):
 
 
 class Child:
-    """In a process group of its own: Ctrl-C is for the tuner, which still needs its devices."""
+    """A running program, whose standard input and output form a `Stream`.
+
+    It has a process group of its own, so Ctrl-C does not reach it: an interrupted tune still needs
+    its devices to finish the model.
+    """
 
     def __init__(self, name: str, process: asyncio.subprocess.Process, errors: IO[bytes]) -> None:
         assert process.stdout and process.stdin
@@ -63,11 +69,11 @@ class Child:
         return cls(name, asyncio.subprocess.Process(transport, protocol, loop), errors)
 
     def last_words(self) -> str:
-        """The end of its standard error."""
+        """Returns the end of the program's standard error so far."""
         return "" if self._errors.closed else tail(self._errors, _KEPT_BYTES)
 
     async def close(self) -> str:
-        """Ends its input, and then the program itself. Returns its last words."""
+        """Closes its input, kills it unless it exits soon, and returns its standard error's end."""
         self.stream.close()
         try:
             await _end(self.process, _EXIT_DEADLINE_S)
@@ -83,7 +89,11 @@ async def run_program(
     given: str = "",
     environment: Mapping[str, str] | None = None,
 ) -> Finished:
-    """Its output goes to files, because a daemon that it starts would hold a pipe open."""
+    """Runs a program with `given` as its input, and kills it if it passes the deadline.
+
+    Its output goes to files, because a daemon that it starts, such as adb's server, would hold a
+    pipe open.
+    """
     with (
         tempfile.TemporaryFile() as source,
         tempfile.TemporaryFile() as output,

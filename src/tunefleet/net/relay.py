@@ -10,7 +10,11 @@ from tunefleet.net.tasks import race
 
 
 class Relay:
-    """`set_idle` hears whether the last word was a whole reply, which means that no call is on."""
+    """Copies bytes both ways between a client and a server until the session ends.
+
+    `set_idle` is called with True when the server has sent a complete reply, which means that no
+    call is in progress, and with False on any other traffic.
+    """
 
     def __init__(self, client: Stream, server: Stream, set_idle: Callable[[bool], None]) -> None:
         self._client, self._server = client, server
@@ -22,7 +26,11 @@ class Relay:
             await race(self._to_server(), self._to_client())
 
     def explain(self, message: str) -> None:
-        """Tells the client why the relay ends, unless it would take that for part of a reply."""
+        """Sends the client an RPC exception that says why the session ends.
+
+        Nothing is sent in the middle of a reply, which it would corrupt, or before the server's TVM
+        generation is known.
+        """
         if self._replies.is_between_packets and self._replies.generation is not None:
             self._client.post(rpc.exception(message, self._replies.generation))
 
@@ -30,7 +38,7 @@ class Relay:
         while True:
             data = await self._client.receive_some()
             self._set_idle(False)
-            with suppress(DeviceError):  # the server's last words may still be on their way
+            with suppress(DeviceError):  # the server's final reply may still be on its way
                 await self._server.send(data)
 
     async def _to_client(self) -> None:

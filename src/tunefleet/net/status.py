@@ -1,4 +1,4 @@
-"""Asks a tracker for its status, and words why requests wait."""
+"""Fetches a tracker's status, and explains why each queued request is waiting."""
 
 import difflib
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def explain_waits(status: Status) -> Status:
 
 
 def _from_summary(summary: Summary) -> Status:
-    """A stock tracker knows little: not who holds a device, nor who waits."""
+    """Converts a stock tracker's summary, which does not say who holds a device or who waits."""
     devices = [
         DeviceStatus(
             ":".join(map(str, info.addr or "?")),
@@ -54,6 +54,7 @@ def _from_summary(summary: Summary) -> Status:
 
 
 def explain_wait(wait: Wait, devices: Sequence[DeviceStatus]) -> str:
+    """Returns why a request is waiting, such as "all held by 10.0.0.5" or "no such key"."""
     own = [device for device in devices if device.key == wait.key]
     if not own:
         keys = {device.key.lower(): device.key for device in devices}

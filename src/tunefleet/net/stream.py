@@ -1,4 +1,4 @@
-"""A byte stream on which nothing need wait forever, and every fault is a `DeviceError`."""
+"""A byte stream over a socket or a pair of pipes, with timeouts and uniform errors."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 
 class WatchedReader(asyncio.StreamReader):
-    """Tells of the stream's end even while nobody is reading."""
+    """A `StreamReader` whose `ended` future is set at end of stream, even if nobody is reading."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +61,12 @@ class _Protocol(asyncio.StreamReaderProtocol):
 
 
 class Stream:
-    """The limit is on silence, so a slow network that keeps moving never trips it."""
+    """A two-way byte stream. Every I/O failure is raised as a `DeviceError` that names the peer.
+
+    A read or write fails when the peer makes no progress for `silence_limit_s`. There is no limit
+    on a whole transfer, so a large upload over a slow network succeeds. Set the limit to None for a
+    peer that may rightly stay idle.
+    """
 
     def __init__(
         self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -147,13 +152,14 @@ class Stream:
         return Cursor(await self.receive(8 if layout == "Q" else 4)).number(layout)
 
     async def receive_sized(self, layout: str, limit: int) -> bytes:
+        """Reads a size in the `struct` format `layout`, and then that many bytes."""
         size = await self.receive_number(layout)
         if not 0 <= size <= limit:
             raise DeviceError(f"{self.name} sent a message of {size} bytes; the limit is {limit}")
         return await self.receive(size)
 
     def close(self) -> None:
-        """Sends what is left first, but not forever."""
+        """Closes the stream. Unsent data gets a limited time to go out."""
         if self._writer.transport.is_closing():
             return
         if self._unsent_bytes():
@@ -164,7 +170,11 @@ class Stream:
         self._writer.transport.abort()
 
     async def linger(self) -> None:
-        """Closes so that a peer that is still sending can read our last words, and not a reset."""
+        """Closes the sending side, and discards input until the peer closes too or time runs out.
+
+        Closing a socket while its peer is still sending causes a TCP reset, and the peer could then
+        lose our last message, which is often the error that explains the close.
+        """
         self.silence_limit_s = None
 
         async def discard() -> None:

@@ -1,4 +1,4 @@
-"""Tasks that have an owner."""
+"""Helpers for asyncio that never leave a task running after its owner has gone."""
 
 import asyncio
 from collections.abc import Awaitable, Collection, Coroutine
@@ -8,7 +8,10 @@ _T = TypeVar("_T")
 
 
 async def race(*rivals: Awaitable[_T]) -> _T:
-    """The outcome of the first to end. Coroutines that lose are cancelled, and futures left be."""
+    """Returns the result of whichever awaitable ends first, or raises its exception.
+
+    The other coroutines are cancelled. Futures and tasks that were passed in are left running.
+    """
     futures = [asyncio.ensure_future(rival) for rival in rivals]
     owned = [future for future, rival in zip(futures, rivals, strict=True) if future is not rival]
     try:

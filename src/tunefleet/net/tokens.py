@@ -1,4 +1,4 @@
-"""Tokens: a shared secret, and the fingerprint of the tracker's certificate."""
+"""Creates and reads token files, and sets up the TLS connections that they secure."""
 
 import hashlib
 import os
@@ -19,6 +19,12 @@ _PATTERN = re.compile(r"\s*tunefleet-token-(\d{1,9})\s+([0-9a-f]{64})\s+([0-9a-f
 
 @dataclass(frozen=True)
 class Token:
+    """The contents of a token file, with which a tracker and its peers authenticate each other.
+
+    A peer checks the tracker's self-signed certificate against `fingerprint`, its SHA-256. It then
+    sends `secret` over TLS to prove that it holds the token.
+    """
+
     path: Path
     secret: bytes = field(repr=False)
     fingerprint: bytes
@@ -28,7 +34,7 @@ class Token:
 
 
 def identity_path(token_path: Path) -> Path:
-    """The tracker's certificate and private key, which no other machine needs."""
+    """Returns the path of the certificate and private key, which only the tracker needs."""
     return token_path.with_name(token_path.name + ".pem")
 
 
@@ -66,7 +72,10 @@ def create_token(path: Path) -> None:
 
 
 def _make_certificate() -> tuple[bytes, bytes]:
-    """Its dates mean nothing: peers pin it, and many boards have no clock."""
+    """Returns a self-signed certificate as DER, and as PEM together with its private key.
+
+    It never expires, because peers check only its fingerprint and many boards have no clock.
+    """
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -104,7 +113,7 @@ def tracker_context(token: Token) -> ssl.SSLContext:
 
 
 def peer_context() -> ssl.SSLContext:
-    """No authority vouches for the tracker: the caller must check the fingerprint."""
+    """Returns a client context that accepts any certificate. The caller checks the fingerprint."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False

@@ -1,4 +1,4 @@
-"""An HTTP port under the same admission as the others, and safe from other sites' pages."""
+"""Serves HTTP for the fleet's page and the proxy's WebSockets, under the admission rules."""
 
 import asyncio
 import ipaddress
@@ -31,6 +31,12 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class WebRules:
+    """Which HTTP requests are allowed, by the peer's address and the Host and Origin headers.
+
+    The headers are checked so that another site's page, open in a browser on an admitted machine,
+    cannot use this port.
+    """
+
     admission: Admission
     hosts: frozenset[str]
     origins: frozenset[str]
@@ -46,7 +52,11 @@ class WebRules:
         return cls(admission, frozenset(known), frozenset(sites))
 
     def refusal(self, address: str, host: str, origin: str | None) -> str | None:
-        """Another site can point its own name at this machine, but never an address."""
+        """Returns why a request is refused, or None if it is allowed.
+
+        An unknown host name is refused, because another site can point its own name at this machine
+        (DNS rebinding). That cannot be done with an IP address, so any address is accepted.
+        """
         if not self.admission.admits(address):
             return f"{address} is not admitted: {self.admission.refusal}"
         name = _host_of(host)
@@ -94,12 +104,14 @@ class _Refusing(asyncio.Protocol):
 
 
 class WebPort:
+    """An aiohttp server that applies `WebRules`, limits connections, and drops slow ones."""
+
     def __init__(self, port: socket.socket, rules: WebRules) -> None:
         self._port, self._rules = port, rules
         self._deadlines: WeakKeyDictionary[asyncio.BaseTransport, float] = WeakKeyDictionary()
 
     def keep_open(self, request: web.Request) -> None:
-        """For a WebSocket."""
+        """Lifts the request's deadline, for a connection that has become a WebSocket."""
         if request.transport:
             self._deadlines[request.transport] = float("inf")
 

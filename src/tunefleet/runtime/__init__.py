@@ -1,1 +1,14 @@
-"""What runs on a device: the C runner, the core of model.so, and its Python wrapper."""
+"""The code that runs on a device, the formats that it reads, and the toolchain that builds it.
+
+Two things are built from the C sources. The runner is the small server that runs and times programs
+on a device during a tune. The other is the part of `model.so` that calls the tuned kernels. They
+share the thread pool and the code that executes a plan, so a kernel is timed as it will later run.
+
+- `c/`: the C sources. The runner starts at `runner.c`, and `model.so` at `model.c`.
+- `formats/`: the Python side of the formats that they read. Read `formats/runner.py` first.
+- `binaries.py`: builds the C sources for a platform, and caches the result.
+- `toolchain.py`: compiles and links with zig.
+- `model.py`: the Python wrapper that is copied beside each `model.so`. It needs only NumPy.
+
+Of tunefleet, this package imports only `core`.
+"""

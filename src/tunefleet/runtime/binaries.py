@@ -1,4 +1,9 @@
-"""Builds the C sources for a platform, once for each user."""
+"""Builds the C sources for a platform, and keeps the results in the user's cache folder.
+
+The runner comes in three forms: a shared library for `local` and for TVM's RPC servers, a
+dynamically linked program for ssh and adb, and a static program for qemu and for devices where the
+dynamic one does not start.
+"""
 
 import asyncio
 import hashlib
@@ -30,6 +35,8 @@ _T = TypeVar("_T")
 
 
 class Binaries(msgspec.Struct, frozen=True):
+    """The C sources compiled for one platform: the runner's library, and the objects to link."""
+
     runner: bytes  # a shared library
     objects: dict[str, bytes]  # by source
     system_parts: dict[str, bytes]  # what every link ends with, by file name
@@ -43,7 +50,7 @@ class Binaries(msgspec.Struct, frozen=True):
 
 
 def runner_sources(entry: str) -> list[Path]:
-    """With the one that says how the runner is started."""
+    """Returns the runner's C files. `entry` names the one with its entry point, such as `main`."""
     return [
         p for p in sorted(SOURCES.rglob("*.c")) if p.stem not in _NOT_IN_RUNNER or p.stem == entry
     ]
@@ -84,7 +91,11 @@ async def program_for(platform: Platform, note: Callable[[str], None]) -> bytes:
 
 @cache
 def probe_for(platform: Platform) -> bytes:
-    """A library that loads only on its platform. musl checks no more than its one relocation."""
+    """Returns a tiny library that loads only on `platform`, to find out what an RPC server runs on.
+
+    It has one relocation, because that is the only place where musl's loader notices a wrong
+    architecture.
+    """
     with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
         text = ".data\n.globl probe\nprobe: .dc.a probe"
         code = toolchain.assemble(text, platform, Path(name, "probe.o"))
@@ -95,6 +106,7 @@ def probe_for(platform: Platform) -> bytes:
 def _cached(
     name: str, platform: Platform, kind: type[_T], build: Callable[[Platform, Path], _T]
 ) -> _T:
+    """Returns what `build` makes, from the cache unless zig or our sources have changed."""
     recipe = [*sorted(SOURCES.rglob("*.[ch]")), Path(__file__), Path(toolchain.__file__)]
     digest = hashlib.sha256(b"".join([version("ziglang").encode(), *map(Path.read_bytes, recipe)]))
     folder, system = (

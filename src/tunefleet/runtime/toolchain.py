@@ -1,7 +1,8 @@
 """Compiles and links for any device, with the zig that pip installs.
 
-No library is linked against a real C library, which zig is slow to build. It only names the ones
-it needs, and the device's loader finds their symbols. A static program carries musl within it.
+Shared libraries are linked against empty stubs and not against a real C library, which zig is slow
+to build. The stubs record only the system libraries' names, and the device's loader resolves the
+symbols. Only the static program links a real C library, musl.
 """
 
 import os
@@ -32,9 +33,9 @@ _RELEASE_FLAGS = ("-O2", "-g0", "-fvisibility=hidden", "-fno-stack-protector", *
 
 
 def _for_machine(platform: Platform, system: str) -> list[str]:
-    """The least that any such device has."""
+    """Returns zig's flags for the oldest CPU and C library that the platform is supported on."""
     triple = platform.triple(system).replace("armv7", "arm")
-    version = "2.27" if platform.architecture == "riscv64" else _OLDEST_GLIBC  # its first
+    version = "2.27" if platform.architecture == "riscv64" else _OLDEST_GLIBC  # RISC-V's first
     cpu = "generic+v7a+vfp3d16-neon-d32" if platform.architecture == "armv7" else "baseline"
     return ["-target", f"{triple}.{version}" if system == "gnu" else triple, f"-mcpu={cpu}"]
 
@@ -48,14 +49,14 @@ def compile_c(source: Path, platform: Platform, output: Path) -> Path:
 def compile_program(
     sources: Sequence[Path], platform: Platform, output: Path, unwanted: Event
 ) -> Path:
-    """Static, so that it runs whatever C library the device has."""
+    """Builds a static program, which needs no C library. Setting `unwanted` stops the build."""
     flags = (*_for_machine(platform, "musl"), *_RELEASE_FLAGS, "-static", "-s")
     _zig(output, "cc", *flags, *sources, unwanted=unwanted)
     return output
 
 
 def compile_ptx(source: Path, architecture: str, version: str, library: Path) -> str:
-    """From OpenCL C, with what it calls of a library of bitcode."""
+    """Compiles OpenCL C to PTX, linking in the functions that it calls from bitcode `library`."""
     output = source.with_suffix(".ptx")
     language = ("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-O3", "-w", "-nogpulib")
     machine = (
@@ -78,7 +79,7 @@ def compile_ptx(source: Path, architecture: str, version: str, library: Path) ->
 
 
 def arithmetic_helpers(platform: Platform, folder: Path) -> list[Path]:
-    """What 32-bit ARM calls functions for, such as 64-bit division."""
+    """Builds the compiler-rt routines, such as 64-bit division, that only 32-bit ARM needs."""
     if platform.architecture != "armv7":
         return []
     output, source = folder / "helpers.o", _ZIG.with_name("lib") / "compiler_rt.zig"
@@ -88,7 +89,7 @@ def arithmetic_helpers(platform: Platform, folder: Path) -> list[Path]:
 
 
 def assemble(text: str, platform: Platform, output: Path) -> Path:
-    """The text may include files that lie beside the output."""
+    """Assembles `text` into an object file. It may include files from the output's folder."""
     source, flags = output.with_suffix(".s"), ["-target", platform.triple()]
     if platform.architecture == "armv7":  # the linker and the loader compare how floats are passed
         text += f"\n.eabi_attribute Tag_ABI_VFP_args, {int(not platform.passes_floats_as_integers)}"
@@ -98,14 +99,14 @@ def assemble(text: str, platform: Platform, output: Path) -> Path:
 
 
 def link(objects: Sequence[Path], output: Path, *options: str | Path) -> Path:
-    """With the System V symbol table that the runner's loader reads."""
+    """Links a shared library, with the System V hash table that the runner's ELF loader needs."""
     fixed = ("-shared", "-Bsymbolic", "--hash-style=both", "--strip-all", "-z", "noexecstack")
     _zig(output, "ld.lld", *fixed, "--gc-sections", "--threads=1", *options, *objects)
     return output
 
 
 def link_program(objects: Sequence[Path], loader: str, output: Path) -> Path:
-    """What the objects leave undefined, the device's loader finds in its system libraries."""
+    """Links a program for `loader`, which resolves its undefined symbols on the device."""
     fixed = ("-pie", "--hash-style=both", "--strip-all", "-z", "noexecstack", "--gc-sections")
     undefined = ("--unresolved-symbols=ignore-all", "-z", "dynamic-undefined-weak")
     _zig(output, "ld.lld", *fixed, *undefined, f"--dynamic-linker={loader}", *objects)
@@ -121,7 +122,7 @@ def link_bytes(objects: Sequence[bytes]) -> bytes:
 
 
 def system_library_stubs(platform: Platform, folder: Path) -> list[Path]:
-    """Empty libraries, which leave only their names in whatever is linked against them."""
+    """Builds empty libraries named as the system's, so that a link records them as dependencies."""
     empty = assemble("", platform, folder / "empty.o")
     names = _ANDROID_LIBRARIES if platform.is_android else _SYSTEM_LIBRARIES
     return [link([empty], folder / name, "-soname", name) for name in names]
@@ -139,7 +140,7 @@ def _zig(output: Path, *arguments: str | Path, unwanted: Event | None = None) ->
         stderr=subprocess.PIPE,
         cwd=output.parent,
         env=environment,
-        start_new_session=True,  # Ctrl-C must not break the model that it asks for
+        start_new_session=True,  # after Ctrl-C, a tune still has to link its model
     ) as zig:
         while True:
             with suppress(subprocess.TimeoutExpired):

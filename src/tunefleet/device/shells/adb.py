@@ -1,4 +1,4 @@
-"""The system's adb. It needs no root and no app."""
+"""Opens a shell on an Android device with the system's adb. It needs no root and no app."""
 
 import os
 import re
@@ -17,6 +17,8 @@ _CABLE_FIX = "Check its cable, and that USB debugging is on in its developer opt
 
 
 class AdbShell(Shell):
+    """A shell through `adb shell`, over USB or the network."""
+
     can_reboot = True
 
     def __init__(self, url: DeviceUrl) -> None:
@@ -30,7 +32,11 @@ class AdbShell(Shell):
         return await self._run("-s", self.url.host, *arguments)
 
     async def _command(self) -> list[str]:
-        """The only phone is taken by its serial, so that one plugged in later changes nothing."""
+        """Returns the adb command line.
+
+        If the URL names no phone, the only one is chosen and its serial is kept, so that plugging
+        in another later changes nothing.
+        """
         if not self.url.host:
             self.url = replace(self.url, host=await self._only_serial())
         if _NETWORK_SERIAL.fullmatch(self.url.host):
@@ -76,7 +82,7 @@ class AdbShell(Shell):
 
     @asynccontextmanager
     async def connect_to_port(self, port: int) -> AsyncIterator[Stream]:
-        """adb chooses the port here, so that no two phones get the same."""
+        """Uses `adb forward`, and lets adb choose the local port so that phones never collide."""
         forwarded = await self._tell("forward", "tcp:0", f"tcp:{port}")
         if not forwarded.output.isdigit():
             raise DeviceError(f"`adb forward` for {self.url} {forwarded.failure}")

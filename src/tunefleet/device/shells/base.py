@@ -1,4 +1,4 @@
-"""What ssh and adb have in common."""
+"""The interface that ssh and adb share: opening `sh` on a device, and forwarding ports."""
 
 import shlex
 import shutil
@@ -22,7 +22,10 @@ def find_program(names: list[str], url: DeviceUrl, fix: str) -> str:
 
 
 async def read_until(stream: Stream, marker: str) -> bytes:
-    """What came before the marker, which ends the last line that the other end has to say."""
+    """Reads until a line ends with `marker`, and returns what came before the marker.
+
+    Anything that was read past it is lost, so the peer must send nothing more until it is asked.
+    """
     text, ending = b"", f"{marker}\n".encode()
     while ending not in text:
         if len(text) > _MOST_SKIPPED_BYTES:
@@ -32,7 +35,11 @@ async def read_until(stream: Stream, marker: str) -> bytes:
 
 
 class Shell(ABC):
-    """Scripts go to `sh` on its input, so that the login shell's quoting never matters."""
+    """Runs `sh` on a device, through a program such as ssh or adb.
+
+    Scripts are sent on the standard input of `sh` and not as arguments, so the quoting rules of the
+    user's login shell never matter.
+    """
 
     can_reboot: bool
 
@@ -41,11 +48,11 @@ class Shell(ABC):
 
     @abstractmethod
     async def _command(self) -> list[str]:
-        """Starts `sh` there."""
+        """Returns the command line that starts `sh` on the device."""
 
     @abstractmethod
     def _explain(self, said: str) -> TunefleetError | None:
-        """The cause and the fix, from the standard error of a command that reached no shell."""
+        """Turns a failed connection's standard error into an error with a fix, if it is known."""
 
     @abstractmethod
     async def reconnect(self) -> Finished | None:
@@ -56,16 +63,20 @@ class Shell(ABC):
 
     @abstractmethod
     def connect_to_port(self, port: int) -> AbstractAsyncContextManager[Stream]:
-        """A connection to a port on the device's loopback."""
+        """Opens a connection to a port on the device's loopback address."""
 
     @abstractmethod
     def open_with_reverse_forward(
         self, port: int, preferred: int
     ) -> AbstractAsyncContextManager[tuple[Child, int]]:
-        """A shell, and a port on the device that leads to `port` here while that lasts."""
+        """Opens a shell, and forwards a port on the device to `port` on this machine.
+
+        Yields the shell and the device's port, which need not be `preferred`. Leaving the context
+        closes both.
+        """
 
     async def open(self, command: list[str] | None = None) -> Child:
-        """Past any login banner."""
+        """Starts `sh` on the device, and skips any login banner."""
         command = command or await self._command()
         child = await Child.start(str(self.url), command)
         limit_s, child.stream.silence_limit_s = child.stream.silence_limit_s, COMMAND_DEADLINE_S
@@ -84,5 +95,6 @@ class Shell(ABC):
         return child
 
     async def run(self, script: str, deadline_s: float = COMMAND_DEADLINE_S) -> Finished:
+        """Runs a script to its end, in a shell of its own."""
         given = f"exec sh -c {shlex.quote(script)} </dev/null\n"
         return await run_program(await self._command(), deadline_s, given)

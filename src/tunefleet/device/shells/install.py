@@ -1,6 +1,9 @@
-"""Turns a device's shell into the runner: asks what it is, sends the program once, and starts it.
+"""Starts the runner through a device's shell.
 
-The scripts keep to what BusyBox, Toybox and POSIX all have.
+`find_platform` asks the shell what the device is. `start_runner` uploads the runner unless an
+earlier copy is there, and replaces the shell with it. All of it goes through the shell's standard
+input and output, so scp and `adb push` are not needed. The scripts use only what BusyBox, Toybox
+and POSIX all have.
 """
 
 import hashlib
@@ -18,7 +21,7 @@ from tunefleet.net.programs import Child
 
 RUNNER_GREETING = "tunefleet:runner"  # as in runtime/c/main.c
 _END, _UNLOADABLE = "tunefleet:end", "tunefleet:unloadable"
-# The first that is ours alone, has room and allows execution is taken.
+# Where to store the runner: in the first of these where a private folder can hold and execute it.
 _PLACES = (
     '"${XDG_CACHE_HOME:-$HOME/.cache}"',
     "/data/local/tmp",
@@ -27,7 +30,7 @@ _PLACES = (
     "/dev/shm",
     '"$XDG_RUNTIME_DIR"',
 )
-# A 64-bit kernel may well run a 32-bit system, so the shell itself is asked what it is.
+# A 64-bit kernel may run a 32-bit system, so the architecture comes from the shell's ELF header.
 _PROBE = f"""
 echo "$(uname -s) $(uname -m)"; echo "$(getprop ro.build.version.sdk 2>/dev/null)"
 dd if=/proc/$$/exe bs={ELF_START_BYTES} count=1 2>/dev/null
@@ -58,11 +61,11 @@ part="$folder/part-$$"; {{ echo {end}; dd bs=1 count={size} 2>/dev/null | {{
 
 
 class UnloadableError(InputError):
-    """It was stored where programs may run, and did not."""
+    """The runner was stored in a folder that allows execution, and still did not start."""
 
 
 async def find_platform(shell: Child) -> tuple[Platform, str | None]:
-    """And the loader that started the shell."""
+    """Returns the device's platform, and the dynamic loader of its shell if that has one."""
     system, sdk, start = [*(await _ask(shell, _PROBE)).split(b"\n", 2), b"", b""][:3]
     kernel, architecture = system.decode(errors="replace")[:80], elf_architecture(start)
     if not kernel.startswith("Linux ") or kernel.startswith(("Linux armv5", "Linux armv6")):
@@ -80,7 +83,7 @@ async def find_platform(shell: Child) -> tuple[Platform, str | None]:
 
 
 async def start_runner(shell: Child, program: bytes) -> None:
-    """The shell's streams are then the runner's."""
+    """Uploads `program` if needed, and executes it. The shell's stream then leads to the runner."""
     naming = f"name=runner-{hashlib.sha256(program).hexdigest()[:16]}"
     if not await _ask(shell, naming + _FUNCTIONS + _LOOK.format(places=" ".join(_PLACES))):
         await _push(shell, program)

@@ -1,4 +1,8 @@
-"""The system's ssh, so that the user's config, keys, jump hosts and host key checks apply."""
+"""Opens a shell on a device with the system's ssh client.
+
+Using that client means that the user's config, keys, jump hosts and host key checks all apply. Once
+the shell is open, `install.py` uploads and starts the runner.
+"""
 
 import asyncio
 import re
@@ -25,6 +29,8 @@ _UNSHARED = "ControlPath=none"
 
 
 class SshShell(Shell):
+    """A shell through `ssh HOST sh`. It never prompts, so the login must need no password."""
+
     def __init__(self, url: DeviceUrl) -> None:
         super().__init__(url)
         self.can_reboot = url.remedies.allow_reboot
@@ -56,7 +62,7 @@ class SshShell(Shell):
         return None
 
     async def reconnect(self) -> None:
-        """A shared connection may have died with the device, and still be trusted."""
+        """Stops using ssh's shared (ControlMaster) connection, which may have died unnoticed."""
         self._options = [*_OPTIONS, _UNSHARED]
 
     async def reboot(self) -> Finished:
@@ -75,7 +81,7 @@ class SshShell(Shell):
     async def open_with_reverse_forward(
         self, port: int, preferred: int
     ) -> AsyncIterator[tuple[Child, int]]:
-        """The device chooses the port, because a connection that has died may hold the last one."""
+        """Uses `ssh -R`. The device picks the port, since a dead connection may still hold one."""
         flags = ["-R", f"127.0.0.1:0:127.0.0.1:{port}", "-oLogLevel=INFO", f"-o{_UNSHARED}"]
         child = await self.open([*self._line(*flags), "sh"])
         try:

@@ -1,4 +1,14 @@
-"""The ways to a device's runner, by URL scheme."""
+"""The ways to start the runner on a device and exchange messages with it, by URL scheme.
+
+- `base.py`: the `Transport` and `Link` interfaces. Read this first.
+- `local.py`, `qemu.py`: a process on this machine.
+- `bare.py`: `ssh://` and `adb://`, through `device/shells`.
+- `pipe.py`: the link that those use, over a process's standard input and output.
+- `rpc.py`, `tracker.py`: a library loaded into a TVM RPC server, dialled directly or found through
+  a tracker.
+
+They import `device/shells`, `device/urls.py`, `runtime`, `net` and `core`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,5 +34,5 @@ _TRANSPORTS: dict[str, type[Transport]] = {
 
 
 def transport_for(url: DeviceUrl, note: Callable[[str], None] = lambda _: None) -> Transport:
-    """`note` tells the user of anything slow."""
+    """Returns the transport for a URL. `note` is called with a message before a slow step."""
     return _TRANSPORTS[url.scheme](replace(url, gpu=None), note)

@@ -15,6 +15,11 @@ from tunefleet.runtime.binaries import dynamic_program_for, program_for
 
 
 class BareTransport(Transport):
+    """Opens a shell, detects the platform, and then builds, uploads and starts the runner.
+
+    It tries the dynamically linked runner first, and falls back to the static one.
+    """
+
     shell: Shell
 
     def __init__(self, url: DeviceUrl, note: Callable[[str], None]) -> None:
@@ -43,7 +48,10 @@ class BareTransport(Transport):
     async def _start_dynamic(
         self, shell: Child, platform: Platform, loader: str, checks: Checks
     ) -> bool:
-        """It is quick to build and can use a GPU, but needs the usual system libraries."""
+        """Tries to start the dynamically linked runner, and returns whether it did.
+
+        That one is quick to build and can use a GPU, but needs the usual system libraries.
+        """
         if self._needs_static:
             return False
         with checks.hop("build"):

@@ -1,4 +1,4 @@
-"""What a way of reaching devices has to offer."""
+"""The interfaces that every transport implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,17 +12,18 @@ MAX_REPLY_BYTES = 2 << 30
 
 
 class Link(ABC):
-    """Carries the runner's messages, one exchange at a time. Faults raise `DeviceError`."""
+    """A connection to one runner, for one request at a time. Failures raise `DeviceError`."""
 
     name: str
     platform: Platform
     is_emulated = False
 
     @abstractmethod
-    async def exchange(self, request: bytes) -> bytes: ...
+    async def exchange(self, request: bytes) -> bytes:
+        """Sends an encoded request, and returns the encoded reply."""
 
     async def lost_tracker(self) -> bool:
-        """After a fault: whether it was the tracker in the middle that went, not the device."""
+        """After a failure, returns whether the relaying tracker was lost, and not the device."""
         return False
 
     @abstractmethod
@@ -30,15 +31,17 @@ class Link(ABC):
 
 
 class Transport(ABC):
-    shell: Shell | None = None  # for bringing the device back
+    """Makes links to the devices that one URL names. Only a tracker's URL can name several."""
+
+    shell: Shell | None = None  # for recovery, where the device has one
 
     def __init__(self, url: DeviceUrl, note: Callable[[str], None]) -> None:
         self._url, self._note = url, note
 
     async def count(self, checks: Checks) -> int:
-        """How many devices are behind it now. Raises if there are none."""
+        """Returns how many devices the URL names at present. Raises if there are none."""
         return 1
 
     @abstractmethod
     async def connect(self, checks: Checks, patience_s: float | None = None) -> Link:
-        """Waits for one of them to come free, and starts the runner there."""
+        """Starts the runner on a device. At a tracker, waits up to `patience_s` for a free one."""

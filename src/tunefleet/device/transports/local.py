@@ -12,7 +12,7 @@ from tunefleet.device.transports.pipe import PipeLink, file_in_memory
 from tunefleet.net.programs import Child
 from tunefleet.runtime.binaries import binaries_for
 
-# As a program it would need a C library, which zig is slow to build.
+# Python hosts the runner's library, because a static runner needs musl, which zig is slow to build.
 _HOST_PROGRAM = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).tunefleet_serve()"
 
 
@@ -22,6 +22,8 @@ def this_platform() -> Platform:
 
 
 class LocalTransport(Transport):
+    """Starts a Python process that loads the runner's shared library and serves over its pipes."""
+
     async def connect(self, checks: Checks, patience_s: float | None = None) -> PipeLink:
         with checks.hop("build"):
             if (platform := this_platform()).architecture not in ARCHITECTURES:

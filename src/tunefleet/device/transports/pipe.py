@@ -1,4 +1,4 @@
-"""The runner at the other end of a program's standard streams."""
+"""The link to a runner that is reached through a child process's standard input and output."""
 
 import ctypes
 import os
@@ -17,6 +17,8 @@ _CLOSE_ON_EXEC = 1
 
 @dataclass
 class PipeLink(Link):
+    """Exchanges size-prefixed messages with `child`: the runner itself, ssh, adb or qemu."""
+
     name: str
     platform: Platform
     child: Child
@@ -36,7 +38,7 @@ class PipeLink(Link):
 
 @contextmanager
 def file_in_memory(content: bytes) -> Iterator[tuple[str, int]]:
-    """Its path, for a child that is given its descriptor."""
+    """Puts `content` in a memfd. Yields its path, and the descriptor that a child must inherit."""
     # Conda's Pythons are built without os.memfd_create.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tunefleet-runner", _CLOSE_ON_EXEC)
     if descriptor < 0:

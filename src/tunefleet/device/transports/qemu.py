@@ -12,6 +12,8 @@ from tunefleet.runtime.binaries import program_for
 
 
 class QemuTransport(Transport):
+    """Runs the static runner for another architecture under qemu-user."""
+
     async def connect(self, checks: Checks, patience_s: float | None = None) -> PipeLink:
         url, platform = self._url, Platform(self._url.host)
         with checks.hop("connection") as hop:

@@ -19,6 +19,8 @@ _REPLY_FILE = "tunefleet-reply"
 
 
 class RpcTransport(Transport):
+    """Dials one TVM RPC server directly, without a tracker."""
+
     async def connect(self, checks: Checks, patience_s: float | None = None) -> "RpcLink":
         address = self._url.address
         with checks.hop("connection"):
@@ -27,6 +29,12 @@ class RpcTransport(Transport):
 
 
 class RpcLink(Link):
+    """An RPC session in which each request to the runner is one remote function call.
+
+    `open` finds the server's TVM generation and platform, uploads the runner as a shared library,
+    and loads it. A device under `tunefleet lend` has a runner already, so nothing is uploaded.
+    """
+
     _generation: rpc.Generation
     _step: rpc.Handle
 
@@ -71,7 +79,10 @@ class RpcLink(Link):
         return reply
 
     async def close(self) -> None:
-        """A stock server never listens again if its client leaves in the middle of a packet."""
+        """Lets a pending call finish, and then ends the session.
+
+        A stock server never listens again if its client leaves in the middle of a packet.
+        """
         try:
             if self._pending:
                 with suppress(DeviceError):
@@ -123,7 +134,7 @@ class RpcLink(Link):
             raise DeviceError(error.cause, f"TVM 0.6 does that too. {fix}") from None
 
     async def _borrow_runner(self) -> bool:
-        """From `tunefleet lend`."""
+        """Uses the runner that `tunefleet lend` provides. Returns False for any other server."""
         if not isinstance(step := await self._look_up(fleet.LENT_RUNNER), rpc.Handle):
             return False
         loan = fleet.decode(str(await self._call(step)).encode(), fleet.Loan)
@@ -160,7 +171,7 @@ class RpcLink(Link):
     async def _find_platform(
         self, load_library: Callable[[str, bytes], Awaitable[rpc.Value]]
     ) -> Platform:
-        """A server does not tell, but only the right library loads there."""
+        """Finds the server's platform by loading a probe library for each, until one loads."""
         refusals = []
         for number, platform in enumerate(_PLATFORMS):
             try:
@@ -184,7 +195,7 @@ class RpcLink(Link):
         return await self._round_trip(rpc.call(self._generation, function, *arguments))
 
     async def _round_trip(self, *packets: bytes) -> rpc.Value:
-        """The value of the last."""
+        """Sends the packets together, reads all their replies, and returns the last one's value."""
 
         async def whole() -> list[bytes]:
             await self._stream.send(b"".join(packets))
@@ -196,6 +207,8 @@ class RpcLink(Link):
 
 
 class _DirectLink(RpcLink):
+    """A link made without a tracker, where a wrong key is the user's mistake."""
+
     def _wrong_key(self) -> Exception:
         return InputError(
             f"{self._stream.name} expects another key",

@@ -19,6 +19,11 @@ _PING_DEADLINE_S = 2
 
 
 class TrackerTransport(Transport):
+    """Requests a device from a tracker, ours or TVM's, and opens an RPC session with it.
+
+    The session goes straight to the server that the tracker names, or through our tracker's relay.
+    """
+
     async def count(self, checks: Checks) -> int:
         url = self._url
         with checks.hop("tracker") as hop, closing(await self._client()) as client:
@@ -53,7 +58,7 @@ class TrackerTransport(Transport):
                     return await RpcLink(hop.detail, await _dial(address), address.host).open(
                         grant.matchkey, checks
                     )
-                # The way that reached the tracker reaches its relay, whatever its own address is.
+                # Dial the URL's address: the one in the grant may be wrong behind NAT.
                 stream = await dial_tracker_port(url.address, url.token)
             stream.name = f"{hop.detail} behind {stream.name}"
             link = await _RelayedLink(hop.detail, stream, client).open(grant.matchkey, checks)
@@ -100,7 +105,11 @@ async def _dial(address: Address) -> Stream:
 
 
 class _RelayedLink(RpcLink):
-    """Keeps the connection that asked for the device, which a restarted tracker will not know."""
+    """An RPC session through our tracker's relay.
+
+    It keeps open the control connection that requested the device. After a failure, a ping on it
+    shows whether the tracker died or restarted, in which case the device is not to blame.
+    """
 
     def __init__(self, name: str, stream: Stream, client: TrackerClient) -> None:
         super().__init__(name, stream)

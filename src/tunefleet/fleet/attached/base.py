@@ -1,4 +1,4 @@
-"""What `lend` and `watch` share: a device is set aside until it has been brought back."""
+"""The loop that `lend` and `watch` share: start a device, offer it, and recover it when lost."""
 
 import asyncio
 import logging
@@ -21,19 +21,27 @@ log = logging.getLogger("tunefleet")
 
 
 class AttachedDevice(ABC):
+    """A device that this machine keeps running, and registers with a tracker.
+
+    It owns a `Board`, and is that board's `WorkerFactory`. While the device is starting or being
+    recovered, the board is set aside, so the tracker grants it to nobody.
+    """
+
     def __init__(self, entry: DeviceEntry, shell: Shell | None) -> None:
         self._entry, self._shell = entry, shell
         self._board = Board(entry.key, self, shares=False, name=str(entry.url))
         self._was_ready = False
 
     @abstractmethod
-    async def take(self) -> Worker: ...
+    async def take(self) -> Worker:
+        """Returns a worker that serves one RPC session from the device."""
 
     @abstractmethod
     async def _run_until_lost(self) -> NoReturn:
         """Starts the device, calls `_ready`, and raises when it is lost."""
 
     async def run(self, door: Door) -> None:
+        """Keeps the device running and registered until this is cancelled."""
         self._board.set_aside()
         await race(self._keep_running(), offer(self._board, door))
 

@@ -1,4 +1,4 @@
-"""`tunefleet lend`: a bare device's runner, offered as if it were inside a TVM server."""
+"""`tunefleet lend`: offers the runner on a device with no TVM, as if it were in a TVM server."""
 
 import asyncio
 import logging
@@ -31,7 +31,11 @@ log = logging.getLogger("tunefleet")
 
 
 class HealthChecks:
-    """One for each kind of device. The compiler runs only while one is being built."""
+    """Builds the health check's program once for each device profile.
+
+    The build worker is started for each build and stopped afterwards, so no compiler stays in
+    memory.
+    """
 
     def __init__(self) -> None:
         self._built: dict[Profile, Program] = {}
@@ -47,6 +51,12 @@ class HealthChecks:
 
 
 class Lender(AttachedDevice):
+    """Keeps the runner started on one device, and lets the tracker's clients use it in turn.
+
+    After each session the device is set aside and reset, and it must pass the health check before
+    the next client gets it.
+    """
+
     _device: Device
 
     def __init__(self, entry: DeviceEntry, health_checks: HealthChecks) -> None:
@@ -93,6 +103,8 @@ class Lender(AttachedDevice):
 
 
 class _LentWorker:
+    """Plays a TVM RPC server for one session. Its only function forwards requests to the runner."""
+
     generation = rpc.Generation.NEW
 
     def __init__(self, device: Device, near: Stream, far: Stream) -> None:

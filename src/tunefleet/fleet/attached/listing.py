@@ -1,4 +1,4 @@
-"""The devices to keep: one from the command line, or many from a TOML file."""
+"""Reads the devices for `lend` and `watch`: one from the flags, or many from a TOML file."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ _SCHEMES = {"lend": ("ssh", "adb", "qemu", "local"), "watch": ("ssh", "adb")}
 
 
 class Entry(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
-    """The keys are the commands' flags."""
+    """One device's settings, unchecked: a `[[device]]` table, or the flags of the same names."""
 
     url: str | None = None
     key: str | None = None
@@ -35,6 +35,8 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class DeviceEntry:
+    """One device's settings, checked and parsed."""
+
     url: DeviceUrl
     key: str
     setup: str | None
@@ -42,7 +44,7 @@ class DeviceEntry:
 
 
 def read_listing(command: str, flags: Entry, file: Path | None) -> list[DeviceEntry]:
-    """A flag applies to each of the file's devices that does not say otherwise."""
+    """Returns the devices for `command`. With a file, the flags are defaults for its devices."""
     if bool(file) == bool(flags.url):
         raise InputError(f"`{command}` takes a device's URL or --file, and not both")
     if not file:

@@ -1,4 +1,8 @@
-"""Starts TVM's own servers on a device, with a tracker's port on its loopback."""
+"""Starts TVM's own servers on a device: the C++ `tvm_rpc`, or the Android RPC app.
+
+Each is told to register at a port on the device's loopback, which `watch` forwards to its
+`StubTracker`.
+"""
 
 import re
 import shlex
@@ -27,7 +31,7 @@ def start_tvm_rpc(shell: Child, path: str, port: int) -> None:
 
 
 async def start_app(shell: Shell, port: int) -> None:
-    """The app works only in the foreground of an unlocked screen."""
+    """Wakes the phone and restarts the app, which works only in the foreground, screen unlocked."""
     if not (await shell.run(f"pm path {_PACKAGE}")).output.startswith("package:"):
         fix = "Install it, or give --server the path of a tvm_rpc there"
         raise InputError(f"{shell.url} does not have the app {_PACKAGE}", fix)

@@ -1,4 +1,4 @@
-"""The tracker of one stock server, so that `watch` sees whether it has itself on offer."""
+"""A minimal tracker on loopback, with which the server of a watched device registers."""
 
 from typing import Any
 
@@ -11,6 +11,12 @@ _MOST_CONNECTIONS = 64
 
 
 class StubTracker:
+    """Accepts one stock server's registration, and remembers its current offer.
+
+    An offer shows `watch` that the server is alive and free. It also has the port and the matchkey
+    that are needed to connect to the server.
+    """
+
     def __init__(self) -> None:
         self.offer: tracker.Put | None = None
         self._listener = Listener(bind("127.0.0.1", 0, 0), Admission((), False), _MOST_CONNECTIONS)

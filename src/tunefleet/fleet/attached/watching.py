@@ -18,11 +18,19 @@ from tunefleet.net.stream import Stream
 from tunefleet.net.tasks import race
 
 _POLL_S = 0.05
-# In boot times. The app starts its server 5 s after it comes up, and retries every 6 s.
+# How long to wait for an offer, as a fraction of --boot-time. The app starts its server 5 s after
+# it comes up, and retries every 6 s.
 _PATIENCE = 1 / 6
 
 
 class Watcher(AttachedDevice):
+    """Keeps TVM's own server running on one device, and forwards clients to it over ssh or adb.
+
+    The server registers with a `StubTracker`, and this machine registers with the real tracker in
+    its place. The server is restarted if it exits, or if it has neither a client nor an offer for
+    too long.
+    """
+
     _shell: Shell
 
     def __init__(self, entry: DeviceEntry, tracker_port: int) -> None:
@@ -83,7 +91,11 @@ class Watcher(AttachedDevice):
 
 
 class _StockWorker:
-    """A stock server closes its connection in the same way however a session ends."""
+    """One RPC session with the device's own server.
+
+    A stock server closes its connection in the same way after a crash as after a normal end, so
+    every ending is reported as clean.
+    """
 
     generation = None
 

@@ -25,6 +25,8 @@ log = logging.getLogger("tunefleet")
 
 @dataclass(eq=False)
 class _Party:
+    """A client or a server that has sent its greeting, and needs a partner."""
+
     stream: Stream
     host: str
     greeting: rpc.Greeting
@@ -32,7 +34,7 @@ class _Party:
     over: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def wait_for_partner(self) -> None:
-        """Or until it has left."""
+        """Returns when it has been paired, or has disconnected."""
         await race(self.paired, self.stream.ended)
 
     def refuse(self, code: int, reason: str) -> ProtocolError:
@@ -41,7 +43,12 @@ class _Party:
 
 
 class Proxy:
-    """Whoever comes second runs the relay. With a tracker, clients come only with its grants."""
+    """Pairs the clients and servers that connect to one port.
+
+    Without a tracker, a client and a server are paired when they give the same key. With one, each
+    server is offered there, and a client must present the matchkey that the tracker granted it. The
+    task of whichever side arrives second runs the relay.
+    """
 
     def __init__(self, port: int, tracker: Address | None, token: Token | None) -> None:
         self._port, self._tracker, self._token = port, tracker, token
@@ -49,6 +56,7 @@ class Proxy:
         self._offered: dict[_Party, Offer] = {}
 
     async def attend(self, incoming: IncomingConnection, servers_only: bool = False) -> None:
+        """Handles one connection, from its greeting to the end of its RPC session."""
         if (greeting := await incoming.read_greeting()) is None:
             raise ProtocolError("it takes this proxy for a tracker")
         party = _Party(incoming.stream, incoming.host, greeting)
@@ -86,7 +94,10 @@ class Proxy:
             raise party.refuse(rpc.WRONG_KEY, f"no server came for the key {key!r}")
 
     async def _offer(self, server: _Party, tracker: Address) -> None:
-        """Over a connection of its own, so that the tracker sees each server leave."""
+        """Offers a server at the tracker until it is paired or leaves.
+
+        Each server gets a tracker connection of its own, so that the tracker sees it leave.
+        """
         offer = self._offered[server] = Offer(server.greeting.key, self._port, None)
 
         async def register() -> None:

@@ -1,4 +1,4 @@
-"""Lets a browser or an app in at /ws, as one more stream of bytes."""
+"""Accepts RPC servers over WebSockets at /ws, and hands each to the proxy as a plain `Stream`."""
 
 import asyncio
 import logging

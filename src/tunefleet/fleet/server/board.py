@@ -1,4 +1,4 @@
-"""The device itself: one holder at a time, and at most one borrower while that one is idle."""
+"""Decides which client may use the served device, and runs that client's RPC session."""
 
 import asyncio
 import logging
@@ -20,18 +20,30 @@ log = logging.getLogger("tunefleet")
 
 @dataclass(eq=False)
 class RpcClient:
+    """A client that has sent its greeting, and is waiting for the device or using it."""
+
     stream: Stream
     host: str
     greeting: rpc.Greeting
-    relayed: bool = False
-    borrows: bool = False
-    replies: bool = True  # a proxy has answered the greeting already
+    relayed: bool = False  # it came through our tracker's relay
+    borrows: bool = False  # it may share the device with an idle holder
+    replies: bool = True  # whether to answer its greeting; a proxy has done so already
     session: Session | None = None
 
 
 class Board:
+    """The device that a server offers, with the clients that use it or wait for it.
+
+    One client holds the device at a time. If `shares` is set and the holder is idle, the tracker
+    may send a second client from the same host to borrow it. Otherwise a script that holds the only
+    device and asks for another would wait forever.
+
+    A board is "set aside" while it is being set up, checked or recovered, and then admits no
+    client.
+    """
+
     def __init__(self, key: str, workers: WorkerFactory, shares: bool, name: str = "") -> None:
-        """It has a name if it is not this machine."""
+        """`name` is empty for this machine, and is the URL of an attached device."""
         self.key, self.name = key, name
         self.is_aside = False
         self.temperature_c: float | None = None
@@ -54,14 +66,14 @@ class Board:
 
     @property
     def lendable_in_s(self) -> float | None:
-        """How soon the holder will have been idle long enough, if it stays so."""
+        """Seconds until the idle holder's device may be borrowed, or None if it cannot be."""
         session = self._clients[0].session if len(self._clients) == 1 and self._shares else None
         if session is None or session.idle_since is None:
             return None
         return session.idle_since + IDLE_BEFORE_LENDING_S - time.monotonic()
 
     def beat(self) -> fleet.Beat:
-        """Each fault is told once."""
+        """Returns the next heartbeat for the tracker. Each fault is included only once."""
         direct = [client.host for client in (*self._clients, *self._waiting) if not client.relayed]
         soon, fault, self._fault = self.lendable_in_s, self._fault, None
         self._said_lendable = soon is not None and soon <= 0
@@ -69,7 +81,11 @@ class Board:
         return fleet.Beat(holder, self._said_lendable, fault, self.is_aside, self.temperature_c)
 
     def set_aside(self, failure: str | None = None) -> None:
-        """Clients wait out a routine spell, and are turned away after a failure."""
+        """Stops admitting clients until `restore`.
+
+        Without a `failure` the pause is routine, and clients wait for it to end. With one, they are
+        turned away, and the failure is reported to the tracker.
+        """
         is_news = bool(failure) and failure != self._failure
         if failure and is_news:
             log.warning("Set %s aside: %s", self.name or "the device", failure)
@@ -149,5 +165,6 @@ class Board:
             self.after_session(ending)
 
     def _retract_offer(self) -> None:
+        """Tells the tracker at once that the holder is busy again, so nobody can borrow."""
         if self._said_lendable:
             self.on_change()

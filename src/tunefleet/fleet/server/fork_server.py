@@ -34,6 +34,7 @@ class WorkFolder:
 
 
 def work(order: Dict[str, str], channel: int, output: int) -> None:
+    """Serves one RPC session on the socket `channel`, with TVM's own server loop."""
     import tvm
     from tvm.rpc import server
 
@@ -74,6 +75,8 @@ def fork_worker(order: Dict[str, str], files: List[int], inherited: List[socket.
 
 
 def serve(control: socket.socket, workers: Set[int]) -> None:
+    """Forks a worker for each message on `control`, and reports each worker's exit."""
+
     def tell(**message: Any) -> None:
         control.send(json.dumps(message).encode())
 

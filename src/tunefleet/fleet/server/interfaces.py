@@ -1,4 +1,7 @@
-"""What a board needs of whatever serves its RPC sessions."""
+"""The interface between a `Board` and whatever serves its RPC sessions.
+
+`workers.py` implements it with forked processes, and `fleet/attached` with attached devices.
+"""
 
 import asyncio
 from typing import Protocol
@@ -8,25 +11,27 @@ from tunefleet.net.stream import Stream
 
 
 class Worker(Protocol):
-    """Serves one RPC session."""
+    """The server's end of one RPC session, which speaks TVM's RPC protocol on `stream`."""
 
     @property
     def stream(self) -> Stream: ...
 
     @property
     def generation(self) -> Generation | None:
-        """None if it is not known, so that its bytes can only be passed on."""
+        """Its protocol's generation. If None, the session can only copy bytes, not whole calls."""
 
     @property
     def status(self) -> asyncio.Future[int | None]:
-        """Set when it has ended: zero if all was well."""
+        """Resolves when the worker has ended, to zero if it ended cleanly."""
 
     async def ending(self) -> str:
-        """How it died, for one that has closed its stream or is known to be dead."""
+        """Describes how it ended. Call it only once its stream has closed or `status` is set."""
 
     async def dispose(self) -> str:
-        """Returns the end of its output."""
+        """Stops the worker, frees what it holds, and returns the end of its output."""
 
 
 class WorkerFactory(Protocol):
+    """Provides a fresh worker for each RPC session."""
+
     async def take(self) -> Worker: ...

@@ -1,4 +1,4 @@
-"""Keeps a board registered with a tracker, ours or TVM's, or with a proxy, without end."""
+"""Registers a board with a tracker, ours or TVM's, or connects it to a proxy."""
 
 import asyncio
 import logging
@@ -22,13 +22,22 @@ log = logging.getLogger("tunefleet")
 
 @dataclass(frozen=True)
 class Identity:
+    """How a server describes itself to a tracker."""
+
     name: str
     port: int
     custom_address: str | None
-    is_local_only: bool
+    is_local_only: bool  # it listens only on loopback
 
 
 class Registration:
+    """A board's registration with one tracker.
+
+    With our tracker it sends heartbeats, and connects back for each client that the tracker assigns
+    (see `net/protocol/fleet.py`). With TVM's it keeps an `Offer` open, and clients dial the
+    server's own port.
+    """
+
     def __init__(
         self, board: Board, identity: Identity, address: Address, token: Token | None
     ) -> None:
@@ -41,10 +50,12 @@ class Registration:
         board.on_change = self._changed.set
 
     async def attempt(self) -> None:
+        """Connects and registers, and raises when the connection is lost. The caller retries."""
         with closing(await TrackerClient.connect(self._address, self._token)) as client:
             await (self._stay_enrolled if await client.is_ours() else self._stay_offered)(client)
 
     async def _pause(self, seconds: float) -> None:
+        """Sleeps, but wakes early if the board's state changes."""
         with suppress(asyncio.TimeoutError):
             await within(self._changed.wait(), seconds)
         self._changed.clear()
@@ -99,7 +110,7 @@ class Registration:
 
 
 async def serve_through_proxy(board: Board, proxy: Address) -> None:
-    """A proxy's connection serves one RPC session."""
+    """Dials the proxy, waits for a client, and serves that one RPC session."""
     with closing(await Stream.dial(f"the proxy at {proxy}", *proxy)) as stream:
         greeting = await _await_client(stream, board.key)
         await board.serve(RpcClient(stream, str(proxy), greeting, replies=False))

@@ -1,4 +1,4 @@
-"""`tunefleet serve`: a board, its own port, and its registration."""
+"""Runs `tunefleet serve`: starts the workers, listens for clients, and registers with a tracker."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ log = logging.getLogger("tunefleet")
 
 @dataclass(frozen=True)
 class Door:
-    """How clients get to a board."""
+    """A server's network settings: where it listens, whom it admits, and which tracker it joins."""
 
     address: Address  # the proxy's, with `through_proxy`
     port_end: int
@@ -41,10 +41,12 @@ class Door:
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """The flags of `tunefleet serve`, parsed."""
+
     door: Door
     through_proxy: bool
     key: str
-    shares: bool
+    shares: bool  # whether a second client may borrow the device while its holder is idle
     workers: WorkerSettings
     setup: str | None
 
@@ -74,6 +76,7 @@ async def _read_own_sensors(board: Board) -> None:
 
 
 async def offer(board: Board, door: Door) -> None:
+    """Serves `board` on a port of its own, and keeps it registered if there is a tracker."""
     listener = Listener(bind(*door.address, door.port_end), door.admission, MAX_CONNECTIONS)
     host, port = listener.address
     is_local_only = plain_ip(host).is_loopback

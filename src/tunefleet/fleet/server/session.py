@@ -1,4 +1,4 @@
-"""One RPC session: passes whole calls between a client and its worker, and names how it ended."""
+"""Forwards one RPC session between a client and its worker, and works out why it ended."""
 
 import asyncio
 import time
@@ -17,9 +17,11 @@ _SHUTDOWN_WAIT_S = 5
 
 
 class Ending(NamedTuple):
+    """Why a session ended. It is a fault if the worker failed or the session timed out."""
+
     reason: str
     is_fault: bool = False
-    prefix: str = ""
+    prefix: str = ""  # for the message to the client, which may choose its exception's class by it
 
 
 _FINISHED = Ending("the client finished")
@@ -27,7 +29,12 @@ _LEFT = Ending("the client left")
 
 
 class Session:
-    """`turn` is held for the length of each call, so that two clients' timings never overlap."""
+    """Forwards a client's calls to its worker, one whole call and reply at a time.
+
+    Because it knows where packets end, it can send the client a proper RPC exception when the
+    worker dies, and can tell when the client is idle. It holds `call_lock` during each call, so
+    that the timings of two clients that share a board never overlap.
+    """
 
     def __init__(
         self, client: Stream, worker: Worker, call_lock: asyncio.Lock, on_call: Callable[[], None]
@@ -98,20 +105,23 @@ class Session:
             self._release_lock()
 
     async def _pass_bytes(self) -> None:
-        """v0.6 does not mark where a call ends."""
+        """Copies bytes both ways. For v0.6 or an unknown generation, calls cannot be split."""
         self._unanswered.set()
         endless = 1 << 62
         client, worker = self._client, self._worker.stream
         await race(_copy(client, worker, endless), _copy(worker, client, endless))
 
     async def _watch_client(self) -> Ending:
-        """Between calls, its last packets are still to be read in the usual way."""
+        """Returns when the client has left with a call unanswered.
+
+        If it leaves between calls, `_pass_calls` still has to read its last packets.
+        """
         await asyncio.wait([self._client.ended])
         await self._unanswered.wait()
         return _LEFT
 
     async def _watch_worker(self) -> Ending:
-        """Its socket alone does not tell: a child of the worker may hold that open."""
+        """Returns when the worker exits. Its socket may stay open, if a child of it holds that."""
         await asyncio.wait([self._worker.status])
         return await self._worker_ending()
 

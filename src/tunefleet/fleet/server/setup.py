@@ -25,7 +25,10 @@ async def set_up(command: str, run: Callable[[str, float], Awaitable[Finished]])
 
 
 async def keep_set_up(board: Board, command: str) -> NoReturn:
-    """At the start, and after each RPC session that ended in a crash or a timeout."""
+    """Runs the command at the start, and after each RPC session that crashed or timed out.
+
+    The board is set aside until the command succeeds.
+    """
     is_needed = asyncio.Event()
 
     def after_session(ending: Ending) -> None:

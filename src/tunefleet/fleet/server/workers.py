@@ -1,4 +1,4 @@
-"""The supervisor's side of the workers: keeps one ready, and disposes of each after its use."""
+"""Starts and stops the worker processes, from the supervisor's side of `fork_server.py`."""
 
 import asyncio
 import itertools
@@ -31,6 +31,8 @@ log = logging.getLogger("tunefleet")
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """The flags that concern workers: `--python`, `--load-library` and `--work-dir`."""
+
     python: str
     libraries: tuple[Path, ...]
     work_dir: Path | None
@@ -65,10 +67,12 @@ class _Output:
 
 @dataclass
 class Worker:
+    """A forked process that serves one RPC session, in a temporary folder of its own."""
+
     pid: int
     stream: Stream
     generation: Generation
-    status: asyncio.Future[int | None]  # None if it was lost with its nursery
+    status: asyncio.Future[int | None]  # None if it was lost with its fork server
     output: _Output
     folder: Path
 
@@ -100,6 +104,8 @@ class Worker:
 
 
 class _ForkServer:
+    """Runs `fork_server.py` as a child process, and asks it for workers over a socket."""
+
     version: str
 
     def __init__(self, settings: WorkerSettings) -> None:
@@ -194,6 +200,7 @@ class _ForkServer:
                 self._mark_dead()
 
     def _mark_dead(self) -> None:
+        """Kills the workers, and resolves to None every future that waits on the fork server."""
         if not self.is_alive:
             return
         self.is_alive = False
@@ -216,6 +223,8 @@ def _generation(version: str) -> Generation:
 
 
 class ForkingWorkerFactory:
+    """Hands out workers. It keeps one forked in advance, and replaces a fork server that dies."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._fork_server = _ForkServer(settings)
@@ -223,7 +232,7 @@ class ForkingWorkerFactory:
         self._one_taker = asyncio.Lock()
 
     async def start(self) -> str:
-        """Returns TVM's version."""
+        """Waits until the fork server has imported TVM, and returns TVM's version."""
         await self._fork_server.wait_until_ready()
         self._spare = asyncio.create_task(self._fork_server.spawn())
         return self._fork_server.version

@@ -1,4 +1,4 @@
-"""What the fleet has lately done, which only its page and its metrics need."""
+"""The recent history of the fleet, for its web page and metrics. Grants do not depend on it."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ _MOST_EVENTS, _LONGEST_EVENT = 100, 700
 
 @dataclass(slots=True)
 class Period:
+    """How long a device was observed, held and out of service in one interval of `PERIOD_S`."""
+
     number: int
     seen_s: float = 0
     held_s: float = 0
@@ -20,17 +22,21 @@ class Period:
 
 @dataclass(slots=True)
 class Use:
+    """One device's total time held, and its most recent periods."""
+
     held_s: float = 0
     periods: deque[Period] = field(default_factory=lambda: deque(maxlen=PERIODS))
 
     def shares(self) -> list[tuple[float, float]]:
-        """Of each period, the oldest first: held, and out of service."""
+        """Returns the fractions held and out of service for each period, the oldest first."""
         return [
             (round(p.held_s / p.seen_s, 2), round(p.down_s / p.seen_s, 2)) for p in self.periods
         ]
 
 
 class Activity:
+    """Samples each device's use over time, and keeps the tracker's latest log messages."""
+
     def __init__(self, now: float) -> None:
         self.uses: dict[Device, Use] = {}
         self.events: deque[tuple[float, str]] = deque(maxlen=_MOST_EVENTS)  # the latest first

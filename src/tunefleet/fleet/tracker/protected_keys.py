@@ -1,4 +1,8 @@
-"""Remembers, beside the token, the keys that its holders have served under."""
+"""Stores the protected keys in a file beside the token, so that they survive a restart.
+
+A key becomes protected once a server that holds the token has registered under it. From then on,
+servers without the token may not use that key.
+"""
 
 import logging
 from pathlib import Path

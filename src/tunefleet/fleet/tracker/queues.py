@@ -1,4 +1,4 @@
-"""The requests that wait for one key."""
+"""The tracker's queue: the requests that wait for a device under one key."""
 
 from bisect import bisect_left, insort
 from operator import attrgetter
@@ -9,7 +9,12 @@ _rank = attrgetter("rank")
 
 
 class RequestQueue:
-    """Sorted with the next request last, so that a grant costs the same however many wait."""
+    """Waiting requests, served by highest priority and then by earliest arrival.
+
+    The list is sorted with the next request last, so removing that one shifts no others. `by_host`
+    has the same order for each client host, because an idle device may only be borrowed from its
+    holder's own host.
+    """
 
     def __init__(self) -> None:
         self._all: list[Request] = []
@@ -30,5 +35,6 @@ class RequestQueue:
             del self.by_host[request.peer.host]
 
     def first(self, host: str | None = None) -> Request | None:
+        """Returns the request to serve next, of all or of one host's, without removing it."""
         ranking = self._all if host is None else self.by_host.get(host)
         return ranking[-1] if ranking else None

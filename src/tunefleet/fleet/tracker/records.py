@@ -1,4 +1,7 @@
-"""What the tracker knows, and the instructions that it gives its shell."""
+"""The records that the tracker's state machine keeps, and the instructions that it returns.
+
+`service.py` carries out the instructions.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -7,7 +10,7 @@ from tunefleet.net.protocol.tracker import Grant, Info
 
 
 class Health(Enum):
-    """Whether a device answers, which is apart from whether anyone holds it."""
+    """Whether a device answers. This is independent of whether anyone holds it."""
 
     RESPONSIVE = "responsive"
     UNRESPONSIVE = "unresponsive"
@@ -16,10 +19,10 @@ class Health(Enum):
 
 @dataclass(eq=False, slots=True)
 class Peer:
-    """One control connection."""
+    """One control connection to the tracker, from a client, a server or a proxy."""
 
     host: str
-    trusted: bool = False
+    trusted: bool = False  # whether it holds the token
     heard_at: float = 0.0
     poll_gap_s: float | None = None  # set once a stock server shows that it polls while idle
     info: Info | None = None
@@ -29,26 +32,26 @@ class Peer:
 
 @dataclass(eq=False, slots=True)
 class Device:
-    """It outlives its connections, and so does its history."""
+    """The tracker's record of one device. It is kept across reconnections, with its history."""
 
     key: str
     host: str
     name: str
-    ours: bool
+    ours: bool  # whether its server is tunefleet's, and not a stock one
     peer: Peer | None = None
     health: Health = Health.OFFLINE
     health_since: float = 0.0
     last_fault: tuple[str, float] | None = None
-    unreported_loss: str | None = None
+    unreported_loss: str | None = None  # becomes a fault unless its stock server reconnects soon
     grants: int = 0
     faults: int = 0
     temperature_c: float | None = None
     leases: list["Lease"] = field(default_factory=list)
-    # Stock servers: what they have offered, by matchkey, and who took the last offer.
+    # A stock server's open offers, by matchkey.
     offers: dict[str, Grant] = field(default_factory=dict)
-    # Someone who reaches it without the relay, and since when.
+    # The host of a client that uses it without the relay, and since when.
     direct_holder: tuple[str, float] | None = None
-    lendable: bool = False
+    lendable: bool = False  # its holder is idle, so a second client may borrow it
     is_aside: bool = False  # its server is setting it up, or bringing it back
     is_drained: bool = False
 
@@ -67,22 +70,30 @@ class Device:
 
 @dataclass(eq=False, slots=True)
 class Request:
+    """A client's request for one device under a key."""
+
     peer: Peer
     key: str
-    rank: tuple[float, int]  # the greatest goes first
+    rank: tuple[float, int]  # the priority and the negated arrival number; the greatest goes first
     arrived_at: float
     lease: "Lease | None" = None
 
 
 class Stage(Enum):
-    SUMMONED = "summoned"  # the server has yet to acknowledge
-    GRANTED = "granted"  # the client has yet to come
+    """How far a lease has got. A lease of a stock server starts at GRANTED."""
+
+    SUMMONED = "summoned"  # the server has yet to connect back
+    GRANTED = "granted"  # the client has its matchkey, and has yet to connect
     ACTIVE = "active"
 
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """One relayed RPC session, from the choice of a device to its end."""
+    """A device's assignment to a client whose RPC session the tracker relays.
+
+    It lasts from the choice of the device to the end of the session. A client that is sent straight
+    to a stock server gets no lease.
+    """
 
     device: Device
     request: Request
@@ -103,6 +114,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Summon:
+    """Ask one of our servers to connect back with `ticket`, to serve a client."""
+
     peer: Peer
     ticket: str
     client: str
@@ -119,12 +132,16 @@ class Revoke:
 
 @dataclass(frozen=True)
 class Drop:
+    """Close a peer's control connection."""
+
     peer: Peer
     reason: str
 
 
 @dataclass(frozen=True)
 class Note:
+    """Log a message, and add it to the events on the fleet's page."""
+
     text: str
 
 

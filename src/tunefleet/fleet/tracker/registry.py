@@ -1,4 +1,4 @@
-"""Which devices there are, which connection each is behind, and whether it answers."""
+"""Keeps the list of known devices, with each one's connection and its faults."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -14,6 +14,11 @@ _RECONNECT_GRACE_S = 15
 
 
 class Registry:
+    """Every device that the tracker knows, including those that have lately gone offline.
+
+    A device that reconnects gets its old record back, so its history and its drain are kept.
+    """
+
     def __init__(self, note: Callable[[str], None], protected_keys: Iterable[str]) -> None:
         self.protected_keys = set(protected_keys)  # those under which a token holder has served
         self._note = note
@@ -28,7 +33,11 @@ class Registry:
             raise ProtocolError(f"the key {key!r} belongs to servers that hold the token")
 
     def attach(self, peer: Peer, key: str, name: str | Address, ours: bool, now: float) -> Device:
-        """A device that comes back takes up its record. Android may come back on another port."""
+        """Marks a device as connected through `peer`, and returns its old record or a new one.
+
+        A stock server may take any offline record with its host and key, because the Android app
+        can come back on another port.
+        """
         self.check_key(peer, key)
         if len(peer.devices) >= MAX_KEYS_PER_PEER:
             raise ProtocolError(f"it serves {MAX_KEYS_PER_PEER} keys, which is the limit")
@@ -50,6 +59,7 @@ class Registry:
         return device
 
     def detach(self, device: Device, fault: str, now: float) -> None:
+        """Marks a device as offline. A stock server's fault is recorded only after a delay."""
         device.peer, device.direct_holder, device.lendable = None, None, False
         device.temperature_c = None
         device.offers.clear()
@@ -72,6 +82,7 @@ class Registry:
         self._note(f"{device.name}: {fault}")
 
     def age_absences(self, now: float) -> None:
+        """Records a fault for stock servers that did not return, and forgets long-gone devices."""
         for device in list(self._offline):
             if device.unreported_loss and now - device.health_since > _RECONNECT_GRACE_S:
                 self.blame(device, device.unreported_loss, device.health_since)

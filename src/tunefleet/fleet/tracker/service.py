@@ -1,4 +1,4 @@
-"""The tracker's shell: turns connections into events, and instructions into messages."""
+"""The tracker's I/O: turns messages into events for `state.py`, and follows its instructions."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ now = time.monotonic
 
 @dataclass
 class _Rendezvous:
-    """Where a lease's two connections find each other."""
+    """Holds a lease's server connection until the client arrives, and signals the lease's end."""
 
     server: Stream | None = None
     over: asyncio.Future[str] = field(default_factory=asyncio.Future)
@@ -44,6 +44,12 @@ class _Rendezvous:
 
 
 class TrackerService:
+    """Serves the tracker's one port.
+
+    A connection's first bytes say what it is: a control connection in the tracker's protocol, a
+    server that connects back with a ticket, or a client that comes to the relay with a matchkey.
+    """
+
     def __init__(
         self,
         listener: Listener,
@@ -93,7 +99,7 @@ class TrackerService:
                     self.activity.note(text, now())
 
     def _own_address(self, stream: Stream) -> Address:
-        """Unless told otherwise, whichever of our addresses this client has reached."""
+        """Returns the relay's address: `--advertise`, or else the one that this client reached."""
         host, port = stream.info("sockname")[:2]
         return self._advertise or Address(str(plain_ip(host)), port)
 
@@ -126,12 +132,12 @@ class TrackerService:
                 else:
                     code, arguments = tracker.decode_message(body)
                     reply, enrolled = self._reply(peer, code, arguments), code == Code.ENROL
-                stream.silence_limit_s = SILENCE_LIMIT_S  # for one who asks and never reads
+                stream.silence_limit_s = SILENCE_LIMIT_S  # drops a peer that never reads replies
                 if reply is not None:
                     stream.post(frame(reply))
                 self._execute_instructions()
                 await stream.flush()
-                # Or a peer that never pauses would have the tracker to itself.
+                # Yield, so that a peer that never pauses cannot starve the others.
                 await asyncio.sleep(0)
         except ProtocolError as error:
             stream.post(frame([Code.FAIL, str(error)]))  # TVM's clients show the text
@@ -207,7 +213,12 @@ class TrackerService:
         await client.linger()
 
     async def _dial_stock(self, lease: Lease) -> Stream:
-        """A peer's word alone must not send the tracker to an address that it would not admit."""
+        """Dials a stock server for a relayed session.
+
+        The address in its offer is used only if the tracker would admit that address. Otherwise the
+        one that it connected from is used, so that a peer cannot make the tracker dial an arbitrary
+        host.
+        """
         assert lease.offer
         host = lease.offer.host
         try:

@@ -1,6 +1,16 @@
-"""The tracker as a state machine: events and the time come in, and instructions go out.
+"""The tracker's rules, as a state machine without I/O or a clock.
 
-A peer that breaks a rule or a limit gets a `ProtocolError`, and the shell then disconnects it.
+A request waits in its key's `RequestQueue` until `Tracker._match` pairs it with a free device. What
+follows depends on the device's server:
+
+- A stock server has made an offer. The client is given that offer, and dials the server. If the
+  client holds the token, or `--evict-idle` is on, the session is relayed instead, under a `Lease`.
+- One of our servers always gets a `Lease`. It is asked to connect back (`Summon`), and does so
+  (`acknowledge`). The client is then given a matchkey (`Answer`), and presents it to the tracker
+  (`redeem`), which relays the session. If the server does not connect back in time, the request
+  returns to its place in the queue.
+
+A peer that breaks a rule or a limit causes a `ProtocolError`, and `service.py` disconnects it.
 """
 
 import itertools
@@ -35,13 +45,13 @@ MAX_REQUESTS = 20_000
 MAX_REQUESTS_PER_HOST = 12_000
 MAX_OFFERS_PER_KEY = 1024
 _MISSED_BEATS_S = 3.5
-# Stock servers that poll do so every 2 s. Android's 300 s is no rhythm to go by.
+# Stock servers that poll do so every 2 s. Android's 300 s is too long to judge health by.
 _POLL_GAPS_S = (2.0, 10.0)
 
 
 @dataclass
 class Pool:
-    """All that concerns one key. Free devices go first in, first out."""
+    """One key's waiting requests and available devices. Free devices go first in, first out."""
 
     waiting: RequestQueue = field(default_factory=RequestQueue)
     free: OrderedDict[Device, None] = field(default_factory=OrderedDict)
@@ -49,6 +59,12 @@ class Pool:
 
 
 class Tracker:
+    """Decides which client gets which device.
+
+    Each event is a method call that takes the current time. After one, the caller collects what has
+    to be sent or closed with `take_instructions`. It must also call `tick` regularly, for timeouts.
+    """
+
     def __init__(
         self,
         new_secret: Callable[[], str],
@@ -73,6 +89,7 @@ class Tracker:
     # Clients
 
     def request(self, peer: Peer, key: str, priority: float, now: float) -> None:
+        """Queues a client's request, and serves it at once if a device is free."""
         if self._requests_by_host[peer.host] >= MAX_REQUESTS_PER_HOST:
             raise ProtocolError(f"{MAX_REQUESTS_PER_HOST} requests wait for this address already")
         if self._request_count >= MAX_REQUESTS:
@@ -85,6 +102,10 @@ class Tracker:
         self._match(key, now)
 
     def redeem(self, matchkey: str, trusted: bool, now: float) -> Lease | None:
+        """A client has come to the relay. Returns its lease, or None if the matchkey is not valid.
+
+        A matchkey that was granted to a token holder is valid only from a token holder.
+        """
         lease = self._unused_secrets.get(matchkey)
         if not lease or lease.stage != Stage.GRANTED or lease.request.peer.trusted > trusted:
             return None
@@ -96,7 +117,7 @@ class Tracker:
         lease.idle_since = now if idle else None
 
     def finish(self, lease: Lease, now: float, fault: str | None = None) -> None:
-        """One of the lease's connections has ended."""
+        """Ends a lease, because one of its connections has ended."""
         if lease in lease.device.leases:
             if fault:
                 self.registry.blame(lease.device, fault, now)
@@ -104,6 +125,7 @@ class Tracker:
             self._refresh(lease.device, now)
 
     def disconnect(self, peer: Peer, now: float) -> None:
+        """Cancels a departed peer's requests, and marks its devices as offline."""
         devices, peer.devices = list(peer.devices.values()), {}
         self.servers.pop(peer, None)
         freed = []
@@ -146,6 +168,7 @@ class Tracker:
     # Stock servers
 
     def describe(self, peer: Peer, info: Info, now: float) -> None:
+        """Handles UPDATE_INFO, in which a peer says what it is."""
         known = peer.info or Info()
         merged = Info(known.key if info.key is None else info.key, info.addr or known.addr)
         if (merged.key or "").startswith("server"):
@@ -155,6 +178,7 @@ class Tracker:
         self._heard_from(peer, now)
 
     def offer(self, peer: Peer, put: Put, now: float) -> None:
+        """Handles PUT, in which a stock server offers to serve one client."""
         self.registry.check_key(peer, put.key)
         address = Address(put.custom_address or peer.host, put.port)
         device = peer.devices.get(put.key) or self.registry.attach(
@@ -170,6 +194,7 @@ class Tracker:
         self._refresh(device, now)
 
     def poll(self, peer: Peer, now: float) -> list[str]:
+        """Returns a stock server's open matchkeys, and learns how often that server polls."""
         gap, (shortest, longest) = now - peer.heard_at, _POLL_GAPS_S
         if peer.devices and gap <= longest:
             peer.poll_gap_s = max(gap, shortest)
@@ -179,6 +204,7 @@ class Tracker:
     # Our servers
 
     def enrol(self, peer: Peer, enrolment: fleet.Enrolment, now: float) -> None:
+        """Registers one of our servers. If it holds the token, its key becomes protected."""
         if peer.devices or peer.requests:
             raise ProtocolError("it enrolled on a connection that is in use")
         key = enrolment.key
@@ -208,6 +234,7 @@ class Tracker:
             self._refresh(device, now)
 
     def acknowledge(self, ticket: str, trusted: bool, now: float) -> Lease | None:
+        """A server has connected back. Answers the client, and returns the lease if it is valid."""
         lease = self._unused_secrets.get(ticket)
         server = lease.device.peer if lease and lease.stage == Stage.SUMMONED else None
         if not (lease and server) or server.trusted > trusted:
@@ -219,6 +246,7 @@ class Tracker:
     # Time
 
     def tick(self, now: float) -> None:
+        """Applies the timeouts: of leases, of heartbeats and polls, and of `--evict-idle`."""
         self.registry.age_absences(now)
         for device in self.registry:
             if device.leases:
@@ -252,11 +280,12 @@ class Tracker:
             return
         elif device.ours and silence > _MISSED_BEATS_S:
             self._mark_unresponsive(device, "its heartbeat stopped", now)
-        # A stock server is silent during an RPC session, so only one with an offer out is due.
+        # A stock server is silent during an RPC session, so expect polls only while it is on offer.
         elif device.offers and peer.poll_gap_s and silence > 2 * peer.poll_gap_s + 0.5:
             self._mark_unresponsive(device, "it stopped polling while idle", now)
 
     def _evict(self, limit_s: float, now: float) -> None:
+        """Ends idle sessions with stock servers, as many as are needed for the waiting requests."""
         idle = [
             lease
             for device in self.registry
@@ -285,6 +314,7 @@ class Tracker:
     # Matching
 
     def _match(self, key: str, now: float) -> None:
+        """Serves a key's queue: first from free devices, then from those that can be borrowed."""
         pool = self._pool(key)
         while pool.free and (request := pool.waiting.first()):
             self._assign(next(iter(pool.free)), request, now)
@@ -340,7 +370,7 @@ class Tracker:
         self._outbox.append(Revoke(lease, reason))
 
     def _end(self, lease: Lease, requeue: bool = True) -> None:
-        """A request whose client has heard nothing yet keeps its place in the queue."""
+        """Removes a lease. If its client has had no answer yet, the request regains its place."""
         lease.device.leases.remove(lease)
         lease.device.lendable = False
         self._unused_secrets.pop(lease.secret, None)
@@ -371,6 +401,7 @@ class Tracker:
         self._match(device.key, now)
 
     def _update_pool(self, device: Device) -> None:
+        """Brings the pool's free and lendable sets into line with this device's state."""
         pool = self._pool(device.key)
         lends = (
             device.lendable

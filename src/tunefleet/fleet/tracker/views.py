@@ -1,4 +1,4 @@
-"""The tracker's state, as TVM's clients and `tunefleet status` are told it."""
+"""Converts the tracker's state into TVM's `Summary`, and into our fuller `Status`."""
 
 import heapq
 from collections import Counter
@@ -23,7 +23,11 @@ def summary(tracker: Tracker) -> Summary:
 
 
 def _server_info(peer: Peer) -> Info:
-    """Old clients need a host, and only the port in an offer can be believed."""
+    """Describes a server for the summary.
+
+    The host is always filled in, because old clients need one. A stock server's port is taken from
+    its offer, because the one in its UPDATE_INFO is often wrong.
+    """
     assert peer.info
     host, port = peer.info.addr or (None, None)
     offered = [int(d.name.rpartition(":")[2]) for d in peer.devices.values() if not d.ours]

@@ -33,6 +33,8 @@ _STATES = [state.value for state in DeviceState if state != DeviceState.UNKNOWN]
 
 
 class FleetPage:
+    """The HTTP handlers of `--web-port`, and the collector that Prometheus's client calls."""
+
     def __init__(self, tracker: Tracker, activity: Activity) -> None:
         self._tracker, self._activity = tracker, activity
         self._json: bytes | None = None  # kept between samples, however many are watching
@@ -71,7 +73,7 @@ class FleetPage:
         return described | {"use_period_s": PERIOD_S, "use_periods": PERIODS, "events": recent}
 
     def collect(self) -> Iterator[Metric]:
-        """Devices that share a name, as those behind a proxy do, are counted as one."""
+        """Yields the metrics. Devices with one name, as those behind a proxy, count as one."""
         now = time.monotonic()
         status, devices = views.status(self._tracker, now), views.devices(self._tracker, now)
         states = Counter({(each.key, state): 0 for each in status.keys for state in _STATES})

@@ -1,8 +1,12 @@
-"""What our tracker adds to TVM's protocol, in the same frames.
+"""The messages that our tracker adds to TVM's protocol. They use the same frames as TVM's.
 
-A server that has enrolled sends beats, and the tracker answers each with one. The tracker also
-sends summonses. The server acknowledges one by dialling the tracker's port and greeting it, as it
-would a proxy, with `server:TICKET`. That connection then carries the client's RPC session.
+One of our servers registers by sending an `Enrolment`. From then on it sends a heartbeat (`Beat`)
+at least every second, and the tracker answers each with an empty one.
+
+When the tracker chooses that server for a client, it sends a `Summons`, which asks the server to
+connect back. The server dials the tracker's port and greets it with `server:TICKET`, as it would a
+proxy. Only then is the client answered, and its RPC session is relayed over that connection. So
+nothing needs to dial the server, and a client is only given a device that has just responded.
 """
 
 from enum import Enum
@@ -18,9 +22,10 @@ from tunefleet.net.protocol.tracker import DECODING_ERRORS, Code, Key
 NAME = "tunefleet"
 VERSION = 1
 WELCOME = [Code.SUCCESS, {NAME: VERSION}]
-# A matchkey that starts like this is redeemed at the tracker's own port.
+# A matchkey with this prefix is for a relayed session: the client presents it to the tracker.
 RELAYED = "relay:"
-# A lent device has no TVM, and only this function. Given nothing, it returns a `Loan` as JSON.
+# The only RPC function of a device under `tunefleet lend`, which has no TVM. It passes a request to
+# the runner. Called without arguments, it returns a `Loan` as JSON.
 LENT_RUNNER = "tunefleet.runner"
 BEAT_S = 1.0
 GIVE_UP_S = 15.0
@@ -28,6 +33,8 @@ MAX_FAULT_LENGTH = 300
 
 
 class Enrolment(msgspec.Struct):
+    """A server's request to register with our tracker."""
+
     key: Key
     name: Key  # the same after a restart
     port: int
@@ -35,6 +42,8 @@ class Enrolment(msgspec.Struct):
 
 
 class Beat(msgspec.Struct, tag="beat"):
+    """A server's heartbeat, which carries its current state."""
+
     direct_client: Key | None = None  # who holds the device through its own port
     lendable: bool = False  # its one client is idle, and another may be served meanwhile
     fault: Annotated[str, msgspec.Meta(max_length=MAX_FAULT_LENGTH)] | None = None
@@ -43,20 +52,26 @@ class Beat(msgspec.Struct, tag="beat"):
 
 
 class Drain(msgspec.Struct):
+    """A request to take a device out of service, or to put it back."""
+
     device: str
     drained: bool
-    evicts: bool = False
+    evicts: bool = False  # also end its relayed sessions at once
 
 
 class Loan(msgspec.Struct):
+    """Describes a device under `tunefleet lend`, so that a client need not probe its platform."""
+
     platform: Platform
     is_emulated: bool
 
 
 class Summons(msgspec.Struct, tag="summons"):
-    ticket: str
-    client: str
-    borrows: bool
+    """The tracker's request that a server connect back to serve one client."""
+
+    ticket: str  # a single-use secret, which identifies the new connection
+    client: str  # the client's host
+    borrows: bool  # the client is to share the device with its idle holder
 
 
 class DeviceState(str, Enum):
@@ -73,6 +88,8 @@ class DeviceState(str, Enum):
 
 
 class DeviceStatus(msgspec.Struct):
+    """One device in a `Status`."""
+
     name: str
     key: str
     kind: str  # tunefleet or stock
@@ -88,6 +105,8 @@ class DeviceStatus(msgspec.Struct):
 
 
 class KeyStatus(msgspec.Struct):
+    """The counts of devices and of waiting requests under one key."""
+
     key: str
     total: int
     free: int
@@ -105,7 +124,10 @@ class Wait(msgspec.Struct):
 
 
 class Status(msgspec.Struct):
-    """Fields that end in `_s` are ages, so that no two clocks need agree."""
+    """The whole fleet's state, as `tunefleet status --json` prints it.
+
+    Fields that end in `_s` are ages in seconds and not timestamps, so no two clocks need agree.
+    """
 
     keys: list[KeyStatus]
     devices: list[DeviceStatus]
@@ -114,7 +136,11 @@ class Status(msgspec.Struct):
 
 
 def relayed_matchkey(device: str, secret: str) -> str:
-    """It names the device, which a client could not otherwise tell from the tracker's others."""
+    """Makes the matchkey for a relayed session.
+
+    It includes the device's name, because every relayed device has the tracker's own address and a
+    client could not otherwise tell them apart.
+    """
     return f"{RELAYED}{quote(device, safe=':')}:{secret}"
 
 

@@ -1,4 +1,9 @@
-"""TVM's RPC protocol: its handshake, its errors, and the packets that the runner needs."""
+"""Encodes and decodes TVM's RPC protocol, without importing TVM.
+
+It covers the handshake, exceptions, and the few packets needed to load the runner into a server and
+call it. A connection opens with a greeting each way. After that every packet is a 64-bit size, a
+`Code` and a body.
+"""
 
 import itertools
 import math
@@ -22,12 +27,16 @@ TIMEOUT_PREFIX = "RPCSessionTimeoutError: "
 
 
 class Generation(IntEnum):
+    """The three incompatible encodings that TVM's RPC protocol has had."""
+
     UNFRAMED = 0  # v0.6, whose packets have no size
     OLD = 1  # up to v0.20
-    NEW = 2
+    NEW = 2  # from v0.21
 
 
 class Greeting(NamedTuple):
+    """The text that opens an RPC connection, such as `client:KEY -timeout=60`."""
+
     role: str
     key: str
     options: list[str]
@@ -112,7 +121,11 @@ def exception(message: str, generation: Generation) -> bytes:
 
 
 class ReplyFollower:
-    """Follows what a server sends, to know its generation and where its packets end."""
+    """Parses a server's output as a relay forwards it, without buffering whole packets.
+
+    It learns the server's generation, and where packets end. The relay needs both to tell when a
+    session is idle, and to insert an error message safely.
+    """
 
     _HEADER_BYTES = 8  # of the greeting and of a packet alike
     _FIRST_REPLY_BYTES = 20
@@ -125,7 +138,7 @@ class ReplyFollower:
 
     @property
     def is_between_packets(self) -> bool:
-        """v0.6 gives no way to tell, so there any pause counts."""
+        """Whether no packet is half sent. Always true for v0.6, whose packets have no size."""
         whole = self._greeted and not (self._header or self._body_left)
         return whole or self.generation == Generation.UNFRAMED
 
@@ -146,7 +159,7 @@ class ReplyFollower:
                 self._greeted, self._header = True, b""
 
     def _identify(self, more: bytes) -> None:
-        """From v0.7 the first reply is the null that ends InitServer."""
+        """Learns the generation from the first reply, which from v0.7 is InitServer's null."""
         self._first_reply += more
         nulls = {Generation.NEW: _Type.NONE, Generation.OLD: _OLD_NULL}
         replies = {_packet(Code.RETURN, pack("ii", 1, null)): age for age, null in nulls.items()}
@@ -186,7 +199,7 @@ def _arguments(generation: Generation, *values: Value) -> bytes:
 
 
 def init_server() -> bytes:
-    """The same bytes in every generation."""
+    """Encodes a session's first packet, which is the same in the old and new generations."""
     return _packet(Code.INIT_SERVER, span(_PROTOCOL_VERSION) + pack("i", 0))
 
 
@@ -203,7 +216,7 @@ def shutdown() -> bytes:
 
 
 def returning(value: Value) -> bytes:
-    """A server's reply."""
+    """Encodes a server's reply that returns `value`, in the new generation."""
     if isinstance(value, Handle):
         return _packet(Code.RETURN, pack("iiQ", 1, _Type.POINTER, value.address))
     return _packet(Code.RETURN, _arguments(Generation.NEW, value))
@@ -218,7 +231,11 @@ def decode_request(packet: bytes) -> tuple[int, list[Value]]:
 
 
 def read_first_size(size: int) -> int:
-    """v0.6 takes InitServer for a bad call. Its exception's code is where the size should be."""
+    """Checks the size of a server's first reply, and raises `OldServerError` for v0.6.
+
+    v0.6 takes InitServer for a bad call, and answers with an exception that has no size. Read as a
+    size, its first eight bytes are 2**32 or more.
+    """
     if size >> 32:
         raise OldServerError("0.6")
     return size
@@ -236,7 +253,10 @@ def read_generation(packet: bytes) -> Generation:
 
 
 def decode_return(packet: bytes, generation: Generation = Generation.NEW) -> Value:
-    """The value in a reply, given without its size. A call's reply has its type code first."""
+    """Returns the value in a reply, or raises `RemoteError`. `packet` excludes the size.
+
+    A call's reply lists the result's type code before the result, so the last value is taken.
+    """
     cursor = Cursor(packet)
     code = cursor.number("i")
     if code not in (Code.RETURN, Code.EXCEPTION) or not (values := _values(cursor, generation)):

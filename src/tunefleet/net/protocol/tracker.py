@@ -1,4 +1,8 @@
-"""The messages of TVM's tracker, in every dialect: JSON after a 32-bit size."""
+"""Encodes and decodes the messages of TVM's RPC tracker: JSON after a 32-bit size.
+
+A message is a list of a `Code` and its arguments. TVM's servers in Python, C++ and Java, and their
+versions, each write these a little differently, and the decoders accept all of them.
+"""
 
 import re
 from enum import IntEnum
@@ -40,12 +44,16 @@ class Code(IntEnum):
 
 
 class Grant(NamedTuple):
+    """The tracker's answer to a request: where to connect, and the single-use key to present."""
+
     host: str
     port: int
     matchkey: str
 
 
 class Put(NamedTuple):
+    """A stock server's offer to serve one client."""
+
     key: str
     port: int
     matchkey: str
@@ -53,7 +61,10 @@ class Put(NamedTuple):
 
 
 class Info(msgspec.Struct):
-    """Up to v0.7 there is no address, and its port is a string or wrong in most dialects."""
+    """What a peer says about itself in UPDATE_INFO.
+
+    Up to v0.7 it has no address. Many servers send the port as a string, or send a wrong one.
+    """
 
     key: str | None = None
     addr: tuple[Key | None, int | Key | None] | None = None
@@ -65,17 +76,23 @@ class Queue(msgspec.Struct):
 
 
 class Summary(msgspec.Struct):
+    """The reply to SUMMARY: the counts for each key, and the servers that are connected."""
+
     queue_info: dict[str, Queue]
     server_info: list[Info]
 
 
 def is_usable_key(key: str) -> bool:
-    """A client's greeting ends at a space."""
+    """Returns whether a client could send this key in its greeting, where a space would end it."""
     return len(key) <= MAX_KEY_LENGTH and key.isprintable() and not any(map(str.isspace, key))
 
 
 def frame(message: Any) -> bytes:
-    """Not escaped beyond need: some servers search a reply for their matchkey's very bytes."""
+    """Encodes a message with its size.
+
+    Text is escaped no more than JSON requires, because some servers search a reply for the exact
+    bytes of their matchkey.
+    """
     body = msgspec.json.encode(message)
     return pack("i", len(body)) + body
 

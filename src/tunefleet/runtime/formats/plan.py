@@ -12,7 +12,7 @@ _DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 
 
 class Placed(NamedTuple):
-    """A tensor somewhere in one of the regions of memory that the plan is run over."""
+    """A tensor's place: a byte offset into one of the memory regions that the plan runs over."""
 
     region: int
     offset: int
@@ -20,6 +20,8 @@ class Placed(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One call of a kernel. The kernel and its arguments are given by their indices."""
+
     kernel: int
     tensors: Sequence[int]
 
