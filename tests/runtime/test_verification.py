@@ -39,7 +39,7 @@ def judge(bench, tmp_path_factory):
         ("static int done; if (!done++) {" + RIGHT + "} return 0;", Verdict.WRONG, "element 0"),
         (RIGHT + "DATA(0)[0] = 1; return 0;", Verdict.CRASHED, ""),
         ('TVMFFIErrorSetRaisedFromCStr("E", "bad luck"); return -1;', Verdict.CRASHED, "bad luck"),
-        ("extern int absent(void); return absent();", Verdict.CRASHED, "runner has no absent"),
+        ("extern int absent(void); return absent();", Verdict.NOT_LOADED, "runner has no absent"),
         (ENDLESS, Verdict.TIMED_OUT, ""),
     ],
 )

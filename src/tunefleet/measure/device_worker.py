@@ -150,7 +150,7 @@ class DeviceWorker:
     async def _run_and_confirm(self, program: Program, timing: Timing) -> Ended:
         """A crash or a hang is the program's only if it repeats on a device shown to be healthy."""
         ended = await self.device.run(program, _slowed(timing, 1 / self.calibration.scale))
-        if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT):
+        if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_LOADED):
             slowdown = (
                 max(1, self.calibration.slowdown(await self._read())) if self.health_check else 1
             )

@@ -28,7 +28,6 @@ RECIPE = Templated(
     "matmul", {"rows": 4, "vectors": 2, "chunks": 1, "slices": 1, "unroll": 1, "ahead": 0}
 )
 _TIMING = Timing(deadline_s=10, window_s=0.012, long_window_s=0.012)
-_LOADER_REFUSAL = "cannot load the program"  # as runtime/c/loader.c words it
 
 
 class UnhealthyError(DeviceError):
@@ -55,7 +54,7 @@ async def check_health(
         ended = await device.run(health_check, _TIMING if timed else Timing(_TIMING.deadline_s))
     failure = f"{device.name} failed the health check: {describe_failure(ended, _TIMING)}"
     with checks.hop("load") as hop:
-        if _LOADER_REFUSAL in ended.stderr:
+        if ended.verdict == Verdict.NOT_LOADED:
             raise UnhealthyError(failure)
         hop.detail = "the health check loads"
     with checks.hop("run") as hop:

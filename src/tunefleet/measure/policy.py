@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from tunefleet.runtime.formats.runner import Ended, Timing, Verdict
 
-NOT_COMPILED = "the GPU's driver cannot compile it"
 _WINDOW_S = 0.02
 _LONG_WINDOW_S = 0.08
 _MODEL_WINDOW_S = 0.5
@@ -77,7 +76,9 @@ def describe_failure(ended: Ended, timing: Timing) -> str:
     elif ended.verdict == Verdict.WRONG:
         headline = "wrong answer"
     elif ended.verdict == Verdict.NOT_COMPILED:
-        headline = NOT_COMPILED
+        headline = "the GPU's driver cannot compile it"
+    elif ended.verdict == Verdict.NOT_LOADED:
+        headline = "the runner cannot load it"
     elif ended.signal in set(signal.Signals):
         headline = f"killed by {signal.Signals(ended.signal).name}"
     else:

@@ -18,6 +18,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from tunefleet.compiler.builder.jobs import JobError, RejectedError
+
 # Asks for a worker on the socket that comes with it. Any other number is a worker to kill.
 SPAWN = 0
 NUMBER = struct.Struct("i")
@@ -74,9 +76,11 @@ def _work(channel: int, output: int, *, scratch: Path) -> NoReturn:
         while True:
             job = connection.recv()
             try:
-                reply = pickle.dumps((compiler.do(job), None))
+                reply = pickle.dumps(compiler.do(job))
+            except RejectedError as error:
+                reply = pickle.dumps(error)
             except Exception:
-                reply = pickle.dumps((None, traceback.format_exc()))
+                reply = pickle.dumps(JobError(traceback.format_exc().strip()))
             connection.send_bytes(reply)
     except EOFError:
         os._exit(0)

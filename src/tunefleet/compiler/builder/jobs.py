@@ -12,7 +12,6 @@ from tunefleet.core.hardware import Target
 Answer = TypeVar("Answer")
 # Each knob's values, of which a recipe holds the positions.
 KnobSpace = dict[str, list[Any]]
-REJECTED = "MetaSchedule's post-processing rejected the trace"
 
 
 @dataclass(frozen=True)
@@ -126,6 +125,13 @@ class WriteRecord(TaskJob[tuple[str, str] | None]):
 
 class JobError(TunefleetError):
     """The job raised, killed its worker or outlasted its deadline. The last line says which."""
+
+
+class RejectedError(JobError):
+    """MetaSchedule's post-processing rejected a schedule, usually for passing a GPU's limits."""
+
+    def __init__(self, cause: str = "MetaSchedule's post-processing rejected the trace") -> None:
+        super().__init__(cause)
 
 
 class Executor(Protocol):

@@ -93,14 +93,13 @@ class LocalExecutor:
             worker.retire()
             worker = None
         worker = worker or _Worker(fork_server)
-        answer: Answer
-        answer, error = worker.ask(job, deadline_s)
+        answer: Answer | JobError = worker.ask(job, deadline_s)
         if worker.is_worn_out():
             worker.retire()
         else:
             self._idle.append(worker)
-        if error:
-            raise JobError(error.strip())
+        if isinstance(answer, JobError):
+            raise answer
         return answer
 
     def _replace(self, lost: "_ForkServer") -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import s_tir
 
-from tunefleet.compiler.builder.jobs import REJECTED, KnobSpace
+from tunefleet.compiler.builder.jobs import KnobSpace, RejectedError
 from tunefleet.compiler.codegen import metaschedule
 from tunefleet.compiler.codegen.user_knobs import TemplateKnobs, factorisations
 from tunefleet.compiler.recipes import Knobs
@@ -29,7 +29,7 @@ class AutomaticTemplate:
         decisions = dict(zip(_samplers(design), map(values.get, names), strict=True))
         s_tir.schedule.Trace(design.insts, decisions).apply_to_schedule(schedule, True)
         if not self._space.finish(schedule):
-            raise ValueError(REJECTED)
+            raise RejectedError
 
     def locate(self, trace: Any) -> Knobs | None:
         for number, design in enumerate(self._space.designs):

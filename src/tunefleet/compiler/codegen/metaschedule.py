@@ -10,7 +10,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.schedule import Trace
 
-from tunefleet.compiler.builder.jobs import REJECTED
+from tunefleet.compiler.builder.jobs import RejectedError
 
 _ATTEMPTS = 8
 
@@ -57,7 +57,7 @@ class Space:
     def apply(self, trace: str) -> Any:
         schedule = self._replay(trace)
         if not self.finish(schedule):
-            raise ValueError(REJECTED)
+            raise RejectedError
         return schedule
 
     def _schedule(self, seed: int) -> Any:

@@ -149,7 +149,7 @@ void child_conclude(Writer *reply) {
     const Report *report = child.report;
     int signal_number = WIFSIGNALED(child.wait_status) ? WTERMSIG(child.wait_status) : 0;
     bool timed_out = child.timed_out || signal_number == SIGALRM;
-    Verdict verdict = timed_out ? JOB_TIMED_OUT : child.wait_status || report->verdict > JOB_NOT_COMPILED ? JOB_CRASHED : report->verdict;
+    Verdict verdict = timed_out ? JOB_TIMED_OUT : child.wait_status || report->verdict > JOB_NOT_LOADED ? JOB_CRASHED : report->verdict;
     uint32_t samples = verdict == JOB_OK && report->sample_count <= MAX_SAMPLES ? report->sample_count : 0;
     write_u32(reply, verdict);
     write_u32(reply, timed_out ? 0 : (uint32_t)signal_number);

@@ -41,7 +41,7 @@ typedef struct {
     uint64_t blob_ids[MAX_JOB_BLOBS];
 } Job;
 
-typedef enum { JOB_OK, JOB_WRONG, JOB_CRASHED, JOB_TIMED_OUT, JOB_NOT_COMPILED } Verdict;
+typedef enum { JOB_OK, JOB_WRONG, JOB_CRASHED, JOB_TIMED_OUT, JOB_NOT_COMPILED, JOB_NOT_LOADED } Verdict;
 
 /* Shared between the runner and the child that runs the job. */
 typedef struct {

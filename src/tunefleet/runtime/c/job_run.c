@@ -68,10 +68,8 @@ static bool load_model(Program *program, const Job *job, Report *report, const I
     return ran;
 }
 
-static bool load(Program *program, const Job *job, Report *report) {
+static bool load(Program *program, const Job *job, Report *report, const Image *image) {
     static Region regions[2 * MAX_OPERANDS];
-    Image image;
-    if (!image_load(&image, job->image->data, job->image->size)) return false;
     for (uint32_t index = 0; index < job->input_count; index++) {
         regions[index] = job->inputs[index];
         program->inputs[index] = regions[index].data;
@@ -83,15 +81,15 @@ static bool load(Program *program, const Job *job, Report *report) {
         program->outputs[index] = pages + MARGIN_BYTES;
         regions[job->input_count + index] = (Region){pages + MARGIN_BYTES, job->outputs[index].size};
     }
-    if (job->plan.left == 0) return load_model(program, job, report, &image);
+    if (job->plan.left == 0) return load_model(program, job, report, image);
     Kernel kernels[MAX_KERNELS];
     for (uint32_t index = 0; index < job->kernel_count; index++)
-        if (!(*(void **)&kernels[index] = image_symbol(&image, job->kernel_names[index])))
+        if (!(*(void **)&kernels[index] = image_symbol(image, job->kernel_names[index])))
             return fail("the program lacks one of its kernels");
     if (!plan_read(&program->plan, job->plan, regions, job->input_count + job->output_count, kernels, job->kernel_count))
         return fail("the plan is malformed");
     if ((program->is_mirrored = job->backend != ON_CPU)) return job_gpu_load(job, report, kernels);
-    imports_attach_backend(&image);
+    imports_attach_backend(image);
     pool_start((int)job->threads);
     return true;
 }
@@ -258,7 +256,9 @@ Verdict job_run(const Job *job, Report *report) {
         job_list_gpus(job, report);
         return JOB_OK;
     }
-    if (!load(&program, job, report)) return gpu_fault() == GPU_NOT_COMPILED ? JOB_NOT_COMPILED : JOB_CRASHED;
+    Image image;
+    if (!image_load(&image, job->image->data, job->image->size)) return JOB_NOT_LOADED;
+    if (!load(&program, job, report, &image)) return gpu_fault() == GPU_NOT_COMPILED ? JOB_NOT_COMPILED : JOB_CRASHED;
     Verdict verdict = check_and_time(&program, job, report);
     if (verdict == JOB_OK && program.is_mirrored) release(&program, job);
     return verdict;

@@ -34,6 +34,7 @@ class Verdict(IntEnum):
     CRASHED = 2
     TIMED_OUT = 3
     NOT_COMPILED = 4  # by a GPU's driver
+    NOT_LOADED = 5  # by the runner's own loader
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from tunefleet.compiler.builder.cluster.messages import Cancel, Done, Nodes, Order
+from tunefleet.compiler.builder.cluster.messages import Cancel, Done, NodeFault, Nodes, Order
 from tunefleet.net.tasks import within
 
 _SURVEY_S = 1
@@ -109,20 +109,20 @@ class Driver:
         try:
             while self._usable and losses < _MOST_LOSSES:
                 try:
-                    outcome = await self._attempt(order)
+                    answer = await self._attempt(order)
                 except ray.exceptions.RayError:
                     losses += 1
                     await asyncio.sleep(losses)
                     continue
-                if outcome:
-                    self._connection.send(Done(order.number, *outcome))
+                if answer:
+                    self._connection.send(Done(order.number, answer))
                     return
             error = f"Ray lost it {losses} times" if self._usable else None
             self._connection.send(Done(order.number, None, error))
         finally:
             del self._jobs[order.number]
 
-    async def _attempt(self, order: Order) -> tuple[bytes, str | None] | None:
+    async def _attempt(self, order: Order) -> bytes | None:
         """None if it should be sent again, at no fault of its own."""
         allowed = set(self._usable)
         where = {_NODE: f"in({','.join(sorted(allowed))})"}
@@ -139,10 +139,12 @@ class Driver:
                 ray.cancel(reference)
         if not result.done():
             return None
-        answer, error, node_fault = result.result()
-        if node_fault and node_fault[0] in self._usable:
-            self._refuse(*node_fault)
-        return None if node_fault else (answer, error)
+        answer: bytes | NodeFault = result.result()
+        if isinstance(answer, bytes):
+            return answer
+        if answer.node in self._usable:
+            self._refuse(*answer)
+        return None
 
 
 async def main() -> None:

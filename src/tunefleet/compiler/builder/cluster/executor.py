@@ -84,7 +84,9 @@ class RayExecutor:
         if done.answer is None:
             self._local = self._local or LocalExecutor()
             return await self._local.run(job, deadline_s)
-        answer: Answer = pickle.loads(done.answer)
+        answer: Answer | JobError = pickle.loads(done.answer)
+        if isinstance(answer, JobError):
+            raise answer
         return answer
 
     def abandon_jobs(self) -> None:

@@ -15,8 +15,13 @@ class Cancel(NamedTuple):
 
 class Done(NamedTuple):
     number: int
-    answer: bytes | None = None  # without an error either, no node was left for it
-    error: str | None = None
+    answer: bytes | None = None  # or a `JobError`. Without an error either, no node was left for it
+    error: str | None = None  # of Ray's
+
+
+class NodeFault(NamedTuple):
+    node: str
+    cause: str
 
 
 class Nodes(NamedTuple):

@@ -5,6 +5,7 @@ from functools import cache
 
 import ray
 
+from tunefleet.compiler.builder.cluster.messages import NodeFault
 from tunefleet.compiler.builder.jobs import JobError
 from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.core.errors import TunefleetError, last_line
@@ -16,11 +17,11 @@ def _executor() -> LocalExecutor:
     return LocalExecutor(1)
 
 
-def work_on(job: bytes, deadline_s: float) -> tuple[bytes, str | None, tuple[str, str] | None]:
-    """The answer, or the job's error, or this node's id and what is wrong with it."""
+def work_on(job: bytes, deadline_s: float) -> bytes | NodeFault:
+    """The job's answer or its `JobError`, pickled; or why this node can do no job at all."""
     try:
-        return pickle.dumps(_executor().submit(pickle.loads(job), deadline_s).result()), None, None
+        return pickle.dumps(_executor().submit(pickle.loads(job), deadline_s).result())
     except JobError as error:
-        return b"", str(error), None
+        return pickle.dumps(error)
     except (TunefleetError, OSError) as error:
-        return b"", None, (ray.get_runtime_context().get_node_id(), last_line(error))
+        return NodeFault(ray.get_runtime_context().get_node_id(), last_line(error))
