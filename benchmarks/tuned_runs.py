@@ -33,7 +33,7 @@ from tunefleet.measure.reference import Reference
 from tunefleet.measure.samples import model_inputs
 from tunefleet.runtime.formats.runner import Timing
 from tunefleet.tuner.search.profiling_run import profiling_run
-from tunefleet.tuner.store.database import KNOWN
+from tunefleet.tuner.store.database import Origin
 
 STOCK_MODEL, STOCK_TRIALS = "resnet18", 1000
 
@@ -119,7 +119,8 @@ async def sum_over_model(out, graph):
     """For a folder of known kernels: their times in a heat, in turns with the model's own."""
     with closing(sqlite3.connect(out / "tuning.db")) as database:
         target = json.loads(database.execute("SELECT target FROM contexts").fetchone()[0])
-        rows = database.execute("SELECT task, kernel FROM trials WHERE detail = ?", (KNOWN,))
+        query = "SELECT task, kernel FROM trials WHERE origin = ?"
+        rows = database.execute(query, (Origin.EARLIER_TUNE.value,))
         kernels = {task: msgspec.msgpack.decode(code, type=Kernel) for task, code in rows}
     program = profiling_run(extract_tasks(graph, target["lanes"]), [kernels], target["threads"])
     run, ratios = partial(tunefleet.load(out).run, model_inputs(graph)), []

@@ -42,4 +42,4 @@ class CommonFailure:
 
 
 def _signature(trial: Trial) -> tuple[Outcome, str]:
-    return trial.outcome, cause_of(trial.outcome, trial.detail)
+    return trial.outcome, cause_of(trial.outcome, trial.detail, trial.device)

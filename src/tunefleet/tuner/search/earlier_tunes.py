@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tunefleet.compiler.recipes import Kernel, Recipe, Templated, Untuned
 from tunefleet.tuner.search.task_search import TaskSearch
 from tunefleet.tuner.search.warm_start import WarmStart, sizes_of
-from tunefleet.tuner.store.database import KNOWN, Outcome, Store, Trial
+from tunefleet.tuner.store.database import Origin, Outcome, Store, Trial
 from tunefleet.tuner.store.winners import Winner, WinnerCache
 
 
@@ -27,7 +27,7 @@ class EarlierTunes:
         for key in keys:
             if (winner := self._cache.get(key)) and not self._store.trials(key):
                 known.add(key)
-                trial = Trial(winner.recipe, Outcome.OK, winner.seconds, detail=KNOWN)
+                trial = Trial(winner.recipe, Outcome.OK, winner.seconds, origin=Origin.EARLIER_TUNE)
                 self._store.add(key, trial, winner.kernel)
                 if winner.untuned_s:
                     self._store.add(key, Trial(Untuned(), Outcome.OK, winner.untuned_s), None)

@@ -4,7 +4,7 @@ import bisect
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,13 +12,12 @@ from msgspec.structs import replace
 from tunefleet.compiler.builder.jobs import Job, Subject
 from tunefleet.compiler.recipes import Recipe, Templated, Traced, Untuned, recipe_label, recipe_text
 from tunefleet.measure.policy import slowest_seconds
-from tunefleet.tuner.store.database import Outcome, Trial
+from tunefleet.tuner.store.database import Origin, Outcome, Trial
 
 # A job asks a worker for help, and its answer goes to `draw`.
 Proposal = Recipe | Job[Any]
 
 CONTENDING = 1.15  # times the best time: near enough that noise may have decided the order
-TWIN = "the same code as an earlier trial, so not run again"
 _UNTUNED = recipe_text(Untuned())
 _REAL_GAIN = 0.98
 _MOST_BANS = 3
@@ -54,6 +53,10 @@ class History(ABC):
     def draw(self, answer: Any) -> Recipe | None:
         """Claims the recipe that comes of a job's answer. None stands for a job that failed."""
 
+    @abstractmethod
+    def _adapt(self, recipe: Templated) -> Templated | None:
+        """The nearest point that today's template has to one of an older version's, if any."""
+
     @property
     def best(self) -> Trial | None:
         return self._ranking[0] if self._ranking else None
@@ -85,6 +88,13 @@ class History(ABC):
     def propose(self) -> Proposal:
         """Only while not exhausted. The caller claims a recipe."""
         return self._starting_point() or self._propose()
+
+    def start_from(self, outdated: Iterable[Recipe]) -> bool:
+        """Tries recipes from other versions of the compiler first. False if none is new."""
+        adapted = (self._adapt(each) if isinstance(each, Templated) else each for each in outdated)
+        new = [recipe for recipe in adapted if recipe and self.is_open(recipe)]
+        self.starting_points += new
+        return bool(new)
 
     def label(self, recipe: Recipe) -> str:
         return recipe_label(recipe)
@@ -137,7 +147,8 @@ class History(ABC):
 
     def contenders(self, factor: float, most: int) -> list[Recipe]:
         """The reigning winner, and then those trials."""
-        near = (t.recipe for t in self._ranking[: self.count_within(factor)] if t.detail != TWIN)
+        trials = self._ranking[: self.count_within(factor)]
+        near = (trial.recipe for trial in trials if trial.origin != Origin.DUPLICATE)
         winner = next(self.ranking())
         return [winner, *(recipe for recipe in near if recipe != winner)][:most]
 

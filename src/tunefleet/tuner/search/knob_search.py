@@ -75,6 +75,9 @@ class KnobSearch(History):
         recipe = next(filter(self.is_open, self._promising), None) or self._descend()
         return recipe if recipe and self.claim(recipe) else None
 
+    def _adapt(self, recipe: Templated) -> Templated | None:
+        return recipe if recipe.template == self._name else None
+
     def _has_ideas(self) -> bool:
         stalled = self.trials_since_gain + self.pending >= self._early_stopping
         return not stalled and self._first_open() is not None

@@ -17,7 +17,7 @@ from tunefleet.core.hardware import Target
 from tunefleet.core.tensors import Array
 from tunefleet.tuner.search.history import History, Proposal
 from tunefleet.tuner.search.surrogate import Surrogate
-from tunefleet.tuner.search.warm_start import WarmStart, sizes_of
+from tunefleet.tuner.search.warm_start import WarmStart, nearest_recipe, sizes_of
 from tunefleet.tuner.store.database import Outcome, Trial
 
 _LEADERS = 3
@@ -108,6 +108,10 @@ class TaskSearch(History):
                 self._warm_start.learn(self.task.key, sizes_of(self.task), recipe)
         if trial.outcome == Outcome.KILLED_DEVICE:
             self._surrogate.is_open &= [*map(self.is_open, self._surrogate.recipes)]
+
+    def _adapt(self, recipe: Templated) -> Templated | None:
+        template = self._templates.get(recipe.template)
+        return nearest_recipe(template, recipe.knobs) if template else None
 
     def _has_ideas(self) -> bool:
         if self.is_known:

@@ -4,16 +4,21 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from tunefleet.compiler.builder.deadlines import (
     BUILD_DEADLINE_S,
     SAMPLE_DEADLINE_S,
     ScaledDeadlines,
 )
-from tunefleet.compiler.builder.jobs import REJECTED, Build, Built, Executor, Job, JobError, Subject
+from tunefleet.compiler.builder.jobs import (
+    Build,
+    Built,
+    Executor,
+    Job,
+    JobError,
+    RejectedError,
+    Subject,
+)
 from tunefleet.compiler.recipes import Kernel, Recipe, Templated, Traced, Untuned, recipe_text
-from tunefleet.core.errors import last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
 from tunefleet.measure import policy
@@ -22,13 +27,15 @@ from tunefleet.measure.requests import KilledDevicesError, Measured, PoolError, 
 from tunefleet.runtime import toolchain
 from tunefleet.runtime.formats.runner import Ended, Program, Timing, Verdict
 from tunefleet.tuner.search.common_failure import CommonFailure
-from tunefleet.tuner.search.history import CONTENDING, TWIN, History, Proposal
-from tunefleet.tuner.store.database import Outcome, Store, Trial
+from tunefleet.tuner.search.history import CONTENDING, History, Proposal
+from tunefleet.tuner.store.database import Origin, Outcome, Store, Trial
 
-_MOST_RECENT_BYTES = 128 << 20  # of kernels that are kept for the heats
+_MOST_RECENT_BYTES = 128 << 20  # of kernels that are kept for in-model selection
+_SAME_CODE = "the same code as an earlier trial, so not run again"
 _OUTCOMES = {
     Verdict.WRONG: Outcome.WRONG,
     Verdict.CRASHED: Outcome.CRASHED,
+    Verdict.NOT_LOADED: Outcome.CRASHED,
     Verdict.TIMED_OUT: Outcome.TIMED_OUT,
     Verdict.NOT_COMPILED: Outcome.BUILD_ERROR,
 }
@@ -73,7 +80,7 @@ class TrialRunner:
                 built = await self._build(search.task, recipe)
             except JobError as error:
                 # On a GPU, most points of MetaSchedule's space are past some limit.
-                if isinstance(recipe, Templated) and last_line(error).endswith(REJECTED):
+                if isinstance(recipe, Templated) and isinstance(error, RejectedError):
                     return False
                 failed = Trial(recipe, Outcome.BUILD_ERROR, detail=str(error))
                 self.record(search, failed)
@@ -150,8 +157,8 @@ class TrialRunner:
         if first := self._first_trials.get(identity):
             if trial := await asyncio.shield(first):
                 seconds = search.seconds(trial.recipe) or trial.seconds  # it may have been restated
-                detail = TWIN if seconds else trial.detail
-                return replace(trial, recipe=recipe, seconds=seconds, detail=detail)
+                detail = _SAME_CODE if seconds else trial.detail
+                return Trial(recipe, trial.outcome, seconds, trial.device, detail, Origin.DUPLICATE)
             return await self._measure(search, recipe, program)
         first = self._first_trials[identity] = asyncio.get_running_loop().create_future()
         trial = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
-from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.recipes import Knobs, Templated
 from tunefleet.compiler.schedules import ScheduleTemplate
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.tensors import Shape
@@ -17,6 +17,15 @@ def sizes_of(task: Task) -> Shape:
     first = task.graph.nodes[0]
     names = (*first.inputs[: 2 if task.anchor else 1], first.output)
     return tuple(size for name in names for size in task.graph.shape(name))
+
+
+def nearest_recipe(template: ScheduleTemplate, wanted: Knobs) -> Templated | None:
+    """Each knob gets the nearest value that the template has, or its least if none is wanted."""
+    knobs = {
+        name: min(values, key=lambda value: abs(value - wanted.get(name, 0)))
+        for name, values in template.choices().items()
+    }
+    return Templated(template.name, knobs) if template.estimate(knobs) < math.inf else None
 
 
 class WarmStart:
@@ -33,13 +42,8 @@ class WarmStart:
         """The nearest tasks' winners, with each knob at the nearest value that this task has."""
         winners = (self._winners[key][1] for key in self._by_distance(task))
         for winner in islice((w for w in winners if w.template in templates), _NEAREST):
-            template = templates[winner.template]
-            knobs = {
-                name: min(values, key=lambda value: abs(value - winner.knobs.get(name, 0)))
-                for name, values in template.choices().items()
-            }
-            if template.estimate(knobs) < math.inf:
-                yield Templated(winner.template, knobs)
+            if recipe := nearest_recipe(templates[winner.template], winner.knobs):
+                yield recipe
 
     def _by_distance(self, task: Task) -> list[str]:
         if task.key not in self._orders:

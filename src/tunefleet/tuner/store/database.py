@@ -12,67 +12,10 @@ import msgspec
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned, recipe_text
 from tunefleet.core.errors import InputError
 from tunefleet.core.hardware import Profile, Target
+from tunefleet.tuner.store.schema import migrate
 
-APPLICATION_ID = b"TFLT"
-FORMAT = 1
-KNOWN = "known from an earlier tune"  # as a trial's detail
-
-_SCHEMA = f"""
-BEGIN;
-PRAGMA application_id = {int.from_bytes(APPLICATION_ID, "big")};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE contexts (
-    id INTEGER PRIMARY KEY,
-    target TEXT NOT NULL,
-    compiler TEXT NOT NULL,
-    constructors INTEGER NOT NULL,
-    UNIQUE (target, compiler, constructors)
-);
-CREATE TABLE runs (
-    id INTEGER PRIMARY KEY,
-    context INTEGER NOT NULL REFERENCES contexts,
-    started_at REAL NOT NULL,
-    snapshot TEXT
-);
-CREATE TABLE losses (
-    run INTEGER NOT NULL REFERENCES runs,
-    at REAL NOT NULL,
-    device TEXT NOT NULL,
-    cause TEXT NOT NULL
-);
-CREATE TABLE trials (
-    id INTEGER PRIMARY KEY,
-    run INTEGER NOT NULL REFERENCES runs,
-    context INTEGER NOT NULL REFERENCES contexts,
-    task TEXT NOT NULL,
-    recipe TEXT NOT NULL,
-    outcome TEXT NOT NULL,
-    seconds REAL,
-    standard_s REAL,
-    device TEXT NOT NULL,
-    detail TEXT NOT NULL,
-    finished_at REAL NOT NULL,
-    kernel BLOB,
-    UNIQUE (context, task, recipe)
-);
-CREATE TABLE suspects (
-    context INTEGER NOT NULL REFERENCES contexts,
-    task TEXT NOT NULL,
-    recipe TEXT NOT NULL,
-    losses INTEGER NOT NULL,
-    running_on TEXT,
-    PRIMARY KEY (context, task, recipe)
-) WITHOUT ROWID;
-CREATE TABLE winners (
-    context INTEGER NOT NULL REFERENCES contexts,
-    task TEXT NOT NULL,
-    recipe TEXT NOT NULL,
-    seconds REAL NOT NULL,
-    PRIMARY KEY (context, task)
-) WITHOUT ROWID;
-COMMIT;
-"""
 _RECIPES: msgspec.json.Decoder[Recipe] = msgspec.json.Decoder(Recipe)
+_UNTUNED = recipe_text(Untuned())
 _ONE_TRIAL = "context = ? AND task = ? AND recipe = ?"
 
 
@@ -85,12 +28,21 @@ class Outcome(str, Enum):
     KILLED_DEVICE = "killed_device"
 
 
+class Origin(str, Enum):
+    """Where a trial's result came from."""
+
+    SEARCH = "search"
+    DUPLICATE = "duplicate"  # another recipe compiled to the same code, so this one was not run
+    EARLIER_TUNE = "earlier_tune"  # copied from the winners' cache
+
+
 class Trial(msgspec.Struct, frozen=True):
     recipe: Recipe
     outcome: Outcome
     seconds: float | None = None
     device: str = ""
-    detail: str = ""
+    detail: str = ""  # for people to read
+    origin: Origin = Origin.SEARCH
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -111,21 +63,12 @@ def last_profile(path: Path) -> Profile | None:
     return None
 
 
-def check_format(database: sqlite3.Connection, path: Path) -> int:
-    """Zero for a new file."""
-    version: int = database.execute("PRAGMA user_version").fetchone()[0]
-    if version > FORMAT:
-        raise InputError(f"{path} is from a newer tunefleet. Upgrade, or use another folder")
-    return version
-
-
 class Store:
     def __init__(self, path: Path, context: Context) -> None:
         self.context = context
         self._database = database = sqlite3.connect(path, isolation_level=None)
         try:
-            if not check_format(database, path):
-                database.executescript(_SCHEMA)
+            migrate(database, path)
             database.execute("PRAGMA journal_mode = WAL")
             values = msgspec.structs.astuple(context)
             database.execute("INSERT OR IGNORE INTO contexts VALUES (NULL, ?, ?, ?)", values)
@@ -158,10 +101,10 @@ class Store:
     ) -> None:
         """`standard_s` is the reference kernel's time at the pace that the trial's is stated at."""
         self._database.execute(
-            "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+            "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (context, task, recipe) DO UPDATE SET outcome = excluded.outcome, "
             "seconds = excluded.seconds, standard_s = excluded.standard_s, "
-            "detail = excluded.detail, kernel = excluded.kernel",
+            "detail = excluded.detail, kernel = excluded.kernel, origin = excluded.origin",
             (
                 self._run,
                 *self._identify(task, trial.recipe),
@@ -172,6 +115,7 @@ class Store:
                 trial.detail,
                 time.time(),
                 kernel and msgspec.msgpack.encode(kernel),
+                trial.origin.value,
             ),
         )
 
@@ -190,11 +134,29 @@ class Store:
     def trials(self, task: str) -> list[Trial]:
         """With their times at the pace of `standard_s`."""
         rows = self._database.execute(
-            "SELECT recipe, outcome, seconds * coalesce(? / standard_s, 1), device, detail "
+            "SELECT recipe, outcome, seconds * coalesce(? / standard_s, 1), device, detail, origin "
             "FROM trials WHERE context = ? AND task = ? ORDER BY id",
             (self.standard_s(), self._context, task),
         )
-        return [Trial(_RECIPES.decode(text), Outcome(kind), *rest) for text, kind, *rest in rows]
+        return [
+            Trial(_RECIPES.decode(text), Outcome(outcome), seconds, device, detail, Origin(origin))
+            for text, outcome, seconds, device, detail, origin in rows
+        ]
+
+    def outdated_best(self, task: str, count: int) -> list[Recipe]:
+        """The task's best recipes for this target under other versions of the templates or of TVM.
+
+        Their times no longer hold. The latest version's come first, led by its winner.
+        """
+        rows = self._database.execute(
+            "SELECT recipe FROM trials JOIN contexts ON context = contexts.id "
+            "LEFT JOIN winners USING (context, task, recipe) "
+            "WHERE target = ? AND context != ? AND task = ? AND outcome = 'ok' AND recipe != ? "
+            "AND origin != ? ORDER BY context DESC, winners.seconds ISNULL, "
+            "trials.seconds / coalesce(standard_s, 1) LIMIT ?",
+            (self.context.target, self._context, task, _UNTUNED, Origin.DUPLICATE.value, count),
+        )
+        return [_RECIPES.decode(text) for (text,) in rows]
 
     def set_winner(self, task: str, recipe: Recipe, seconds: float) -> None:
         statement = "INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)"
@@ -249,9 +211,9 @@ class Store:
     def outcome_counts(self) -> dict[str, int]:
         """Over the whole folder. Baselines and other folders' results are not trials."""
         rows = self._database.execute(
-            "SELECT outcome, count(*) FROM trials WHERE recipe != ? AND detail != ? "
+            "SELECT outcome, count(*) FROM trials WHERE recipe != ? AND origin != ? "
             "GROUP BY outcome",
-            (recipe_text(Untuned()), KNOWN),
+            (_UNTUNED, Origin.EARLIER_TUNE.value),
         )
         return {outcome.value: 0 for outcome in Outcome} | dict(rows.fetchall())
 

@@ -11,7 +11,7 @@ from typing import TextIO
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import check_writable_folder, replace_file
 from tunefleet.runtime.model import MARKER
-from tunefleet.tuner.store.database import APPLICATION_ID
+from tunefleet.tuner.store.schema import APPLICATION_ID
 
 DATABASE = "tuning.db"
 LOG = "tune.log"

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ import msgspec
 
 from tunefleet.compiler.recipes import Untuned, recipe_text
 from tunefleet.core.errors import InputError
-from tunefleet.tuner.store.database import KNOWN, Outcome, check_format
+from tunefleet.tuner.store.database import Origin, Outcome
+from tunefleet.tuner.store.schema import FORMAT, format_of, migrate
 
 _UNTUNED = recipe_text(Untuned())
 
@@ -22,6 +23,7 @@ class StoredTrial(NamedTuple):
     seconds: float | None
     device: str
     detail: str
+    origin: Origin
     at_s: float  # of searching, over all the runs so far
 
     @property
@@ -30,7 +32,7 @@ class StoredTrial(NamedTuple):
 
     @property
     def is_trial(self) -> bool:
-        return not self.is_baseline and self.detail != KNOWN
+        return not self.is_baseline and self.origin != Origin.EARLIER_TUNE
 
 
 class Reader:
@@ -45,16 +47,18 @@ class Reader:
         rows = self._database.execute(
             "SELECT run, finished_at - started_at, task, recipe, outcome, "
             "seconds * coalesce((SELECT min(standard_s) FROM trials WHERE context = ?1) "
-            "/ standard_s, 1), device, detail FROM trials JOIN runs ON run = runs.id "
+            "/ standard_s, 1), device, detail, origin FROM trials JOIN runs ON run = runs.id "
             "WHERE trials.context = ?1 ORDER BY run, finished_at",
             (self._context,),
         )
         last_run, before_s, at_s = None, 0.0, 0.0
-        for run, since_s, task, recipe, outcome, seconds, device, detail in rows:
+        for run, since_s, task, recipe, outcome, seconds, device, detail, origin in rows:
             if run != last_run:
                 last_run, before_s = run, at_s
             at_s = max(at_s, before_s + since_s)
-            yield StoredTrial(task, recipe, Outcome(outcome), seconds, device, detail, at_s)
+            yield StoredTrial(
+                task, recipe, Outcome(outcome), seconds, device, detail, Origin(origin), at_s
+            )
 
     def losses(self) -> list[tuple[float, str, str]]:
         """In the whole folder: each one's time, device and cause."""
@@ -63,12 +67,17 @@ class Reader:
 
 @contextmanager
 def reading_snapshot(path: Path) -> Iterator[Reader]:
-    """It changes nothing, and holds up no tune."""
+    """It changes nothing, and holds up no tune. An older format is migrated in memory."""
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+        with ExitStack() as stack:
+            address = f"{path.absolute().as_uri()}?mode=ro"
+            database = stack.enter_context(closing(sqlite3.connect(address, uri=True)))
+            if format_of(database, path) < FORMAT:
+                database.backup(copy := stack.enter_context(closing(sqlite3.connect(":memory:"))))
+                migrate(database := copy, path)
             database.execute("BEGIN")
             query = "SELECT context, snapshot FROM runs WHERE snapshot NOTNULL ORDER BY -id"
-            if not (last := check_format(database, path) and database.execute(query).fetchone()):
+            if not (last := database.execute(query).fetchone()):
                 raise InputError(f"the tune in {path.parent} has nothing to report yet")
             yield Reader(database, *last)
     except (sqlite3.Error, msgspec.DecodeError) as error:
