@@ -1,8 +1,13 @@
-"""What programs may rely on. A line of surface.txt is never taken away or changed."""
+"""What programs may rely on.
+
+surface.txt is the first release's, and never changes. What later releases offer goes in
+additions.txt, so that the surface cannot grow unnoticed. No line of either is ever taken away.
+"""
 
 import dataclasses
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 import typer
@@ -60,6 +65,13 @@ def surface():
     yield from re.findall(r"^\w.*\);$", header_text(empty), re.MULTILINE)
 
 
-def test_it_is_as_promised():
-    promised = Path(__file__).with_name("surface.txt").read_text().splitlines()
-    assert sorted(surface()) == promised
+def listed(name):
+    return Counter(Path(__file__).with_name(name).read_text().splitlines())
+
+
+def test_every_promise_of_the_first_release_is_kept():
+    assert not listed("surface.txt") - Counter(surface())
+
+
+def test_all_else_that_is_offered_is_listed_as_an_addition():
+    assert Counter(surface()) - listed("surface.txt") == listed("additions.txt")

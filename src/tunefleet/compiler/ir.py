@@ -1,7 +1,8 @@
 """A graph of ONNX operators in which every shape is known."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.core.tensors import Array, Shape, TensorType
 
 # These operators are ours. A view gives its input another shape and costs nothing.
@@ -44,6 +46,7 @@ class Graph:
     constants: dict[str, Array] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, NodeOrigin] = field(default_factory=dict)  # by tensor
 
     def tensor(self, kind: TensorType) -> str:
         name = f"t{len(self.types)}"
@@ -60,6 +63,22 @@ class Graph:
 
     def shape(self, tensor: str) -> Shape:
         return self.types[tensor].shape
+
+    def origin(self, tensor: str) -> NodeOrigin:
+        """A graph that was not read from a model has no origins, and stands for itself."""
+        return self.origins.get(tensor) or NodeOrigin((), tensor, self.shape(tensor))
+
+    @contextmanager
+    def originating(self, origin: NodeOrigin) -> Iterator[None]:
+        """Gives an origin to the nodes that are appended inside, unless they have one by then."""
+        first = len(self.nodes)
+        yield
+        for node in self.nodes[first:]:
+            # A view on the way to the result is still the tensor that it views.
+            is_passing = node.op == VIEW and node is not self.nodes[-1]
+            self.origins.setdefault(
+                node.output, self.origin(node.inputs[0]) if is_passing else origin
+            )
 
     def append(self, op: str, inputs: Sequence[str], kind: TensorType, **attributes: Any) -> str:
         node = Node(op, tuple(inputs), self.tensor(kind), attributes)
@@ -115,7 +134,8 @@ class Graph:
 
     def successor(self) -> "Graph":
         """A graph for a pass to fill: the same tensors, and no nodes."""
-        return Graph(self.opset, [], dict(self.types), dict(self.constants), dict(self.inputs))
+        tensors = dict(self.types), dict(self.constants), dict(self.inputs)
+        return Graph(self.opset, [], *tensors, origins=dict(self.origins))
 
 
 def type_proto(kind: TensorType) -> onnx.TypeProto:

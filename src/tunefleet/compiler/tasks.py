@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import msgspec
@@ -10,11 +10,12 @@ import numpy as np
 
 from tunefleet.compiler import operators
 from tunefleet.compiler.ir import BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.compiler.origins import NodeOrigin, kernel_name
 from tunefleet.compiler.passes.concatenation import join_in_place
 from tunefleet.compiler.passes.folding import fold
 from tunefleet.compiler.passes.fusion import fuse, is_anchor
 from tunefleet.compiler.passes.layout import block_channels
-from tunefleet.core.tensors import Array, TensorType, shape_text
+from tunefleet.core.tensors import Array, TensorType
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Task:
     graph: Graph
     weights: frozenset[str]
     halves: frozenset[str] = frozenset()  # float32 edges that are stored as float16
+    origins: tuple[NodeOrigin, ...] = field(default=(), compare=False)  # of its first call's nodes
 
     @cached_property
     def key(self) -> str:
@@ -58,19 +60,10 @@ class Task:
 
     @cached_property
     def name(self) -> str:
-        words = [node.op.lower() for node in self.graph.nodes]
-        first, shape = self.graph.nodes[0], self.output_type.shape
-        if first.op == BLOCKED_CONV:
-            outputs, inputs, *taps = self.graph.shape(first.inputs[1])
-            groups, stride = first.attributes["group"], max(first.attributes["strides"])
-            kind = "depthwise" if groups == outputs > 1 else "conv"
-            words[0] = kind + shape_text(tuple(taps)) + (f"s{stride}" if stride > 1 else "")
-            size = f"{inputs * groups}>{outputs} {shape_text(shape[2:4])}"
-        elif self.anchor:
-            size = f"{shape_text(self.graph.shape(first.inputs[0]))}>{shape[-1]}"
-        else:
-            size = shape_text(shape)
-        return f"{'_'.join(words[:4])} {size}"
+        """What people see. It need not be unique, and equal tasks take that of the first."""
+        nodes = self.graph.nodes
+        origins = self.origins or [self.graph.origin(node.output) for node in nodes]
+        return kernel_name([node.op for node in nodes], origins)
 
     @cached_property
     def reduction_length(self) -> int:
@@ -122,6 +115,7 @@ class Step:
     task: Task | None
     inputs: tuple[str, ...]
     output: str
+    origins: tuple[NodeOrigin, ...] = ()  # of this call's nodes
 
 
 @dataclass(frozen=True)
@@ -130,6 +124,15 @@ class Model:
     steps: list[Step]
     tasks: dict[str, Task]
     calls: dict[str, int]  # how often each task runs, which is its weight in the search
+
+    @cached_property
+    def origins(self) -> dict[str, list[NodeOrigin]]:
+        """The origins of each task's nodes over all of its calls, by the task's key."""
+        origins: dict[str, list[NodeOrigin]] = {key: [] for key in self.tasks}
+        for step in self.steps:
+            if step.task:
+                origins[step.task.key] += step.origins
+        return origins
 
     @property
     def anchor_weight_bytes(self) -> int:
@@ -154,7 +157,8 @@ def extract_tasks(source: Graph, lanes: int) -> Model:
             continue
         task, inputs = _isolate(group, graph)
         model.calls[task.key] = model.calls.get(task.key, 0) + 1
-        model.steps.append(Step(model.tasks.setdefault(task.key, task), inputs, group[-1].output))
+        shared = model.tasks.setdefault(task.key, task)
+        model.steps.append(Step(shared, inputs, group[-1].output, task.origins))
     return model
 
 
@@ -181,4 +185,5 @@ def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
         kind = source.types[node.output]
         renamed[node.output] = graph.append(node.op, inputs, kind, **node.attributes)
     graph.outputs = {"result": graph.nodes[-1].output}
-    return Task(graph, frozenset(weights)), tuple(arguments)
+    origins = tuple(source.origin(node.output) for node in group)
+    return Task(graph, frozenset(weights), origins=origins), tuple(arguments)

@@ -32,8 +32,9 @@ from tunefleet.tuner.report.kernels import kernel_result
 from tunefleet.tuner.report.page import report_page
 from tunefleet.tuner.report.progress import Progress, Status
 from tunefleet.tuner.report.result import DeviceResult, Result, milliseconds
-from tunefleet.tuner.report.sections import sections_of
+from tunefleet.tuner.report.sections import origin_note, sections_of
 from tunefleet.tuner.report.tunes import Snapshot, read_tune
+from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search import exchange
 from tunefleet.tuner.search.allocation import model_seconds
 from tunefleet.tuner.search.history import History
@@ -151,9 +152,13 @@ class Tuning:
         pool.reference_speed.go_on_from(store.standard_s())
         known = sum(search.trial_count for search in self._searches.values())
         self._log.note(
-            f"Tuning {len(self._searches)} tasks of {self._workload.name} "
-            f"for {pool.profile.summary}" + (f", going on from {known} trials" if known else "")
+            f"Tuning {counted(len(self._searches), 'task')} of {self._workload.name} "
+            f"for {pool.profile.summary}"
+            + (f", going on from {counted(known, 'trial')}" if known else "")
         )
+        for kernel in self._status().kernels:
+            if origin := origin_note(kernel).short:
+                self._log.write(f"{kernel.name} {origin}")
 
     def _rescale(self, factor: float) -> None:
         for search in self._searches.values():
@@ -211,7 +216,10 @@ class Tuning:
     def _status(self) -> Status:
         searches = self._searches.values()
         return Status(
-            [kernel_result(search, next(search.shippable())) for search in searches],
+            [
+                kernel_result(search, next(search.shippable()), self._workload.origins(key))
+                for key, search in self._searches.items()
+            ],
             milliseconds(model_seconds(searches)),
             sum(search.trial_count for search in searches),
             self._options.trials,
@@ -262,7 +270,12 @@ class Tuning:
             device_losses=self._store.device_losses(),
             unverified_reason=assembly.problem,
             kernels=[
-                kernel_result(search, assembly.choices[key].recipe, assembly.fallbacks.get(key))
+                kernel_result(
+                    search,
+                    assembly.choices[key].recipe,
+                    self._workload.origins(key),
+                    assembly.fallbacks.get(key),
+                )
                 for key, search in self._searches.items()
             ],
             devices=[

@@ -53,7 +53,7 @@ def test_the_command(tmp_path):
     assert "AutoTVM and auto_scheduler cannot be applied by today's TVM" in text
     assert "conv2d_nchw.cuda(1x64x56x56, 64x64x3x3, [1,1], float32) for cuda" in text
     assert "Lines 2 to 32: 31 runs in a row failed over 30m, up to the end" in text
-    assert "Skipped 1 lines" in text
+    assert "Skipped 1 line with no whole record" in text
     assert "1.50 ms" in (tmp_path / "page.html").read_text()
     (best, _) = json.loads(tunefleet("report", path, "--json").stdout)["tasks"]
     assert best["best_schedule"] == "tile_f=[-1,2,8,1] unroll=512"

@@ -1,6 +1,7 @@
 """Forms of operators for which TVM's code would not give ONNX Runtime's answer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,8 +37,9 @@ def _clamp_indices(graph: Graph, node: Node, kind: TensorType) -> str | None:
     if indices in graph.constants:
         return None
     limits = operators.index_limits(node, graph.types)
-    indices = graph.apply("Min", indices, graph.constant(np.asarray(limits - 1)))
-    indices = graph.apply("Max", indices, graph.constant(np.asarray(-limits)))
+    with graph.originating(replace(graph.origin(node.output), part="indices")):
+        indices = graph.apply("Min", indices, graph.constant(np.asarray(limits - 1)))
+        indices = graph.apply("Max", indices, graph.constant(np.asarray(-limits)))
     return graph.append(node.op, [data, indices, *rest], kind, **node.attributes)
 
 

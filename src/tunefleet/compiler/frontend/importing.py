@@ -1,6 +1,7 @@
 """Turns an ONNX model into a graph, working out all that does not depend on the inputs' values."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tunefleet.compiler.frontend import reading, support
 from tunefleet.compiler.frontend.rewriting import simplify
 from tunefleet.compiler.frontend.shapes import bind_shapes
 from tunefleet.compiler.ir import Graph, infer_types, type_proto
+from tunefleet.compiler.origins import NodeOrigin, OnnxNode
 from tunefleet.core.errors import InputError
 from tunefleet.core.tensors import Array, Shape, TensorType, shape_text
 
@@ -27,6 +29,7 @@ def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
         support.refuse_unsupported(model.graph)
         inputs = bind_shapes(model, shapes)
         weights = reading.detach_weights(model)
+        reading.name_nodes(model.graph)
         model = reading.upgrade(model)
         importer = _Importer(reading.default_opset(model), inputs, weights)
         names = [value.name for value in model.graph.output]
@@ -44,17 +47,22 @@ class _Importer:
         graph.inputs = {
             name: graph.tensor(_checked(kind, repr(name))) for name, kind in inputs.items()
         }
+        for name, tensor in graph.inputs.items():
+            graph.origins[tensor] = NodeOrigin((), _text(name), graph.shape(tensor))
         self._tensors = {"": "", **graph.inputs}
         self._tensors.update({name: graph.constant(value) for name, value in weights.items()})
 
     def visit(self, source: onnx.GraphProto) -> list[str]:
+        """Imports a graph or a subgraph, and returns the tensors that are its outputs."""
         for tensor in source.initializer:
             self._tensors[tensor.name] = self.graph.constant(reading.read_tensor(tensor))
         nodes = support.needed_nodes(source)
         outputs = [value.name for value in source.output]
         used = set(outputs).union(*map(support.tensors_read, nodes))
         for node in nodes:
-            results = self._convert(node, [self._tensor(name) for name in node.input])
+            inputs = [self._tensor(name) for name in node.input]
+            results = self._convert(node, inputs)
+            self._record_origins(node, inputs, results)
             if used.intersection(filter(None, node.output[len(results) :])):
                 raise InputError(
                     f"only the first output of {support.describe(node)} is supported. "
@@ -62,6 +70,22 @@ class _Importer:
                 )
             self._tensors.update({n: r for n, r in zip(node.output, results, strict=False) if n})
         return [self._tensor(name) for name in outputs]
+
+    def _record_origins(self, node: onnx.NodeProto, inputs: list[str], results: list[str]) -> None:
+        graph = self.graph
+        if node.op_type == "Reshape" and not node.name:
+            # The opset upgrade flattens a Softmax, and adds this to restore the model's shape.
+            tensor, shape = _text(node.output[0]), graph.shape(results[0])
+            graph.origins[inputs[0]] = replace(graph.origin(inputs[0]), tensor=tensor, shape=shape)
+        shapes = tuple(graph.shape(name) for name in inputs if name)
+        strides = (size for each in node.attribute if each.name == "strides" for size in each.ints)
+        label = _text(node.name or next(filter(None, node.output)))
+        source = OnnxNode(label, node.op_type, shapes, max(strides, default=1))
+        for name, tensor in zip(node.output, results, strict=False):
+            if tensor:
+                graph.origins.setdefault(
+                    tensor, NodeOrigin((source,), _text(name), graph.shape(tensor))
+                )
 
     def _tensor(self, name: str) -> str:
         if name not in self._tensors:
@@ -114,7 +138,10 @@ class _Importer:
         try:
             if any(node.output[3:]):  # ONNX Runtime and the standard mask Attention's differently
                 raise InputError("its scores are unsupported as an output. Export it without them")
-            results = iter(self.visit(reading.spell_out(alone, graph.opset)))
+            body = reading.spell_out(alone, graph.opset)
+            for part in body.node:  # The model knows the parts only by the name of the whole.
+                part.name = _text(node.name or node.output[0])
+            results = iter(self.visit(body))
             return [next(results) if name else "" for name in node.output]
         except InputError as error:
             raise InputError(f"in {support.describe(node)}: {error}") from None
@@ -169,7 +196,11 @@ class _Importer:
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
+    return _text(helper.get_attribute_value(attribute))
+
+
+def _text(value: Any) -> Any:
+    """Protobuf gives bytes for string attributes, and for a name that is not valid UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

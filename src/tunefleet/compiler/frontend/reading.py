@@ -79,6 +79,16 @@ def detach_weights(model: onnx.ModelProto) -> dict[str, Array]:
     return weights
 
 
+def name_nodes(graph: onnx.GraphProto) -> None:
+    """Names each nameless node after its output, which upgrading the opset may rename."""
+    for node in graph.node:
+        if not node.name and node.output and isinstance(node.output[0], str):
+            node.name = node.output[0]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                name_nodes(attribute.g)
+
+
 def upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same model at `OLDEST_OPSET` or newer."""
     opset = default_opset(model)

@@ -20,7 +20,8 @@ def simplify(source: Graph) -> Graph:
     graph = source.successor()
     renamed = {"": ""}
     for tensor in source.inputs.values():
-        renamed[tensor] = _cast(graph, tensor, _widened(source.types[tensor]).dtype)
+        with graph.originating(source.origin(tensor)):
+            renamed[tensor] = _cast(graph, tensor, _widened(source.types[tensor]).dtype)
     for tensor, value in source.constants.items():
         wide = value.dtype == np.float16
         renamed[tensor] = graph.constant(value.astype(np.float32)) if wide else tensor
@@ -29,11 +30,13 @@ def simplify(source: Graph) -> Graph:
         rule = _RULES.get(node.op, _keep)
         rewired = Node(node.op, inputs, node.output, node.attributes)
         try:
-            renamed[node.output] = rule(graph, rewired, source.types[node.output])
+            with graph.originating(source.origin(node.output)):
+                renamed[node.output] = rule(graph, rewired, source.types[node.output])
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise InputError(f"{node.op} is unsupported in this form: {error}") from None
     for name, tensor in source.outputs.items():
-        graph.outputs[name] = _cast(graph, renamed[tensor], source.types[tensor].dtype)
+        with graph.originating(source.origin(tensor).conversion()):
+            graph.outputs[name] = _cast(graph, renamed[tensor], source.types[tensor].dtype)
     return graph.prune()
 
 

@@ -42,6 +42,7 @@ def header_text(description: dict[str, Any]) -> str:
             )
         sizes = ", ".join(str(kind.nbytes) for kind in kinds)
         lines += [f"#define {prefix}_COUNT {len(kinds)}", f"#define {prefix}_BYTES {{{sizes}}}", ""]
-    backend = description["backend"]
-    place = f"up to {description['threads']} threads" if backend == "cpu" else backend
+    place, threads = description["backend"], description["threads"]
+    if place == "cpu":
+        place = "1 thread" if threads == 1 else f"up to {threads} threads"
     return _TEMPLATE.format(place=place, edges="\n".join(lines), **description)

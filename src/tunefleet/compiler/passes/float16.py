@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunefleet.compiler.tasks import Model, Step
+from tunefleet.compiler.tasks import Model
 from tunefleet.core.tensors import Array, TensorType
 
 
@@ -20,10 +20,11 @@ def store_in_halves(source: Model) -> Model:
     for step in source.steps:
         if task := step.task:
             edges = zip(task.edges, (*step.inputs, step.output), strict=True)
-            task = replace(task, halves=frozenset(own for own, name in edges if name in halves))
+            own_halves = frozenset(own for own, name in edges if name in halves)
+            task = replace(task, halves=own_halves, origins=step.origins)
             model.calls[task.key] = model.calls.get(task.key, 0) + 1
             task = model.tasks.setdefault(task.key, task)
-        model.steps.append(Step(task, step.inputs, step.output))
+        model.steps.append(replace(step, task=task))
     return model
 
 

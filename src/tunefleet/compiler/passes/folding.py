@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, Graph, Node
+from tunefleet.compiler.origins import merge_origins
 from tunefleet.compiler.passes.fusion import is_anchor
 from tunefleet.core.tensors import Array
 
@@ -41,6 +42,11 @@ class _Folder:
         self.graph.nodes.append(node)
         self._producers[node.output] = node
 
+    def _absorb(self, node: Node, *earlier: str) -> None:
+        """Notes that the node's replacement also does the work behind those tensors."""
+        origins = [self.graph.origin(tensor) for tensor in (*earlier, node.output)]
+        self.graph.origins[node.output] = merge_origins(origins)
+
     def _private(self, tensor: str, op: str) -> Node | None:
         """The producer, if it is of that kind and nothing else needs its result."""
         producer = self._producers.get(tensor)
@@ -71,6 +77,8 @@ class _Folder:
         weights = graph.constant(graph.constants[conv.inputs[1]] * factor.swapaxes(0, 1))
         output = node.output if bias is None else graph.tensor(graph.types[conv.output])
         scaled = Node("Conv", (conv.inputs[0], weights), output, conv.attributes)
+        self._absorb(node, conv.output, operands[0])
+        graph.origins[output] = graph.origin(node.output)
         if bias is None:
             return scaled
         self._emit(scaled)
@@ -81,6 +89,7 @@ class _Folder:
         if not (operands and (found := self._shifted_conv(operands[0]))) or found[1] is None:
             return None
         conv, bias = found[0], found[1] + operands[1]
+        self._absorb(node, operands[0])
         return Node("Add", (conv.output, self.graph.constant(bias)), node.output)
 
     def _padding(self, node: Node) -> Node | None:
@@ -94,21 +103,21 @@ class _Folder:
         if margins[:, :2].any() or (margins < 0).any():
             return None
         pads = (margins[:, 2:].ravel() + node.attributes["pads"]).tolist()
+        self._absorb(node, pad.output)
         return Node("Conv", (image, node.inputs[1]), node.output, node.attributes | {"pads": pads})
 
     def _operand_orders(self, node: Node) -> Node | None:
         """Only where rows stay whole, so that the product reads them as fast as ever."""
         if not is_anchor(node, self.graph):
             return None
-        inputs, attributes = list(node.inputs), {}
+        inputs, attributes, transposed = list(node.inputs), {}, []
         for position, name in enumerate(OPERAND_ORDERS):
-            if (transpose := self._private(inputs[position], "Transpose")) and _keeps_rows(
-                transpose
-            ):
-                inputs[position], attributes[name] = (
-                    transpose.inputs[0],
-                    transpose.attributes["perm"],
-                )
+            transpose = self._private(inputs[position], "Transpose")
+            if transpose and _keeps_rows(transpose):
+                inputs[position] = transpose.inputs[0]
+                attributes[name] = transpose.attributes["perm"]
+                transposed.append(transpose.output)
+        self._absorb(node, *transposed)
         return Node("MatMul", tuple(inputs), node.output, attributes)
 
     def _result_order(self, node: Node) -> Node | None:
@@ -117,6 +126,7 @@ class _Folder:
             return None
         earlier = product.attributes.get(RESULT_ORDER, sorted(node.attributes["perm"]))
         order = [earlier[axis] for axis in node.attributes["perm"]]
+        self._absorb(node, product.output)
         return Node(
             "MatMul", product.inputs, node.output, product.attributes | {RESULT_ORDER: order}
         )

@@ -6,6 +6,7 @@ reads as channels. Most operators need no new form: they treat it as a tensor wi
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,8 @@ _CHANNELS = 1
 def block_channels(source: Graph, lanes: int) -> Graph:
     layout = _Layout(source, lanes)
     for node in source.nodes:
-        layout.visit(node)
+        with layout.graph.originating(source.origin(node.output)):
+            layout.visit(node)
     layout.graph.outputs = {name: layout.plain(tensor) for name, tensor in source.outputs.items()}
     return layout.graph.prune()
 
@@ -58,28 +60,36 @@ class _Layout:
 
     def plain(self, tensor: str) -> str:
         if tensor not in self._plain:
-            graph = self.graph
-            batch, channels, height, width = graph.shape(tensor)
-            moved = graph.transpose(self._blocked[tensor], (0, 1, 4, 2, 3))
-            padded = graph.view(moved, (batch, self._padded(channels), height, width))
-            self._plain[tensor] = graph.slice(padded, _CHANNELS, 0, channels)
+            with self.graph.originating(self.graph.origin(tensor).conversion()):
+                self._plain[tensor] = self._unblock(tensor)
         return self._plain[tensor]
 
     def blocked(self, tensor: str) -> str:
         if tensor not in self._blocked:
-            graph, padded = self.graph, self.plain(tensor)
-            batch, channels, height, width = shape = (1, 1, 1, 1, *graph.shape(tensor))[-4:]
-            padded = graph.view(padded, shape)
-            spare = self._padded(channels) - channels
-            if padded in graph.constants:  # repeating the last channel never divides by zero
-                margins = ((0, 0), (0, spare), (0, 0), (0, 0))
-                padded = graph.constant(np.pad(graph.constants[padded], margins, "edge"))
-            elif spare:
-                padded = graph.apply("Pad", padded, graph.integers([0, 0, 0, 0, 0, spare, 0, 0]))
-            blocks = (channels + spare) // self._lanes
-            split = graph.view(padded, (batch, blocks, self._lanes, height, width))
-            self._blocked[tensor] = graph.transpose(split, (0, 1, 3, 4, 2))
+            with self.graph.originating(self.graph.origin(tensor).conversion()):
+                self._blocked[tensor] = self._block(tensor)
         return self._blocked[tensor]
+
+    def _unblock(self, tensor: str) -> str:
+        graph = self.graph
+        batch, channels, height, width = graph.shape(tensor)
+        moved = graph.transpose(self._blocked[tensor], (0, 1, 4, 2, 3))
+        padded = graph.view(moved, (batch, self._padded(channels), height, width))
+        return graph.slice(padded, _CHANNELS, 0, channels)
+
+    def _block(self, tensor: str) -> str:
+        graph, padded = self.graph, self.plain(tensor)
+        batch, channels, height, width = shape = (1, 1, 1, 1, *graph.shape(tensor))[-4:]
+        padded = graph.view(padded, shape)
+        spare = self._padded(channels) - channels
+        if padded in graph.constants:  # repeating the last channel never divides by zero
+            margins = ((0, 0), (0, spare), (0, 0), (0, 0))
+            padded = graph.constant(np.pad(graph.constants[padded], margins, "edge"))
+        elif spare:
+            padded = graph.apply("Pad", padded, graph.integers([0, 0, 0, 0, 0, spare, 0, 0]))
+        blocks = (channels + spare) // self._lanes
+        split = graph.view(padded, (batch, blocks, self._lanes, height, width))
+        return graph.transpose(split, (0, 1, 3, 4, 2))
 
     def _padded(self, channels: int) -> int:
         return ceil_div(channels, self._lanes) * self._lanes
@@ -139,11 +149,12 @@ class _Layout:
             repeated = np.tile(padded, math.prod(strides)).reshape(1, -1, 1, 1, lanes)
             result = graph.apply("Add", result, graph.constant(repeated))
         split = graph.view(result, (batch, *strides, blocks, *patches, lanes))
-        shuffled = graph.transpose(split, (0, 3, 4, 1, 5, 2, 6))
         height, width = (count * stride for count, stride in zip(patches, strides, strict=True))
-        result = graph.view(shuffled, (batch, blocks, height, width, lanes))
-        for axis, (start, size) in enumerate(zip(pads, results, strict=False), 2):
-            result = graph.slice(result, axis, start, start + size)
+        with graph.originating(replace(graph.origin(node.output), part="shuffle")):
+            shuffled = graph.transpose(split, (0, 3, 4, 1, 5, 2, 6))
+            result = graph.view(shuffled, (batch, blocks, height, width, lanes))
+            for axis, (start, size) in enumerate(zip(pads, results, strict=False), 2):
+                result = graph.slice(result, axis, start, start + size)
         return result
 
     def _elementwise(self, node: Node) -> str | None:

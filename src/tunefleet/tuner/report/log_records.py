@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.store.stock import FAILED_S
 
 AUTOTVM, AUTO_SCHEDULER, META_SCHEDULE = "AutoTVM", "auto_scheduler", "MetaSchedule"
@@ -44,7 +45,9 @@ def read_record(line: str) -> Record | None:
             case {"i": [str(target), name, arguments, *_, {"e": knobs}], "r": r}:
                 return _numbered(AUTOTVM, _call(name, arguments), target, r, partial(_knobs, knobs))
             case {"i": [[str(key), target, *_], [_, list(steps)]], "r": r}:
-                return _numbered(AUTO_SCHEDULER, key, target, r, lambda: f"{len(steps)} steps")
+                return _numbered(
+                    AUTO_SCHEDULER, key, target, r, partial(counted, len(steps), "step")
+                )
             case [int(workload), [[list(steps), list()], times, target, arguments]]:
                 seconds = _mean(times or [])
                 task = _call(f"workload {workload}", arguments or [])
@@ -54,7 +57,7 @@ def read_record(line: str) -> Record | None:
                 error = None if seconds else _NO_CAUSE if times else "it was not measured"
                 return Record(
                     *(META_SCHEDULE, task, kind, seconds, error, error == _NO_CAUSE, None),
-                    lambda: f"{len(steps)} steps",
+                    partial(counted, len(steps), "step"),
                 )
     except (ValueError, TypeError, OverflowError, RecursionError):
         pass

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from tunefleet.core.quantities import format_duration, format_time
 from tunefleet.tuner.report.result import KernelResult
+from tunefleet.tuner.report.wording import counted, decimal
 
 _LINE_PERIOD_S = 10
 
@@ -31,10 +32,13 @@ class Status:
     def headline(self) -> str:
         if self.latency_ms is None:
             timed = sum(kernel.time_ms is not None for kernel in self.kernels)
-            parts = [f"{timed} of {len(self.kernels)} tasks scheduled"]
+            parts = [f"{timed} of {counted(len(self.kernels), 'task')} scheduled"]
         else:
             parts = [f"model {format_time(self.latency_ms)}"]
-        parts.append(f"{self.trials}{f' of {self.trial_limit}' if self.trial_limit else ''} trials")
+        if self.trial_limit:
+            parts.append(f"{self.trials:,} of {counted(self.trial_limit, 'trial')}")
+        else:
+            parts.append(counted(self.trials, "trial"))
         if self.devices != 1:
             parts.append(f"{self.devices} devices" if self.devices else "paused: no device")
         if self.seconds_left < math.inf:
@@ -89,8 +93,9 @@ class Progress:
         for position, kernel in enumerate(status.kernels):
             if kernel.time_ms != self._printed.get(position):
                 self._printed[position] = kernel.time_ms
-                name, _, best, speed, trials = _cells(kernel)
-                self.note(f"  {name}: {best}, {speed} GFLOP/s, {trials} trials")
+                name, _, best, speed, _ = _cells(kernel)
+                facts = (best, speed and f"{speed} GFLOP/s", counted(kernel.trials, "trial"))
+                self.note(f"  {name}: {', '.join(filter(None, facts))}")
         self.note(status.headline)
 
     def _draw(self, status: Status) -> None:
@@ -121,6 +126,6 @@ class Progress:
 
 
 def _cells(kernel: KernelResult) -> tuple[str, ...]:
-    best = format_time(kernel.time_ms) if kernel.time_ms else "-"
-    speed = f"{kernel.gflops:.1f}" if kernel.gflops else "-"
+    best = format_time(kernel.time_ms) if kernel.time_ms else ""
+    speed = decimal(kernel.gflops, 1) if kernel.gflops else ""
     return kernel.name, str(kernel.calls), best, speed, str(kernel.trials)

@@ -1,6 +1,7 @@
 """result.json. docs/formats.md describes the format."""
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 FORMAT = 1
 
@@ -14,6 +15,9 @@ class KernelResult(msgspec.Struct, frozen=True):
     gflops: float | None
     schedule: str
     fallback_reason: str | None = None
+    # Both are unset in a folder from a release that did not record them.
+    nodes: tuple[str, ...] | UnsetType = UNSET  # the ONNX nodes that it computes, over all calls
+    converts: tuple[str, ...] | UnsetType = UNSET  # the tensors whose layout or type it changes
 
     @property
     def total_ms(self) -> float:

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
+
+from msgspec import UNSET
 
 from tunefleet.core.quantities import format_duration, format_time
 from tunefleet.tuner.report.log_records import META_SCHEDULE
@@ -11,6 +14,7 @@ from tunefleet.tuner.report.logs import LogReport, Streak
 from tunefleet.tuner.report.result import KernelResult
 from tunefleet.tuner.report.summary import remarks
 from tunefleet.tuner.report.tunes import TuneReport
+from tunefleet.tuner.report.wording import counted, decimal, name_list
 
 _PHASES = {
     "import": "reading the model",
@@ -24,6 +28,13 @@ _PHASES = {
 _EXAMPLE_LINES = 4
 
 
+class Note(NamedTuple):
+    """A line under a table's row. The page can unfold `short` into `whole`."""
+
+    short: str
+    whole: str
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
@@ -33,11 +44,23 @@ class Section:
     shares: Sequence[float] = ()  # of a whole, for each row
     examples: dict[str, str] = field(default_factory=dict)  # texts as they are, by caption
     curve: Sequence[tuple[float, float]] = ()
+    notes: Sequence[Note] = ()  # for each row
 
 
 def sections_of(report: TuneReport | LogReport) -> list[Section]:
     """The first one's title is that of the whole."""
     return _of_tune(report) if isinstance(report, TuneReport) else _of_log(report)
+
+
+def origin_note(kernel: KernelResult) -> Note:
+    """Says which ONNX nodes a kernel computes, and which tensors it converts."""
+    lists = {"computes": kernel.nodes, "converts": kernel.converts}
+    known = {verb: names for verb, names in lists.items() if names is not UNSET and names}
+    short, whole = (
+        "; ".join(f"{verb} {name_list(names, is_whole)}" for verb, names in known.items())
+        for is_whole in (False, True)
+    )
+    return Note(short, whole)
 
 
 def _of_tune(report: TuneReport) -> list[Section]:
@@ -52,6 +75,7 @@ def _of_tune(report: TuneReport) -> list[Section]:
             titles=("kernel", ">share", ">calls", ">each", ">gain", ">GFLOP/s", ">trials"),
             rows=list(map(_kernel_row, report.kernels, shares)),
             shares=shares,
+            notes=list(map(origin_note, report.kernels)),
         ),
         Section("What fell back", _fallbacks(report.kernels)),
         _failures(report),
@@ -66,7 +90,8 @@ def _of_tune(report: TuneReport) -> list[Section]:
 
 
 def _overview(report: TuneReport, total_ms: float) -> list[str]:
-    sums = f"After {report.trials} trials, the kernels' times add up to {_time(total_ms)}."
+    total = f"the kernels' times add up to {_time(total_ms)}" if total_ms else "no kernel is timed"
+    sums = f"After {counted(report.trials, 'trial')}, {total}."
     if not (result := report.result):
         state = f"It is still running, or was stopped. This is as of {_moment(report.written_at)}."
         return [f"For {report.device}.", state, sums]
@@ -75,7 +100,8 @@ def _overview(report: TuneReport, total_ms: float) -> list[str]:
         "Untuned, it": result.untuned_latency_ms,
         "ONNX Runtime": result.onnxruntime_latency_ms,
     }
-    times = [f"The model takes {_time(result.latency_ms)}, and is {state}."]
+    latency = f"takes {_time(result.latency_ms)}" if result.latency_ms else "was not timed"
+    times = [f"The model {latency}, and is {state}."]
     times += [f"{name} takes {_time(ms)}." for name, ms in peers.items() if ms]
     return [f"For {report.device}.", " ".join(times), *remarks(result), sums]
 
@@ -87,8 +113,8 @@ def _kernel_row(kernel: KernelResult, share: float) -> tuple[str, ...]:
         f"{share:.1%}",
         str(kernel.calls),
         _time(time_ms),
-        f"{untuned_ms / time_ms:.1f}x" if time_ms and untuned_ms else "-",
-        f"{kernel.gflops:.1f}" if kernel.gflops else "-",
+        f"{decimal(untuned_ms / time_ms, 1)}x" if time_ms and untuned_ms else "",
+        decimal(kernel.gflops, 1) if kernel.gflops else "",
         str(kernel.trials),
     )
 
@@ -127,12 +153,11 @@ def _losses(report: TuneReport) -> Section:
 
 def _of_log(report: LogReport) -> list[Section]:
     tuners = list(dict.fromkeys(task.tuner for task in report.tasks))
-    lines = [
-        f"{report.records:,} records of {' and '.join(tuners)}, for {len(report.tasks)} tasks."
-    ]
+    records = f"{counted(report.records, 'record')} of {' and '.join(tuners)}"
+    lines = [f"{records}, for {counted(len(report.tasks), 'task')}."]
     if report.skipped_lines:
         lines.append(
-            f"Skipped {report.skipped_lines:,} lines that hold no whole record. "
+            f"Skipped {counted(report.skipped_lines, 'line')} with no whole record. "
             f"The first is line {report.first_skipped_line}."
         )
     if old := [tuner for tuner in tuners if tuner != META_SCHEDULE]:

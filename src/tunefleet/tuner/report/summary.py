@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tunefleet.core.quantities import format_duration, format_time
 from tunefleet.tuner.report.result import Result
+from tunefleet.tuner.report.wording import decimal
 
 
 def _latency_lines(result: Result) -> list[str]:
@@ -13,11 +14,10 @@ def _latency_lines(result: Result) -> list[str]:
         rows.append(("ONNX Runtime", result.onnxruntime_latency_ms))
     lines = []
     for label, time in rows:
-        ratio = (
-            f"  {time / tuned:.2f}x the tuned time" if time and tuned and label != "Tuned" else ""
-        )
+        ratio = ""
+        if time and tuned and label != "Tuned":
+            ratio = f"  {decimal(time / tuned, 2)}x the tuned time"
         lines.append(f"{label:<13}{format_time(time) if time else 'not measured':>12}{ratio}")
-
     return lines
 
 

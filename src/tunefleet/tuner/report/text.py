@@ -1,6 +1,7 @@
 """A report for the terminal."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from tunefleet.tuner.report.sections import Section
 
@@ -22,9 +23,13 @@ def _table(section: Section) -> list[str]:
     rows = [titles, *([cell.replace("\n", " ") for cell in row] for row in section.rows)]
     widths = [min(_WIDEST_PADDED, max(map(len, column))) for column in zip(*rows, strict=True)]
     aligners = [str.rjust if title.startswith(">") else str.ljust for title in section.titles]
-    return [
+    header, *body = (
         "  ".join(
             align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True)
         ).rstrip()
         for row in rows
-    ]
+    )
+    lines = [header]
+    for line, note in zip_longest(body, section.notes):
+        lines += [line, f"    {note.short}"] if note and note.short else [line]
+    return lines

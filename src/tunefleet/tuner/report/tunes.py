@@ -8,6 +8,7 @@ import msgspec
 
 from tunefleet.compiler.recipes import Recipe, recipe_label
 from tunefleet.tuner.report.result import KernelResult, Result, milliseconds
+from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search.causes import cause_of
 from tunefleet.tuner.store.database import Outcome
 from tunefleet.tuner.store.snapshots import StoredTrial, reading_snapshot
@@ -103,13 +104,14 @@ def _best_so_far(
 
 def _outlook(curve: Sequence[tuple[float, float]], kernels: Sequence[KernelResult]) -> str:
     if untimed := sum(kernel.time_ms is None for kernel in kernels):
-        return f"More tuning will pay: {untimed} of {len(kernels)} kernels have not been timed."
+        share = f"{untimed} of {counted(len(kernels), 'kernel')}"
+        return f"More tuning will pay: there is no time yet for {share}."
     total_ms = sum(kernel.total_ms for kernel in kernels)
     depth = sum(kernel.trials * kernel.total_ms / total_ms for kernel in kernels if total_ms)
     if depth < _TRIALS_TO_JUDGE or not curve:
         return (
-            f"More tuning is likely to pay: the kernels that take the time have had about "
-            f"{depth:.0f} trials each in this folder."
+            "More tuning is likely to pay: the kernels that take the time have had about "
+            f"{counted(round(depth), 'trial')} each in this folder."
         )
     (first_s, first_ms), (last_s, last_ms) = curve[0], curve[-1]
     halfway_ms = min((ms for at, ms in curve if at <= (first_s + last_s) / 2), default=first_ms)

@@ -1,10 +1,11 @@
 """What `tuning.py` needs from the thing that it tunes, in the order in which it asks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tunefleet.compiler.builder.jobs import Built, Executor, Subject
+from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.recipes import Kernel, Recipe
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
@@ -42,6 +43,10 @@ class Workload(ABC):
     @abstractmethod
     def searches(self, store: Store, options: Options) -> Mapping[str, History]:
         """By task key, each going on from its stored trials."""
+
+    def origins(self, key: str) -> Sequence[NodeOrigin]:
+        """Where the task with this key comes from in the model, if there is a model."""
+        return ()
 
     @abstractmethod
     def trials_done(self, store: Store) -> int:

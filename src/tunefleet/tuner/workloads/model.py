@@ -1,7 +1,7 @@
 """An ONNX model, whose right answers are ONNX Runtime's."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ from tunefleet.compiler.builder.deadlines import BUILD_DEADLINE_S
 from tunefleet.compiler.builder.jobs import Built, Define, Executor, JobError, Subject
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.compiler.link.library import describe_model, link_model
+from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.passes.float16 import store_in_halves
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
 from tunefleet.compiler.tasks import Model, Task, extract_tasks
@@ -26,6 +27,7 @@ from tunefleet.measure.samples import model_inputs
 from tunefleet.measure.tolerance import model_disagreement, relative_error
 from tunefleet.runtime.formats.runner import Program
 from tunefleet.tuner.options import Options
+from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search.earlier_tunes import EarlierTunes
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.search.in_model_selection import in_model_selection_seconds, select_in_model
@@ -78,10 +80,14 @@ class ModelWorkload(Workload):
                 search.set_winner(*winner)
         if known:
             self._log.note(
-                f"{len(known)} of {len(model.tasks)} tasks are known from earlier tunes. "
-                "To search those further, run this command again"
+                f"{len(known)} of {counted(len(model.tasks), 'task')} "
+                f"{'is' if len(known) == 1 else 'are'} known from earlier tunes. "
+                "To search further, run this command again"
             )
         return self._searches
+
+    def origins(self, key: str) -> Sequence[NodeOrigin]:
+        return self._model.origins[key]
 
     def choosing_seconds(self, searches: Collection[History]) -> float:
         return in_model_selection_seconds(searches)

@@ -1,0 +1,38 @@
+"""Puts counts, small numbers and lists of names into words that read well at any value."""
+
+import math
+from collections.abc import Sequence
+
+from tunefleet.core.log import printable
+
+_LONGEST_NAME = 80
+_LONGEST_LIST = 100
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 trial`, `0 trials` or `1,200 trials`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def decimal(value: float, places: int) -> str:
+    """Formats with that many decimal places, or with more if the value would show as zero."""
+    if 0 < value < 10**-places:
+        places = -math.floor(math.log10(value))
+    return f"{value:.{places}f}"
+
+
+def name_list(names: Sequence[str], whole: bool = False) -> str:
+    """Lists names that a model chose, on one line. Unless `whole`, a long list is cut short."""
+    shown = [printable(name).replace("\n", "\\n") for name in names]
+    if whole:
+        return ", ".join(shown)
+    # Exporters name nodes by their paths, so the end of a name says the most.
+    shown = [
+        name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}" for name in shown
+    ]
+    kept = shown[:1]
+    for name in shown[1:]:
+        if len(", ".join([*kept, name])) > _LONGEST_LIST:
+            return f"{', '.join(kept)} and {len(shown) - len(kept):,} more"
+        kept.append(name)
+    return ", ".join(kept)
