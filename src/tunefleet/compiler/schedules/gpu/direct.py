@@ -1,5 +1,6 @@
 """Products whose threads read their own operands, through the caches."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ class DirectProduct(TiledProduct):
     def _step(self, tile: Tile) -> costs.Step:
         lefts, rights = tile.rows, tile.product.real_unit * tile.vectors
         held = 3 * (lefts + rights) * np.minimum(tile.depth, 2)  # the compiler looks so far ahead
+        # It also keeps each tap's address, since that is the same in every step.
+        held = held + 2 * tile.depth * lefts * (math.prod(tile.product.taps) > 1)
         return costs.Step(tile.depth * lefts, tile.depth * rights, 0, 0, held)
 
     def _reduce(self, thread: Thread, shared: Any) -> None:
