@@ -1,4 +1,4 @@
-"""`tunefleet lend` and `tunefleet watch`."""
+"""`tunefleet lend` and `tunefleet watch`, which offer attached devices on a tracker."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""Runs a service until a signal stops it."""
+"""What the long-running commands share: logging, the web port, and stopping on a signal."""
 
 import asyncio
 import logging
@@ -23,7 +23,10 @@ def open_web_port(
     hosts: list[str] | None,
     origins: list[str] | None,
 ) -> "WebPort | None":
-    """Without a port it imports nothing, which the light install relies on."""
+    """Binds the web port, if one is given. Only then are its libraries imported.
+
+    A light install lacks them.
+    """
     if not port:
         return None
     from tunefleet.net.listener import bind
@@ -34,6 +37,8 @@ def open_web_port(
 
 
 class _Lines(logging.Handler):
+    """Logs to standard error, with control characters escaped and further lines indented."""
+
     def emit(self, record: logging.LogRecord) -> None:
         complain(self.format(record).replace("\n", "\n    "))
 

@@ -1,4 +1,4 @@
-"""Results go to standard output, and all else to standard error."""
+"""Prints for the commands. Results go to standard output, and all else to standard error."""
 
 import json
 import os

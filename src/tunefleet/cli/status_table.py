@@ -1,4 +1,4 @@
-"""A tracker's status in words and columns."""
+"""Formats a tracker's status as the tables that `tunefleet status` prints."""
 
 from collections.abc import Sequence
 

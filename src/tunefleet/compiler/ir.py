@@ -1,4 +1,8 @@
-"""A graph of ONNX operators in which every shape is known."""
+"""The graph that the frontend produces and the passes rewrite.
+
+Its operators are ONNX's, with three of our own. Every node has one output, and every tensor has a
+static shape and a name of ours, such as `t12`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,19 +18,24 @@ from onnx import helper, numpy_helper
 from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.core.tensors import Array, Shape, TensorType
 
-# These operators are ours. A view gives its input another shape and costs nothing.
+# Our own operators. A view gives its input another shape, without a copy.
 VIEW = "View"
-# Nor does a concatenation of tensors that are computed side by side.
+# A concatenation whose inputs are computed straight into its output, so it needs no kernel.
 JOIN = "Join"
-# Takes [N, C/b, H, W, b] and OIHW weights, and gives [N, O/lanes, H, W, lanes].
+# A convolution from [N, C/b, H, W, b] and OIHW weights to [N, O/lanes, H, W, lanes].
 BLOCKED_CONV = "BlockedConv"
-# A MatMul with these attributes transposes its operands, or its result, on the way.
+# Attributes of a MatMul that hold the permutations of the transposes folded into it.
 OPERAND_ORDERS, RESULT_ORDER = ("left_order", "right_order"), "result_order"
 
 _LARGEST_SHAPE_OPERAND = 1024
 
 
 class Node(msgspec.Struct, frozen=True):
+    """One operator, with the names of the tensors that it reads and writes.
+
+    `Task.key` hashes the names of these fields, so changing one would orphan every stored trial.
+    """
+
     op: str
     inputs: tuple[str, ...]  # "" stands for an optional input left out
     output: str
@@ -38,7 +47,11 @@ class Node(msgspec.Struct, frozen=True):
 
 @dataclass
 class Graph:
-    """Nodes are in running order. `inputs` and `outputs` map the model's names to tensors."""
+    """Nodes in running order, with the type of every tensor and the values of the constants.
+
+    `inputs` and `outputs` map the model's own names to tensors. The methods that add a tensor or a
+    node return the new tensor's name.
+    """
 
     opset: int
     nodes: list[Node] = field(default_factory=list)
@@ -65,7 +78,7 @@ class Graph:
         return self.types[tensor].shape
 
     def origin(self, tensor: str) -> NodeOrigin:
-        """A graph that was not read from a model has no origins, and stands for itself."""
+        """Where a tensor comes from. In a graph that was built by hand, it stands for itself."""
         return self.origins.get(tensor) or NodeOrigin((), tensor, self.shape(tensor))
 
     @contextmanager
@@ -93,6 +106,7 @@ class Graph:
         return self.append(op, inputs, kind, **attributes)
 
     def view(self, tensor: str, shape: Shape) -> str:
+        """Reshapes without copying. A constant is reshaped at once."""
         if tensor in self.constants:
             return self.constant(self.constants[tensor].reshape(shape))
         if self.shape(tensor) == shape:
@@ -100,6 +114,7 @@ class Graph:
         return self.append(VIEW, [tensor], TensorType(shape, self.types[tensor].dtype))
 
     def transpose(self, tensor: str, order: Sequence[int]) -> str:
+        """Appends a Transpose, unless the tensor is a constant or no element would move."""
         if tensor in self.constants:
             return self.constant(self.constants[tensor].transpose(order))
         shape = self.shape(tensor)
@@ -115,6 +130,7 @@ class Graph:
         return self.apply("Slice", tensor, *bounds)
 
     def consumers(self) -> dict[str, list[Node]]:
+        """The nodes that read each tensor."""
         readers = defaultdict(list)
         for node in self.nodes:
             for tensor in dict.fromkeys(node.inputs):
@@ -122,7 +138,7 @@ class Graph:
         return readers
 
     def prune(self) -> "Graph":
-        """Drop all that no output needs."""
+        """Drops the nodes and constants that no output needs."""
         needed, kept = set(self.outputs.values()), []
         for node in reversed(self.nodes):
             if node.output in needed:
@@ -133,7 +149,7 @@ class Graph:
         return self
 
     def successor(self) -> "Graph":
-        """A graph for a pass to fill: the same tensors, and no nodes."""
+        """A new graph for a pass to fill, with the same tensors but no nodes or outputs."""
         tensors = dict(self.types), dict(self.constants), dict(self.inputs)
         return Graph(self.opset, [], *tensors, origins=dict(self.origins))
 

@@ -1,4 +1,4 @@
-"""The ONNX operators that can be compiled, by how they fuse."""
+"""Classifies ONNX's operators: which are supported, how each fuses, and which are refused."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These can follow a convolution or a matrix product inside its register tile.
+# These can be fused after a convolution or a matrix product, while its sums are in registers.
 EPILOGUE = _names(
     "Abs Add Clip Div Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Max Min Mul Neg PRelu Relu "
     "Sigmoid Sqrt Sub Tanh"
@@ -23,6 +23,7 @@ ELEMENTWISE = EPILOGUE | _names(
     "Mod Not Or Pow Reciprocal Round Selu Shrink Sign Sin Sinh Softplus Softsign Tan "
     "ThresholdedRelu Where Xor"
 )
+# These copy elements, and compute nothing.
 MOVING = _names("Concat Expand Gather GatherElements GatherND Pad Slice Tile Transpose Trilu")
 REDUCING = _names(
     "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin "
@@ -30,6 +31,7 @@ REDUCING = _names(
 )
 ROW_REDUCING = _names("ReduceMax ReduceMean ReduceSum")
 ROW_NORMALISING = _names("LayerNormalization Softmax")
+# Each result of these depends on many inputs, or on where it lies.
 COMPOUND = _names(
     "AveragePool Conv ConvTranspose CumSum DepthToSpace Einsum GlobalLpPool GridSample "
     "GroupNormalization Hardmax InstanceNormalization LayerNormalization LogSoftmax LpPool LRN "
@@ -37,6 +39,7 @@ COMPOUND = _names(
     "ScatterND Softmax SpaceToDepth"
 )
 RESHAPING = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
+# The frontend lowers these to other operators.
 REWRITTEN = _names(
     "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool LpNormalization Mean OneHot "
     "Split Sum"
@@ -49,6 +52,7 @@ SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN |
 
 # Only the type of their input matters, so they always fold into constants.
 TYPE_READING = _names("EyeLike Shape Size")
+# The shape of their output depends on their inputs' values.
 DATA_SHAPED = _names("Compress ConstantOfShape NonMaxSuppression NonZero Range Unique")
 RANDOM = _names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
@@ -80,7 +84,7 @@ DTYPES = _names("bool float16 float32 float64 int8 int16 int32 int64 uint8 uint1
 
 
 def index_limits(node: Node, types: Mapping[str, TensorType]) -> Array:
-    """What an indexing node's indices must stay below; broadcasts against them."""
+    """The exclusive upper bounds of a gather's or scatter's indices, which they broadcast to."""
     data, indices = (types[name] for name in node.inputs[:2])
     if node.op.endswith("ND"):
         first = node.attributes.get("batch_dims", 0)

@@ -1,4 +1,8 @@
-"""Recipes, which say how to build a task, and the kernels that come of them."""
+"""Recipes and kernels: the input and the output of code generation.
+
+A recipe is all that is needed to build a task in one particular way. Recipes are stored in
+tuning.db, so their tags and field names must not change.
+"""
 
 import msgspec
 import numpy as np
@@ -14,12 +18,14 @@ class Untuned(msgspec.Struct, frozen=True, tag="untuned"):
 
 
 class Templated(msgspec.Struct, frozen=True, tag="constructed"):
+    """A schedule template, by name, and a value for each of its knobs."""
+
     template: str = msgspec.field(name="constructor")  # the name under which it is stored
     knobs: Knobs
 
 
 class Traced(msgspec.Struct, frozen=True, tag="traced"):
-    """A point in MetaSchedule's space."""
+    """A schedule that MetaSchedule sampled, as the JSON of its trace."""
 
     trace: str
 
@@ -28,7 +34,7 @@ Recipe = Untuned | Templated | Traced
 
 
 def recipe_text(recipe: Recipe) -> str:
-    """The same text for equal recipes."""
+    """Canonical JSON: equal recipes give equal text, so it serves as a key."""
     return msgspec.json.encode(recipe, order="sorted").decode()
 
 
@@ -39,7 +45,11 @@ def recipe_label(recipe: Recipe) -> str:
 
 
 class Packing(msgspec.Struct, frozen=True):
-    """Transforms weights, pads them with zeros, splits their axes and reorders them."""
+    """How weights are rearranged at build time, into the order in which a kernel reads them.
+
+    They are transformed (for Winograd), padded with zeros to `padded`, reshaped to `split` and
+    transposed by `order`.
+    """
 
     padded: Shape
     split: Shape
@@ -60,12 +70,14 @@ class Packing(msgspec.Struct, frozen=True):
 
 
 class InputOperand(msgspec.Struct, frozen=True, tag="input"):
+    """An argument of a kernel that is one of its task's inputs, perhaps packed."""
+
     position: int  # among the task's inputs
     packing: Packing | None = None
 
 
 class TableOperand(msgspec.Struct, frozen=True, tag="table"):
-    """A constant that the compiler asked for."""
+    """An argument of a kernel that is a constant table, which TVM made while lowering the task."""
 
     kind: TensorType
     data: bytes
@@ -79,7 +91,7 @@ Operand = InputOperand | TableOperand
 
 
 class Kernel(msgspec.Struct, frozen=True):
-    """Its function takes the operands and then the output."""
+    """A compiled task. The function `symbol` takes the operands, and then the output."""
 
     symbol: str
     object_code: bytes

@@ -1,4 +1,8 @@
-"""Tasks: the distinct operations of a model, each a small graph with fixed layouts at its edges."""
+"""Cuts a model into tasks, which are the units of tuning.
+
+A task is a group of fused nodes that becomes one kernel. Groups that compute the same thing on the
+same shapes share a task, so a block that a model repeats is tuned once.
+"""
 
 import hashlib
 import math
@@ -20,7 +24,11 @@ from tunefleet.core.tensors import Array, TensorType
 
 @dataclass(frozen=True)
 class Task:
-    """The graph's constants are compiled in; `weights` are inputs that are known at build time."""
+    """One fused operation, as a small graph whose last node gives its only output.
+
+    The graph's constants are compiled into the kernel. `weights` names the inputs whose values are
+    known at build time, so that a schedule template may repack them.
+    """
 
     graph: Graph
     weights: frozenset[str]
@@ -29,6 +37,7 @@ class Task:
 
     @cached_property
     def key(self) -> str:
+        """A hash of what the task computes. Trials are stored under it, so it must be stable."""
         graph = self.graph
         literals = {name: value.tobytes() for name, value in graph.constants.items()}
         content = (graph.opset, graph.nodes, graph.types, literals, self.weights)
@@ -45,7 +54,7 @@ class Task:
         return [*self.inputs, self.graph.nodes[-1].output]
 
     def as_stored(self, position: int, values: Array) -> Array:
-        """For an edge."""
+        """Converts values to the type in which the edge at that position is kept in memory."""
         with np.errstate(over="ignore"):
             return values.astype(np.float16) if self.edges[position] in self.halves else values
 
@@ -55,19 +64,20 @@ class Task:
 
     @property
     def anchor(self) -> Node | None:
+        """The convolution or matrix product that the task starts with, if there is one."""
         first = self.graph.nodes[0]
         return first if is_anchor(first, self.graph) else None
 
     @cached_property
     def name(self) -> str:
-        """What people see. It need not be unique, and equal tasks take that of the first."""
+        """The name that people see. It need not be unique, and follows the task's first call."""
         nodes = self.graph.nodes
         origins = self.origins or [self.graph.origin(node.output) for node in nodes]
         return kernel_name([node.op for node in nodes], origins)
 
     @cached_property
     def reduction_length(self) -> int:
-        """The most terms that any node adds up for one result."""
+        """The length of the longest sum in the task, which bounds its rounding error."""
         return max(_terms(node, self.graph) for node in self.graph.nodes)
 
     @cached_property
@@ -91,6 +101,7 @@ _PRODUCTS = (BLOCKED_CONV, "Conv", "ConvTranspose", "MatMul")
 
 
 def _terms(node: Node, graph: Graph) -> int:
+    """How many values the node combines into each element of its result."""
     data, result = graph.types[node.inputs[0]], graph.types[node.output]
     if node.op == "MatMul":
         return data.shape[-1]
@@ -110,7 +121,7 @@ def _terms(node: Node, graph: Graph) -> int:
 
 @dataclass(frozen=True)
 class Step:
-    """One call of a task, or without one, a view or a join."""
+    """One call of a task on the model's tensors. A view or a join needs no kernel, so no task."""
 
     task: Task | None
     inputs: tuple[str, ...]
@@ -120,6 +131,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Model:
+    """A model as the steps that run it, with its distinct tasks by key."""
+
     graph: Graph
     steps: list[Step]
     tasks: dict[str, Task]
@@ -136,7 +149,7 @@ class Model:
 
     @property
     def anchor_weight_bytes(self) -> int:
-        """The weights that every run reads whole, unlike a table of embeddings."""
+        """The size of the convolutions' and products' weights, which every run reads in full."""
         names = {
             step.inputs[1]
             for step in self.steps
@@ -148,6 +161,7 @@ class Model:
 
 
 def extract_tasks(source: Graph, lanes: int) -> Model:
+    """Runs the passes and groups the nodes. `lanes` is the size of a block of channels."""
     graph = block_channels(fold(source), lanes)
     join_in_place(graph)
     model = Model(graph, [], {}, {})
@@ -163,7 +177,10 @@ def extract_tasks(source: Graph, lanes: int) -> Model:
 
 
 def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
-    """Names follow from the order of use, so that equal groups give equal tasks."""
+    """Makes a task of a group, and returns it with the model's tensors that are its arguments.
+
+    Tensors are renamed in order of use, so that equal groups give equal tasks.
+    """
     graph, renamed = Graph(source.opset), {"": ""}
     arguments, weights = [], set()
     for node in group:

@@ -1,4 +1,4 @@
-"""Forms of operators for which TVM's code would not give ONNX Runtime's answer."""
+"""Replaces the forms of operators for which TVM's result would differ from ONNX Runtime's."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,13 +17,13 @@ from tunefleet.core.tensors import TensorType
 
 
 def correct(graph: Graph, node: Node, kind: TensorType) -> str | None:
-    """Appends what stands in for the node, unless it is right as it is."""
+    """Appends a replacement for the node and returns its result, or None if it needs none."""
     rule = _RULES.get(node.op)
     return rule(graph, node, kind) if rule else None
 
 
 def _apply(graph: Graph, op: str, *inputs: str, **attributes: Any) -> str:
-    """A kernel of constants alone cannot be built, so those are worked out here."""
+    """Like `Graph.apply`, but evaluates constants here: a kernel without inputs cannot be built."""
     if not all(name in graph.constants for name in inputs):
         return graph.apply(op, *inputs, **attributes)
     evaluator = ReferenceEvaluator(helper.make_node(op, inputs, ["result"], **attributes))

@@ -43,6 +43,7 @@ def task_to_onnx(task: Task) -> onnx.ModelProto:
 
 
 def _spell_out_product(graph: Graph, node: Node) -> None:
+    """Writes the transposes that were folded into a MatMul as nodes of their own."""
     operands = tuple(
         graph.transpose(name, node.attributes[order]) if order in node.attributes else name
         for name, order in zip(node.inputs, OPERAND_ORDERS, strict=True)
@@ -54,6 +55,7 @@ def _spell_out_product(graph: Graph, node: Node) -> None:
 
 
 def _spell_out_conv(graph: Graph, node: Node) -> None:
+    """Writes a blocked convolution as a plain Conv between two changes of layout."""
     data, weights = node.inputs
     batch, blocks, height, width, block = graph.shape(data)
     outputs, inputs = graph.shape(weights)[:2]

@@ -1,4 +1,4 @@
-"""Turns an ONNX model into a graph, working out all that does not depend on the inputs' values."""
+"""Turns an ONNX model into a `Graph`, inferring shapes and folding constants node by node."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,6 +24,7 @@ MAX_ELEMENTS = 2**31 - 1
 
 
 def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
+    """Reads, checks and simplifies a model. `shapes` fixes its inputs' symbolic dimensions."""
     model = reading.read_model(path)
     try:
         support.refuse_unsupported(model.graph)
@@ -40,6 +41,8 @@ def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
 
 
 class _Importer:
+    """Builds the graph, and keeps the map from ONNX's tensor names to ours."""
+
     def __init__(
         self, opset: int, inputs: Mapping[str, TensorType], weights: Mapping[str, Array]
     ) -> None:
@@ -124,6 +127,7 @@ class _Importer:
         return [graph.append(op, inputs, kinds[0], **attributes)]
 
     def _expand(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
+        """Imports an operator as the subgraph by which ONNX defines it."""
         graph, outer = self.graph, self._tensors
         own = helper.make_node(node.op_type, inputs, node.output)
         own.attribute.extend(node.attribute)
@@ -167,6 +171,7 @@ class _Importer:
         return static
 
     def _fold(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
+        """Evaluates a node at once. An input of which it reads only the type is given as zeros."""
         graph, feeds = self.graph, {}
         for name, tensor in zip(node.input, inputs, strict=True):
             if tensor in graph.constants:

@@ -1,4 +1,4 @@
-"""Opens an ONNX file, or says what is wrong with it."""
+"""Opens an ONNX file and brings it to a known opset, or says what is wrong with it."""
 
 from pathlib import Path
 
@@ -108,7 +108,7 @@ def upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def spell_out(graph: onnx.GraphProto, opset: int) -> onnx.GraphProto:
-    """With its one node replaced by ONNX's own definition of that operator."""
+    """Replaces the graph's only node by ONNX's own definition of that operator."""
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
     wanted = [("", op := graph.node[0].op_type)]
     try:
@@ -121,7 +121,7 @@ def spell_out(graph: onnx.GraphProto, opset: int) -> onnx.GraphProto:
 
 
 def _keep_old_resize_rules(model: onnx.ModelProto) -> None:
-    """ONNX's converter leaves these to the new defaults, which sample other pixels."""
+    """Keeps how Resize sampled before opset 11. ONNX's converter would apply the new defaults."""
     rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     for node in model.graph.node:
         if node.op_type == "Resize":

@@ -1,4 +1,7 @@
-"""Forms of Resize that TVM lacks. It resizes only the last axes of an image, to whole sizes."""
+"""Lowers the forms of Resize that TVM lacks to gathers and weighted sums.
+
+TVM resizes only the spatial axes of an image, and only by scales that give whole sizes.
+"""
 
 from functools import partial, reduce
 from typing import Any
@@ -10,10 +13,11 @@ from onnx import TensorProto, helper, numpy_helper
 from tunefleet.compiler.ir import Graph, Node
 from tunefleet.core.tensors import Array, TensorType
 
-_PERIOD = 8  # further than any method reaches, so a comb meets each result with one tooth
+_PERIOD = 8  # wider than any mode's filter, so that a result samples one tooth of each comb
 
 
 def resize(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """Appends a replacement for the node and returns its result, or None to keep the node."""
     attributes = {name: value for name, value in node.attributes.items() if name != "axes"}
     transformation = attributes.get("coordinate_transformation_mode")
     policy = attributes.get("keep_aspect_ratio_policy", "stretch")
@@ -52,7 +56,12 @@ def _weighted_sum(graph: Graph, data: str, axis: int, taps: list[tuple[Array, Ar
 def _taps(
     attributes: dict[str, Any], size: int, results: int, scale: float | None
 ) -> list[tuple[Array, Array]]:
-    """Read off ONNX Runtime: a ramp shows where it samples, and combs show the weights there."""
+    """For one axis, the input positions that each result samples, and their weights.
+
+    They are measured by having ONNX Runtime resize a probe, so they match it in every mode. A ramp
+    shows roughly where each result samples. Combs, which are 1 at every eighth position and 0
+    elsewhere, then show the weight of each position near there.
+    """
     ramp = np.arange(size)
     probe = np.column_stack([np.eye(_PERIOD)[ramp % _PERIOD], ramp]).astype(np.float32)
     inputs = ["x", "", "to"] if scale else ["x", "", "", "to"]

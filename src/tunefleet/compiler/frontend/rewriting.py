@@ -1,4 +1,9 @@
-"""Rewrites operators into fewer, simpler kinds, and float16 arithmetic into float32."""
+"""Lowers operators to fewer, simpler kinds, and float16 arithmetic to float32.
+
+For example, Gemm becomes MatMul and Add, and BatchNormalization becomes Mul and Add, which
+passes/folding.py then folds into a convolution. Each rule takes the new graph, a node and its
+output's type, appends what replaces the node, and returns the result.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -16,7 +21,7 @@ from tunefleet.core.tensors import Shape, TensorType, ceil_div
 
 
 def simplify(source: Graph) -> Graph:
-    """CPUs have little float16 arithmetic, so only the model's edges keep that type."""
+    """Applies the rules. Only inputs and outputs stay float16, as few CPUs compute in it."""
     graph = source.successor()
     renamed = {"": ""}
     for tensor in source.inputs.values():
@@ -128,6 +133,7 @@ def _per_channel(graph: Graph, tensor: str, rank: int) -> str:
 
 
 def _batch_normalisation(graph: Graph, node: Node, kind: TensorType) -> str:
+    """With constant statistics it is a scale and a shift, which can fold into a convolution."""
     data, dtype = node.inputs[0], _widened(kind).dtype
     names = [_per_channel(graph, name, len(kind.shape)) for name in node.inputs[1:]]
     epsilon = np.array(node.attributes.get("epsilon", 1e-5), dtype)
@@ -159,6 +165,7 @@ def _window(node: Node, sizes: Shape, kernel: Shape, results: Shape) -> dict[str
 
 
 def _conv(graph: Graph, node: Node, kind: TensorType) -> str:
+    """Makes the padding explicit, the bias an Add, and a 1D convolution a 2D one."""
     data, weights = node.inputs[:2]
     attributes = _window(node, graph.shape(data)[2:], graph.shape(weights)[2:], kind.shape[2:])
     if len(kind.shape) == 3:  # one row of a 2D convolution
@@ -224,7 +231,7 @@ def _clip(graph: Graph, node: Node, kind: TensorType) -> str:
 
 
 def _reduction(graph: Graph, node: Node, kind: TensorType) -> str:
-    """One of single values is elementwise. Over no axes, TVM would skip even that step."""
+    """A reduction of one value at a time is elementwise. With no axes, TVM would skip that step."""
     if graph.types[node.inputs[0]].size != kind.size:
         return _keep(graph, node, kind)
     data = node.inputs[0]

@@ -1,4 +1,4 @@
-"""Binds the user's shapes into a model's inputs."""
+"""Fixes the symbolic dimensions of a model's inputs, from the shapes that the user gave."""
 
 import shlex
 from collections import defaultdict

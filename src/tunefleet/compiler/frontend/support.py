@@ -9,7 +9,7 @@ from tunefleet.core.errors import InputError
 
 
 def refuse_unsupported(graph: onnx.GraphProto) -> None:
-    """Operators over constants alone are folded away, so only those that data reaches count."""
+    """Raises one error that lists them. Most operators are allowed on constants, as they fold."""
     from_data = {value.name for value in graph.input} - {each.name for each in graph.initializer}
     unsupported: Counter[str] = Counter()
     data_shaped = []
@@ -58,6 +58,7 @@ def describe(node: onnx.NodeProto) -> str:
 
 
 def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that the graph's outputs depend on, in order."""
     needed, kept = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         if needed.intersection(filter(None, node.output)):
@@ -67,6 +68,7 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def tensors_read(node: onnx.NodeProto) -> set[str]:
+    """The node's inputs, and the tensors that its subgraphs read."""
     names = set(node.input)
     for attribute in node.attribute:
         for subgraph in _subgraphs(attribute):

@@ -37,6 +37,8 @@ def describe_model(graph: Graph, target: Target) -> dict[str, Any]:
 def describe_edges(
     inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType], target: Target
 ) -> dict[str, Any]:
+    """The description that model.so carries: its inputs, its outputs and what it needs to run."""
+
     def entries(kinds: Mapping[str, TensorType]) -> list[dict[str, Any]]:
         return [{"name": n, "shape": list(k.shape), "dtype": k.dtype} for n, k in kinds.items()]
 
@@ -53,7 +55,7 @@ def describe_edges(
 
 
 def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> bytes:
-    """`kernels` has one for each task's key."""
+    """Returns the bytes of model.so. `kernels` holds a kernel for each task, by the task's key."""
 
     def lay_out(weights: BinaryIO) -> tuple[bytes, int]:
         planner = Planner(model)
@@ -64,7 +66,7 @@ def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> b
 
 
 def link_function(kernel: Kernel, arguments: Mapping[str, TensorType], description: Any) -> bytes:
-    """An argument that is both an input and an output has one place."""
+    """Links a single kernel as a model. An argument that it reads and writes has one buffer."""
     places, arena_size = {}, 0
     for name, kind in arguments.items():
         places[name] = Placed(ARENA, arena_size, kind)
@@ -107,6 +109,8 @@ def _link(
 
 
 def _data_source(facts: list[int], kernels: Mapping[str, Kernel]) -> str:
+    """Assembly that embeds the plan, the weights and the table of kernels for runtime/c/model.c."""
+
     def symbol(name: str, *lines: str) -> list[str]:
         return [f".balign {ALIGNMENT}", f".globl {name}", f"{name}:", *lines]
 

@@ -9,7 +9,11 @@ def aligned(size: int) -> int:
 
 
 def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int], int]:
-    """The offset of each tensor that is not constant, and the arena's size."""
+    """Returns the offset of each tensor that is not constant, and the arena's size.
+
+    Each tensor takes the first gap that fits it among those still live. With `keep_inputs`, the
+    inputs are never overwritten, so that the model can run again.
+    """
     graph, homes = model.graph, _homes(model)
     born = dict.fromkeys(graph.inputs.values(), -1)
     dies = dict(born)
@@ -37,7 +41,11 @@ def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int],
 
 
 def _homes(model: Model) -> dict[str, tuple[str, int]]:
-    """The tensor that owns each one's memory, and how far into it that lies."""
+    """For each tensor, the one whose memory it lies in, and its offset there.
+
+    A view lies in the tensor that it views, the inputs of a join lie in its output, and any other
+    tensor is its own home.
+    """
     graph = model.graph
     within: dict[str, tuple[str, int]] = {}
 

@@ -1,4 +1,4 @@
-"""Turns a model's steps and their kernels into a plan of calls."""
+"""Writes the plan: the kernel calls that run a model, and where each argument lies in memory."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import BinaryIO
@@ -20,6 +20,8 @@ def write_constant(file: BinaryIO, array: Array, packing: Packing | None) -> Pla
 
 
 class Planner:
+    """Builds a plan from one or more passes through a model, which share one arena."""
+
     def __init__(self, model: Model, keep_inputs: bool = False) -> None:
         self.kernels: dict[str, Kernel] = {}  # by symbol, in the order in which calls number them
         self._model = model
@@ -30,7 +32,11 @@ class Planner:
     def add_pass(
         self, kernels: Mapping[str, Kernel], store: Callable[[Array, Packing | None], Placed]
     ) -> None:
-        """Through the model, with a kernel for each task. Constants are stored as they are read."""
+        """Appends one run of the whole model, with the given kernel for each task.
+
+        `store` is called once for each constant and packing, in the order in which the kernels read
+        them, and returns where it put the constant.
+        """
         graph, tensors = self._model.graph, self._tensors
         self.kernels.update((kernel.symbol, kernel) for kernel in kernels.values())
         numbers = {symbol: number for number, symbol in enumerate(self.kernels)}

@@ -1,4 +1,4 @@
-"""Finds the concatenations whose parts can be computed in their places."""
+"""Removes the copy from a Concat, by having its inputs computed straight into its output."""
 
 import math
 
@@ -7,7 +7,11 @@ from tunefleet.core.tensors import ALIGNMENT
 
 
 def join_in_place(graph: Graph) -> None:
-    """Each part must be one aligned stretch of the whole, and can lie in only one whole."""
+    """Turns each Concat that allows it into a Join, whose memory link/memory.py lays out.
+
+    Every input must be a computed tensor that is one contiguous, aligned stretch of the output. A
+    tensor has only one place, so it can be part of only one Join.
+    """
     storage: dict[str, str] = {}  # of the computed tensors
     taken: set[str] = set()
     for position, node in enumerate(graph.nodes):

@@ -1,4 +1,8 @@
-"""Stores a model's float32 tensors as float16. Its edges and all arithmetic stay float32."""
+"""Stores a model's float32 weights and activations as float16.
+
+The model's inputs and outputs stay float32, and so does all arithmetic: kernels convert as they
+load and store.
+"""
 
 from dataclasses import replace
 
@@ -29,6 +33,7 @@ def store_in_halves(source: Model) -> Model:
 
 
 def _halvable(model: Model) -> set[str]:
+    """The tensors that may be float16. Those that share memory must all agree."""
     graph = model.graph
     kept = {*graph.inputs.values(), *graph.outputs.values()}
     kept.update(name for name, value in graph.constants.items() if not _fits(value))

@@ -1,4 +1,9 @@
-"""Folds operators into the convolution or product beside them, where they cost nothing."""
+"""Folds operators into a neighbouring Conv or MatMul, where they cost nothing at run time.
+
+BatchNormalization is folded into Conv here. The frontend has lowered it to a Mul and an Add by
+per-channel constants: `_scale` multiplies the first into the weights, and `_shift` adds the second
+to the bias. Zero padding is folded into Conv too, and Transpose into MatMul.
+"""
 
 from collections import Counter
 
@@ -19,7 +24,11 @@ def fold(source: Graph) -> Graph:
 
 
 class _Folder:
-    """A node that takes over another's work keeps its output's name. The other is pruned."""
+    """Copies a graph node by node. Each rule returns a replacement for a node, or None.
+
+    A replacement keeps the node's output name, and reads past the nodes that it absorbed. Those are
+    left without readers, and are pruned.
+    """
 
     def __init__(self, source: Graph) -> None:
         self.graph = source.successor()
@@ -48,12 +57,12 @@ class _Folder:
         self.graph.origins[node.output] = merge_origins(origins)
 
     def _private(self, tensor: str, op: str) -> Node | None:
-        """The producer, if it is of that kind and nothing else needs its result."""
+        """The tensor's producer, if it is that operator and has no other reader."""
         producer = self._producers.get(tensor)
         return producer if producer and producer.op == op and self._uses[tensor] <= 1 else None
 
     def _by_channel(self, node: Node | None) -> tuple[str, Array] | None:
-        """The operands of a node that meets a tensor with one finite value for each channel."""
+        """If one operand is a finite per-channel constant, the other operand and that constant."""
         graph = self.graph
         for tensor, constant in (node.inputs, node.inputs[::-1]) if node else ():
             shape, value = graph.shape(tensor), graph.constants.get(constant)
@@ -64,12 +73,13 @@ class _Folder:
         return None
 
     def _shifted_conv(self, tensor: str) -> tuple[Node, Array | None] | None:
-        """The convolution that gives the tensor, and the bias that is added on the way."""
+        """If the tensor is a Conv with constant weights and perhaps a bias, that Conv and bias."""
         tensor, bias = self._by_channel(self._private(tensor, "Add")) or (tensor, None)
         conv = self._private(tensor, "Conv")
         return (conv, bias) if conv and conv.inputs[1] in self.graph.constants else None
 
     def _scale(self, node: Node) -> Node | None:
+        """Folds a per-channel Mul, such as BatchNormalization's, into a Conv's weights and bias."""
         graph, operands = self.graph, self._by_channel(node)
         if not (operands and (found := self._shifted_conv(operands[0]))):
             return None
@@ -85,6 +95,7 @@ class _Folder:
         return Node("Add", (output, graph.constant(bias * factor)), node.output)
 
     def _shift(self, node: Node) -> Node | None:
+        """Folds a per-channel Add, such as BatchNormalization's, into a Conv's bias."""
         operands = self._by_channel(node)
         if not (operands and (found := self._shifted_conv(operands[0]))) or found[1] is None:
             return None
@@ -93,6 +104,7 @@ class _Folder:
         return Node("Add", (conv.output, self.graph.constant(bias)), node.output)
 
     def _padding(self, node: Node) -> Node | None:
+        """Folds a Pad that puts zeros around the image into the Conv's own padding."""
         pad, constants = self._producers.get(node.inputs[0]), self.graph.constants
         if not pad or pad.op != "Pad" or pad.attributes.get("mode", "constant") != "constant":
             return None
@@ -107,7 +119,7 @@ class _Folder:
         return Node("Conv", (image, node.inputs[1]), node.output, node.attributes | {"pads": pads})
 
     def _operand_orders(self, node: Node) -> Node | None:
-        """Only where rows stay whole, so that the product reads them as fast as ever."""
+        """Folds in the operands' transposes that keep the last axis, and so cost no speed."""
         if not is_anchor(node, self.graph):
             return None
         inputs, attributes, transposed = list(node.inputs), {}, []
@@ -121,6 +133,7 @@ class _Folder:
         return Node("MatMul", tuple(inputs), node.output, attributes)
 
     def _result_order(self, node: Node) -> Node | None:
+        """Folds a Transpose that keeps the last axis into the MatMul before it."""
         product = self._private(node.inputs[0], "MatMul")
         if not (product and is_anchor(product, self.graph) and _keeps_rows(node)):
             return None

@@ -1,4 +1,9 @@
-"""Groups nodes into kernels. Only a group's last node is visible outside it."""
+"""Operator fusion: groups nodes into kernels. Only a group's last result is stored in memory.
+
+First each convolution or matrix product, an anchor, takes the elementwise nodes after it as its
+epilogue. Then each reduction along the last axis takes the nodes that work on the same rows. Last,
+each node that is left joins the group that reads it, where that repeats no work.
+"""
 
 import bisect
 from collections.abc import Callable
@@ -14,7 +19,7 @@ _ABSORBING = _INLINED | operators.REDUCING
 
 
 def is_anchor(node: Node, graph: Graph) -> bool:
-    """Whether the node is one that schedules are constructed for."""
+    """Whether the node is a convolution or matrix product that a schedule template can tile."""
     if node.op == "MatMul":
         operands = [graph.types[name] for name in node.inputs]
         return all(kind.dtype == "float32" and len(kind.shape) > 1 for kind in operands)
@@ -56,6 +61,8 @@ def fuse(graph: Graph) -> list[list[Node]]:
 
 
 class _Fuser:
+    """Assigns each node to a group. `group_of` holds the groups by their nodes' outputs."""
+
     def __init__(self, graph: Graph) -> None:
         self.group_of: dict[str, list[Node]] = {}
         self._graph = graph
@@ -77,7 +84,7 @@ class _Fuser:
             self._grow(first, lambda node: fits_rows(node, shape, self._graph))
 
     def _grow(self, first: Node, fits: Callable[[Node], bool]) -> None:
-        """Take the longest run of fitting nodes that ends in one visible result."""
+        """Groups a node with the longest run of fitting nodes after it that has a single result."""
         grown, best = [first], [first]
         waiting = {node.output: node for node in self._consumers[first.output]}
         while waiting and len(grown) < _LARGEST_GROUP and grown[-1].output not in self._outputs:
@@ -91,6 +98,7 @@ class _Fuser:
         self.group_of.update(dict.fromkeys((node.output for node in best), best))
 
     def join_consumers(self, node: Node) -> None:
+        """Puts an ungrouped node in its readers' group if it may, or else in one of its own."""
         if node.output in self.group_of:
             return
         readers = self._consumers[node.output]

@@ -1,7 +1,9 @@
-"""Moves images into the channel-blocked layout, and keeps them there for as long as it can.
+"""Moves images into the channel-blocked layout (TVM's NCHWc), and keeps them there if it can.
 
-A blocked image is [N, C/lanes, H, W, lanes]. Lanes past the last channel hold values that nothing
-reads as channels. Most operators need no new form: they treat it as a tensor with one more axis.
+A blocked image is [N, C/lanes, H, W, lanes], so that one vector holds neighbouring channels. Lanes
+past the last channel are padding, whose values do not matter. Convolutions produce blocked images,
+and most other operators simply treat them as tensors with one more axis. A conversion is inserted
+only where a reader needs the other layout.
 """
 
 import math
@@ -27,7 +29,10 @@ def block_channels(source: Graph, lanes: int) -> Graph:
 
 
 class _Layout:
-    """Knows each of the source's tensors in one form or both, and converts on demand."""
+    """Copies a graph node by node, keeping each tensor's plain form, blocked form or both.
+
+    Each rule appends the blocked form of a node and returns its result, or None if there is none.
+    """
 
     def __init__(self, source: Graph, lanes: int) -> None:
         self.graph = source.successor()
@@ -59,12 +64,14 @@ class _Layout:
             self._plain[node.output] = self.graph.append(node.op, inputs, kind, **node.attributes)
 
     def plain(self, tensor: str) -> str:
+        """The tensor in the model's own layout, converted if it is not there yet."""
         if tensor not in self._plain:
             with self.graph.originating(self.graph.origin(tensor).conversion()):
                 self._plain[tensor] = self._unblock(tensor)
         return self._plain[tensor]
 
     def blocked(self, tensor: str) -> str:
+        """The tensor in the blocked layout, converted if it is not there yet."""
         if tensor not in self._blocked:
             with self.graph.originating(self.graph.origin(tensor).conversion()):
                 self._blocked[tensor] = self._block(tensor)
@@ -95,6 +102,7 @@ class _Layout:
         return ceil_div(channels, self._lanes) * self._lanes
 
     def _with_unit_block(self, tensor: str) -> str:
+        """Views a plain tensor as one with blocks of a single channel, which needs no copy."""
         return self.graph.view(self.plain(tensor), (*self.graph.shape(tensor), 1))
 
     def _append(self, op: str, inputs: list[str], like: str, **attributes: object) -> str:
@@ -122,7 +130,11 @@ class _Layout:
         )
 
     def _conv_transpose(self, node: Node) -> str | None:
-        """Each pixel gives a patch of the strides' size: a convolution, and then a shuffle."""
+        """Lowers ConvTranspose to a convolution and a pixel shuffle.
+
+        Each input pixel gives a patch of output pixels, of the strides' size. The convolution
+        computes a patch's pixels as extra channels, and the shuffle moves them into place.
+        """
         graph, attributes, lanes = self.graph, node.attributes, self._lanes
         data, weights, bias = (*node.inputs, "")[:3]
         usual = {"group": 1, "dilations": [1, 1], "auto_pad": "NOTSET", "output_shape": None}

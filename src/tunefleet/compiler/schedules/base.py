@@ -1,4 +1,4 @@
-"""What the search and the builder need from a family of schedules."""
+"""The interface of a schedule template, as the search and code generation use it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,6 +14,12 @@ Writer = TypeVar("Writer")
 
 
 class ScheduleTemplate(ABC):
+    """A family of schedules for one task on one target. Setting its knobs picks one of them.
+
+    A template also has a cost model, which orders the settings before any is measured. Its `name`
+    and the names of its knobs are stored in recipes, so they must not change.
+    """
+
     name: ClassVar[str]
 
     def __init__(self, task: Task, target: Target) -> None:
@@ -27,14 +33,17 @@ class ScheduleTemplate(ABC):
 
     @abstractmethod
     def choices(self) -> dict[str, Sequence[int]]:
-        """Each knob's values."""
+        """The values that each knob may take."""
 
     @abstractmethod
     def estimate(self, knobs: Knobs) -> float:
-        """A guess at the time, in one unit for a task's loop constructors; infinite if hopeless."""
+        """Predicts the run time, or returns infinity for knobs that are not worth a trial.
+
+        The unit is arbitrary, but is the same for all the loop templates that apply to a task.
+        """
 
     def estimated(self) -> list[tuple[float, Knobs]]:
-        """The points that are worth a trial, the most promising first."""
+        """Every setting of the knobs with a finite estimate, and that estimate, the least first."""
         if self._estimated is None:
             choices = self.choices()
             points = (dict(zip(choices, p, strict=True)) for p in product(*choices.values()))
@@ -47,11 +56,12 @@ class ScheduleTemplate(ABC):
 
 
 class LoopTemplate(ScheduleTemplate, Generic[Writer]):
-    """Writes the loops of a task's anchor itself."""
+    """A template that writes the kernel's TIR itself, rather than scheduling TVM's loops."""
 
     @abstractmethod
     def packing(self, knobs: Knobs) -> Packing | None:
-        """How the anchor's second input is laid out at build time."""
+        """How the weights, the first node's second input, are rearranged at build time."""
 
     @abstractmethod
-    def write(self, knobs: Knobs, code: Writer) -> None: ...
+    def write(self, knobs: Knobs, code: Writer) -> None:
+        """Writes the body of the kernel."""

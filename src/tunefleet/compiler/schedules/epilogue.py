@@ -1,4 +1,8 @@
-"""The elementwise operators that follow an anchor, as expressions over scalars or vectors."""
+"""The epilogue: the elementwise operators that are fused after a convolution or a product.
+
+They are written as TIR expressions over scalars or vectors, and applied to each sum before it is
+stored.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,7 +20,11 @@ Expr = Any
 def apply_epilogue(
     task: Task, value: Expr, load: Callable[[str], Expr], share: Callable[[Expr], Expr]
 ) -> Expr:
-    """`load` reads a task's input at the value's place; `share` names a value used twice."""
+    """Applies all of the task's nodes but the first to `value`, which is the first one's result.
+
+    `load` reads one of the task's inputs at the same position. `share` binds an expression to a
+    variable, so that it is computed once.
+    """
     graph, lanes = task.graph, value.ty.dtype.lanes
     values = {graph.nodes[0].output: value}
 
@@ -39,6 +47,7 @@ def number(scalar: float, lanes: int) -> Expr:
 
 
 def express(node: Node, operands: list[Expr]) -> Expr:
+    """The expression for one operator of `operators.EPILOGUE`."""
     x, y, z = (operands + [None] * 2)[:3]
     attributes, constant = node.attributes, partial(number, lanes=x.ty.dtype.lanes)
     zero, one = constant(0), constant(1)

@@ -11,6 +11,11 @@ from tunefleet.core.tensors import Shape, ceil_div
 
 
 class Matrices:
+    """The sizes and strides of a task's MatMul, with any folded transposes taken into account.
+
+    It multiplies `batches` pairs of matrices, of `rows` by `terms` and of `terms` by `columns`.
+    """
+
     def __init__(self, task: Task) -> None:
         node, graph = task.graph.nodes[0], task.graph
         self.left, self.right = (
@@ -31,7 +36,7 @@ class Matrices:
         self.rows = math.prod(shape[:-1]) // self.batches
 
     def packing(self, width: int) -> Packing | None:
-        """[batch, panel, term, column]"""
+        """Packs constant weights as [batch, panel, term, column], in panels of that width."""
         if not self.is_packed:
             return None
         shape = self.right.shape
@@ -41,12 +46,13 @@ class Matrices:
         )
 
     def place(self, batch: list[Any], row: Any, column: Any) -> list[tuple[Any, int]]:
+        """Where an element of the product goes in the output, as a `writer.Place`."""
         place = [*((index, 1) for index in batch), (row, self._row_axes), (column, 1)]
         return [place[axis] for axis in self._result_order or range(len(place))]
 
 
 class Strided(NamedTuple):
-    """An operand as the product sees it."""
+    """An operand's shape and strides, in the order of axes that the product uses."""
 
     shape: Shape
     strides: Shape
@@ -58,7 +64,7 @@ class Strided(NamedTuple):
         return cls(tuple(stored[axis] for axis in axes), tuple(strides))
 
     def offset(self, batch: Sequence[Any], row: Any, column: Any) -> Any:
-        """Its batch axes broadcast."""
+        """The flat offset of an element. Batch axes of size 1 broadcast."""
         indices = (*batch, row, column)[::-1]
         axes = zip(indices, self.shape[::-1], self.strides[::-1], strict=False)
         return sum(index * stride for index, size, stride in axes if size > 1)

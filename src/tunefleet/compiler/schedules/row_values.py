@@ -1,4 +1,8 @@
-"""A task that works along rows, such as a softmax, as reductions and elementwise steps."""
+"""What the CPU's and the GPU's templates for rows share.
+
+A task such as a softmax is broken into reductions along the last axis and elementwise steps. Each
+reduction is one pass over a row, and a last pass writes the output.
+"""
 
 import math
 import operator
@@ -21,6 +25,7 @@ _COSTLY = {"Erf", "Exp", "Gelu", "Sigmoid", "Tanh"}
 
 
 def row_shape(graph: Graph) -> Shape:
+    """The shape whose last axis the graph reduces or normalises, or () if there is none."""
     shapes = (graph.shape(node.inputs[0]) for node in graph.nodes if is_along_rows(node, graph))
     return next(shapes, ())
 
@@ -31,12 +36,17 @@ def works_on_rows(graph: Graph) -> bool:
 
 
 def reduction_of(node: Node, code: "KernelWriter") -> tuple[float, Callable[[Expr, Expr], Expr]]:
-    """What it starts from, and how it joins two values."""
+    """A reduction's initial value, and the function that combines two values."""
     return (-math.inf, code.max) if node.op == "ReduceMax" else (0, operator.add)
 
 
 class Row:
-    """Values for a whole row are computed anew in each pass, unless parked in the output."""
+    """Writes the expressions for a task's tensors on one row.
+
+    `scalars` holds the tensors that have one value for the row, such as its mean. The others are
+    recomputed from the inputs in each pass, except for `parked`: a costly tensor, such as a
+    softmax's exponentials, that an earlier pass left in the output buffer.
+    """
 
     def __init__(self, graph: Graph, shape: Shape, code: "KernelWriter", index: Expr) -> None:
         self.scalars: dict[str, Expr] = {}
@@ -53,6 +63,7 @@ class Row:
         self._code.store(self._code.result, self._index * self._output_width + column, value)
 
     def value(self, name: str, column: Expr, lanes: int, known: dict[str, Expr]) -> Expr:
+        """A tensor's value at a column. `known` caches the values at that same column."""
         if name and name not in known:
             known[name] = self._compute(name, column, lanes, known)
         return known.get(name)
@@ -74,7 +85,7 @@ class Row:
 
 
 def in_steps(source: Graph) -> Graph:
-    """With only reductions and elementwise operators."""
+    """Rewrites Softmax and LayerNormalization as reductions and elementwise operators."""
     graph, shape = source.successor(), row_shape(source)
     wide, narrow = (TensorType(each, "float32") for each in (shape, (*shape[:-1], 1)))
 

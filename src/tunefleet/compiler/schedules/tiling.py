@@ -1,4 +1,7 @@
-"""The arithmetic of register tiles."""
+"""Cuts an axis into register tiles, and estimates what a tile costs.
+
+The templates choose the sizes and write the loops: for a convolution, see cpu/conv.py.
+"""
 
 import itertools
 import math
@@ -9,17 +12,17 @@ from typing import NamedTuple
 from tunefleet.core.hardware import Target
 from tunefleet.core.tensors import ceil_div
 
-# Two pipes of multiply-adds, each four cycles deep, need this many independent sums.
+# Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
-VALUES_PER_LINE = 16  # of a cache
+VALUES_PER_LINE = 16  # float32 values in a cache line
 
 
 class TileRun(NamedTuple):
-    """Neighbouring tiles that one piece of code serves."""
+    """A run of neighbouring tiles that are alike, so that one piece of code serves them all."""
 
-    first: int
+    first: int  # the index of its first tile
     tiles: int
-    start: int  # where the first begins
+    start: int  # where on the axis that tile begins
     width: int
 
 
@@ -27,7 +30,11 @@ class TileRun(NamedTuple):
 def even_tiles(
     extent: int, widest: int, shape_of: Callable[[int, int], Hashable] = lambda start, width: None
 ) -> list[TileRun]:
-    """Widths differ by one at most, as a narrow last tile would leave the pipes idle."""
+    """Cuts an axis into tiles whose widths differ by one at most.
+
+    A narrow last tile would have too few sums to keep the multiply-add units busy. Tiles share a
+    run only if `shape_of` gives the same for them.
+    """
     count = ceil_div(extent, widest)
     narrow, wider = divmod(extent, count)
     tiles = [
@@ -40,7 +47,7 @@ def even_tiles(
 
 
 def full_tiles(extent: int, width: int) -> list[TileRun]:
-    """All of one width but the last, which suits packed weights."""
+    """Cuts an axis into tiles of one width and a narrower last one, as packed weights are cut."""
     count, rest = divmod(extent, width)
     runs = [TileRun(0, count, 0, width), TileRun(count, 1, count * width, rest)]
     return [run for run in runs if run.tiles and run.width]
@@ -56,7 +63,7 @@ def useful_widths(extent: int, most: int) -> list[int]:
 
 
 def product_cycles(rows: list[TileRun], vectors: list[TileRun], target: Target) -> float:
-    """Cycles for one step of a reduction over all tiles of broadcast values times vectors."""
+    """Estimates the cycles to add one term to every tile, or infinity if registers would spill."""
     total = 0.0
     for row, vector in itertools.product(rows, vectors):
         sums = row.width * vector.width

@@ -1,7 +1,8 @@
 """Winograd's transforms along one axis.
 
-Sliding `taps` weights over `points` values gives `results` sums. With both read as polynomials and
-evaluated at `points` places, that takes one multiplication for each place.
+Sliding `taps` weights over `points` values gives `results` sums. If the weights and the values are
+read as polynomials and evaluated at `points` places, that takes only one multiplication for each
+place.
 """
 
 import math
@@ -15,16 +16,20 @@ from tunefleet.compiler.recipes import Matrix
 Expr = Any
 Number = Callable[[float], Expr]
 
-# The places are zero, these with both signs, and infinity. Near one, they round less than 1 and 2.
+# By the number of points. The places are zero, these with both signs, and infinity.
+# 0.625 and 1.5 cause less rounding error than the usual 1 and 2.
 _PAIRS = {1: (), 4: (1.0,), 6: (0.625, 1.5)}
 
 
 def point_counts(taps: int) -> list[int]:
+    """The sizes of patch that are available for a filter of this size."""
     return [1] if taps == 1 else [points for points in _PAIRS if points > taps]
 
 
 @dataclass(frozen=True)
 class Transform:
+    """The three transforms of F(results, taps): of the weights, the data and their products."""
+
     taps: int
     points: int
 
@@ -34,7 +39,7 @@ class Transform:
 
     @property
     def of_weights(self) -> Matrix:
-        """It takes all the divisions, as it is applied at build time."""
+        """The weights' matrix. It holds all the divisions, as it is applied at build time."""
         places = [0.0, *(sign * size for size in _PAIRS[self.points] for sign in (1, -1))]
         rows = [
             tuple(
@@ -46,7 +51,7 @@ class Transform:
         return (*rows, (0.0,) * (self.taps - 1) + (1.0,))[: self.points]
 
     def of_data(self, values: Sequence[Expr], number: Number) -> list[Expr]:
-        """Each place's row is the polynomial whose roots are all the other places."""
+        """Transforms input values. A place's row is the polynomial with roots at all the others."""
         if self.points == 1:
             return list(values)
         pairs = _PAIRS[self.points]
@@ -66,6 +71,7 @@ class Transform:
         return [*rows, with_roots(pairs, 1)]
 
     def of_products(self, values: Sequence[Expr], number: Number) -> list[Expr]:
+        """Transforms the products at the points back into `results` outputs."""
         if self.points == 1:
             return list(values)
         results = []

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Axis:
+    """A convolution along one spatial axis: `size` inputs, `results` outputs, `taps` weights."""
+
     size: int
     results: int
     taps: int
@@ -26,11 +28,12 @@ class Axis:
     padding: int  # before the first element
 
     def source(self, result: Any, tap: Any) -> Any:
+        """The input position that a tap reads for a result. In the padding it is out of range."""
         return result * self.stride + tap * self.dilation - self.padding
 
     @property
     def reach(self) -> int:
-        """Just past the last source."""
+        """One past the last input position that is read."""
         return int(self.source(self.results - 1, self.taps - 1)) + 1
 
     @property
@@ -38,7 +41,11 @@ class Axis:
         return (self.taps, self.stride, self.padding, self.size) == (1, 1, 0, self.results)
 
     def tap_runs(self, start: int, width: int) -> tuple[tuple[int, int, tuple[int, ...]], ...]:
-        """For a tile: ranges of taps, each with the pixels for which they lie inside the image."""
+        """Groups a tile's taps by which of its pixels they read inside the image for.
+
+        Each entry is (first tap, stop, pixels). Code is written only for those pixels, so padding
+        needs neither a test nor a padded copy.
+        """
 
         def inside(tap: int) -> tuple[int, ...]:
             return tuple(p for p in range(width) if 0 <= self.source(start + p, tap) < self.size)
@@ -49,6 +56,7 @@ class Axis:
         return tuple((taps[0], taps[-1] + 1, pixels) for pixels, taps in runs if pixels)
 
     def tiles(self, widest: int) -> list[TileRun]:
+        """Cuts the results into tiles. Those that touch the padding get runs of their own."""
         return even_tiles(self.results, widest, self.tap_runs)
 
     def taps_inside(self, code: "KernelWriter", result: Any) -> Iterator[Any]:
@@ -63,6 +71,12 @@ class Axis:
 
 @dataclass(frozen=True)
 class Window:
+    """The sizes of a task's blocked convolution.
+
+    The input has `input_blocks` blocks of `input_block` channels. The output has `output_blocks`
+    blocks of `lanes` channels, of which `outputs` in all are not padding.
+    """
+
     batch: int
     input_blocks: int
     input_block: int
@@ -106,7 +120,7 @@ class Window:
 
     @property
     def depthwise_packing(self) -> Packing:
-        """[block, row tap, column tap, lane]"""
+        """Packs depthwise weights as [block, row tap, column tap, lane]."""
         blocks, taps = self.output_blocks, (self.rows.taps, self.columns.taps)
         return Packing((blocks * self.lanes, 1, *taps), (blocks, self.lanes, *taps), (0, 2, 3, 1))
 

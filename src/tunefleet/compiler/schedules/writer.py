@@ -1,7 +1,7 @@
-"""The vocabulary in which constructors write TVM's loop IR.
+"""The builder with which schedule templates write TIR.
 
-A method that yields is a loop or a branch: the body of the Python `for` becomes its body.
-Buffers are flat, and indices are 64-bit, so that LLVM folds them into addresses.
+A method that yields is a loop or a branch: the body of the Python `for` becomes its body. Buffers
+are flat, and indices are 64-bit, so that LLVM folds them into addresses.
 """
 
 import math
@@ -29,6 +29,11 @@ _PIECES_PER_THREAD = 8  # as in runtime/c/pool.c
 
 
 class KernelWriter:
+    """Writes one kernel's TIR: loops, vector loads and stores, sums and the epilogue.
+
+    `data` and `weights` are the buffers of the first node's operands, and `result` is the output's.
+    """
+
     _INDEX_TYPE = "int64"
     _VARIABLE_SCOPE = "global"  # TVM would put a `local` buffer on the heap
 
@@ -36,7 +41,7 @@ class KernelWriter:
     def write_function(
         cls, task: Task, target: Target, packing: Packing | None, body: Callable[[Any], None]
     ) -> Any:
-        """A function of the task's inputs and then its output."""
+        """Returns the PrimFunc that `body` writes. It takes the task's inputs, then its output."""
         with IRBuilder() as function, builder.prim_func(s_tir=True):
             builder.func_attr({"tirx.noalias": True})
             body(cls(task, target, packing))
@@ -62,6 +67,7 @@ class KernelWriter:
         return tirx.max(self._index(left), self._index(right))
 
     def share(self, value: Expr) -> Expr:
+        """Binds an expression to a name, so that it is computed once."""
         return value if isinstance(value, int) else builder.bind(value)
 
     def loop(self, start: Expr, stop: Expr) -> Iterator[Expr]:
@@ -73,14 +79,14 @@ class KernelWriter:
             yield first + step
 
     def unrolled_loop(self, extent: int, unroll: int) -> Iterator[tuple[Expr, int]]:
-        """The first of the steps that each turn takes, and their number."""
+        """Yields each iteration's first step and its number of steps: `unroll`, or 1 at the end."""
         for turn in self.loop(0, extent // unroll):
             yield turn * unroll, unroll
         for step in self.loop(extent - extent % unroll, extent):
             yield step, 1
 
     def parallel(self, extent: int) -> Iterator[Expr]:
-        """TVM's own split rounds every share up, which starves the last threads."""
+        """A parallel loop in even pieces. TVM's own split rounds up, idling the last threads."""
         if self._target.threads == 1 or extent == 1:
             yield from self.loop(0, extent)
             return
@@ -89,6 +95,7 @@ class KernelWriter:
             yield from self.loop(piece * extent // pieces, (piece + 1) * extent // pieces)
 
     def when(self, condition: Expr) -> Iterator[None]:
+        """An `if`. A condition that is a Python bool is decided while writing."""
         if isinstance(condition, bool):
             yield from [None] * condition
             return
@@ -99,7 +106,7 @@ class KernelWriter:
         return tirx.Select(condition, chosen, other)
 
     def either(self, condition: Expr) -> Iterator[bool]:
-        """Both branches."""
+        """An `if` with an `else`: yields True in the first branch, and False in the second."""
         with builder.If(condition):
             with builder.Then():
                 yield True
@@ -107,7 +114,7 @@ class KernelWriter:
                 yield False
 
     def one_if(self, condition: Expr) -> Expr:
-        """Or else zero."""
+        """1.0 where the condition holds, and 0.0 elsewhere."""
         return self.share(tirx.Cast("float32", condition))
 
     def dispatch(self, tile: Expr, runs: Sequence[TileRun]) -> Iterator[tuple[TileRun, Expr]]:
@@ -145,11 +152,11 @@ class KernelWriter:
         builder.buffer_store(buffer, value, [self._lanes_from(offset, value.ty.dtype.lanes)])
 
     def scratch(self, size: int) -> Any:
-        """It lasts to the end of the enclosing loop's body."""
+        """Allocates a buffer that lasts to the end of the enclosing loop's body."""
         return builder.alloc_buffer((self._index(size),), "float32")
 
     def prefetch(self, buffer: Any, offset: Expr, values: int = 1) -> None:
-        """Into the second cache. The place may lie past the buffer's end."""
+        """Prefetches into the L2 cache. The offset may lie past the buffer's end."""
         for start in range(0, values, VALUES_PER_LINE):
             address = tirx.address_of(buffer[self._index(offset + start)])
             builder.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
@@ -168,7 +175,7 @@ class KernelWriter:
         builder.buffer_store(variable, value, [0])
 
     def fold(self, vector: Expr, join: Callable[[Expr, Expr], Expr]) -> Expr:
-        """Joins all lanes into one scalar. Their number is a power of two."""
+        """Reduces a vector to a scalar with `join`. Its lanes must be a power of two."""
         while (half := vector.ty.dtype.lanes // 2) > 0:
             whole = self.named(vector)
             halves = (tirx.Shuffle([whole], list(range(at, at + half))) for at in (0, half))
@@ -178,7 +185,7 @@ class KernelWriter:
     def add_outer_product(
         self, sums: list[list[Any]], scalars: Sequence[Expr], weights: Expr
     ) -> None:
-        """Each row of sums gains its scalar times the vectors at `weights`."""
+        """Adds to each row of sums its scalar times the vectors at the offset `weights`."""
         widths = [total[0].ty.dtype.lanes for total in sums[0]]
         vectors = [
             self.load(self.weights, weights + index * widths[0], lanes)
@@ -202,7 +209,7 @@ class KernelWriter:
         return self.broadcast_offset(shape, shape, place)
 
     def prefetch_finish(self, place: Place, values: int) -> None:
-        """What `finish` will touch from this place on."""
+        """Prefetches the output at this place, and the epilogue's operands of the same shape."""
         graph, shape = self._task.graph, self._task.output_type.shape
         operands = {name for node in graph.nodes[1:] for name in node.inputs}
         offset = self.share(self.result_offset(place))
@@ -214,7 +221,7 @@ class KernelWriter:
         return self.named(express(node, operands))
 
     def load_input(self, name: str, full_shape: Shape, place: Place, lanes: int) -> Expr:
-        """Of one that broadcasts to `full_shape`."""
+        """Loads one of the task's inputs, broadcast to `full_shape`, at a place."""
         shape = self._task.graph.shape(name)
         offset = self.broadcast_offset(shape, full_shape, place)
         if shape[-1:] == full_shape[-1:]:
@@ -222,7 +229,7 @@ class KernelWriter:
         return self.spread(self.load(self._buffers[name], offset, 1), lanes)
 
     def named(self, value: Expr) -> Expr:
-        """For a value that is used twice."""
+        """Stores a value in a variable, so that using it twice computes it once."""
         return self.variable(value)[0]
 
     def variable(self, value: Expr) -> Any:

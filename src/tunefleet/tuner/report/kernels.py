@@ -1,4 +1,4 @@
-"""A task's state, as progress and the result show it."""
+"""Turns the state of a task's search into its entry in the progress table and in result.json."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from tunefleet.tuner.search.history import History
 def kernel_result(
     search: History, recipe: Recipe, origins: Sequence[NodeOrigin] = (), reason: str | None = None
 ) -> KernelResult:
+    """Describes the task as built by `recipe`. `reason` says why a better one was not used."""
     seconds = search.seconds(recipe)
     if recipe == Untuned() and not search.is_scheduled:
         reason = reason or "every schedule failed (see tune.log)"

@@ -1,4 +1,4 @@
-"""One line of a log of AutoTVM, auto_scheduler or MetaSchedule."""
+"""Parses one line of a log of AutoTVM, auto_scheduler or MetaSchedule."""
 
 import json
 import math
@@ -26,6 +26,8 @@ _NO_CAUSE = "it failed, and no cause is recorded"
 
 
 class Record(NamedTuple):
+    """One measurement, in the same form for all three tuners. It has a time or an error."""
+
     tuner: str
     task: str
     target: str
@@ -37,7 +39,7 @@ class Record(NamedTuple):
 
 
 def read_record(line: str) -> Record | None:
-    """None for a line that is none of theirs."""
+    """Returns None for a line that is not a whole record of any of the three."""
     try:
         match json.loads(line):
             case {"input": [target, name, arguments, *_], "config": {"entity": knobs}, "result": r}:
@@ -67,6 +69,7 @@ def read_record(line: str) -> Record | None:
 def _numbered(
     tuner: str, task: str, target: Any, result: Any, schedule: Callable[[], str]
 ) -> Record:
+    """Reads a result of AutoTVM or auto_scheduler, which both give errors as numbers."""
     costs, number, _, timestamp = result
     seconds, error = None if number else _mean(costs), None
     if not seconds:
@@ -83,7 +86,7 @@ def _mean(costs: Any) -> float | None:
 
 
 def _call(name: Any, arguments: Any) -> str:
-    """Tensors are listed with their shape and type, in either order."""
+    """Writes a task as a call. Logs give a tensor's shape and type in either order."""
 
     def short(value: Any) -> str:
         match value:

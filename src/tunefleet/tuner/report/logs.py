@@ -1,4 +1,7 @@
-"""What there is to say of another tuner's log. It is read a line at a time."""
+"""Summarises a log of AutoTVM, auto_scheduler or MetaSchedule.
+
+Logs can be huge, so one is read a line at a time, in bounded memory.
+"""
 
 import heapq
 from collections import Counter
@@ -22,6 +25,8 @@ _BY_CHANCE = 0.01
 
 
 class LoggedTask(msgspec.Struct):
+    """One task of a log, with its counts and its best record."""
+
     tuner: str
     name: str
     target: str
@@ -33,7 +38,7 @@ class LoggedTask(msgspec.Struct):
 
 
 class Streak(msgspec.Struct, order=True):
-    """Records in a row that a lost device would explain, failed builds aside."""
+    """Consecutive failures of the kinds that a lost device causes. Only a success ends one."""
 
     records: int
     first_line: int
@@ -44,7 +49,7 @@ class Streak(msgspec.Struct, order=True):
 
 
 class LogReport(msgspec.Struct, frozen=True, tag="log", tag_field="kind"):
-    """docs/reports.md describes it."""
+    """What `tunefleet report --json` prints for a log. Its fields are a public format."""
 
     format: int
     log: str
@@ -84,7 +89,7 @@ def read_log(path: Path) -> LogReport:
 
 
 def _lines(file: TextIO) -> Iterator[str]:
-    """One that is too long comes as an empty string."""
+    """Yields the file's lines, with an empty string in place of one that is too long."""
     while line := file.readline(_LONGEST_LINE):
         rest = line
         while len(rest) == _LONGEST_LINE and not rest.endswith("\n"):
@@ -104,11 +109,13 @@ def _add(tasks: dict[int, LoggedTask], record: Record, line: int, path: Path) ->
 
 
 def _cut(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which nothing can write."""
+    """Shortens text, and replaces lone surrogates, which JSON allows but UTF-8 does not."""
     return text[:_LONGEST_TEXT].encode(errors="replace").decode()
 
 
 class _Streaks:
+    """Finds the streaks of failures in a log, and keeps the longest."""
+
     def __init__(self) -> None:
         self._longest: list[Streak] = []
         self._open: Streak | None = None
@@ -124,7 +131,7 @@ class _Streaks:
             self._close()
 
     def unlikely(self) -> list[Streak]:
-        """Those too long to be chance, at the rate at which schedules fail elsewhere in the log."""
+        """The streaks that are too long to be chance, given how often other runs failed."""
         if self._open:
             self._open.ends_the_log = True
         self._close()

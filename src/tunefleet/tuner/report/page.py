@@ -1,4 +1,4 @@
-"""A report as one page, which needs no script and no other file."""
+"""Renders a report as one HTML page, which needs no script and no other file."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200,
 
 
 class Chart(NamedTuple):
-    """All places are percentages of the plot, from its top left."""
+    """An SVG path and the ticks of both axes, in percent of the plot from its top left."""
 
     path: str
     across: list[tuple[float, str]]

@@ -21,6 +21,8 @@ _LINE_PERIOD_S = 10
 
 @dataclass(frozen=True)
 class Status:
+    """The state of a tune at one moment."""
+
     kernels: list[KernelResult]
     latency_ms: float | None
     trials: int
@@ -46,8 +48,8 @@ class Status:
         return ", ".join(parts)
 
 
-class _Undying:
-    """A closed terminal or pipe must not stop the model from being written."""
+class _ForgivingStream:
+    """Ignores errors in writing, so that a closed terminal or pipe cannot stop a tune."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -64,9 +66,11 @@ class _Undying:
 
 
 class Progress:
+    """Shows notes and statuses. Without a terminal, it prints what changed every ten seconds."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(
-            file=cast(TextIO, _Undying(sys.stderr)), quiet=quiet, force_jupyter=False
+            file=cast(TextIO, _ForgivingStream(sys.stderr)), quiet=quiet, force_jupyter=False
         )
         self._live: Live | None = None
         self._next_line = 0.0

@@ -1,4 +1,4 @@
-"""result.json. docs/formats.md describes the format."""
+"""The contents of result.json. This is a public format: fields may be added, but not changed."""
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -7,6 +7,8 @@ FORMAT = 1
 
 
 class KernelResult(msgspec.Struct, frozen=True):
+    """One task's kernel. Its times are for one call, and are None if not measured."""
+
     name: str
     calls: int
     trials: int
@@ -25,6 +27,8 @@ class KernelResult(msgspec.Struct, frozen=True):
 
 
 class DeviceResult(msgspec.Struct, frozen=True):
+    """One device that took part in the tune."""
+
     name: str
     cpu: str
     architecture: str
@@ -36,7 +40,7 @@ class DeviceResult(msgspec.Struct, frozen=True):
 
 
 class Result(msgspec.Struct, frozen=True):
-    """What a tune came to. Times that could not be measured are None."""
+    """The outcome of a tune. Times that could not be measured are None."""
 
     format: int
     verified: bool

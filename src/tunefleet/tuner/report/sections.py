@@ -1,4 +1,4 @@
-"""A report in words and tables, which the terminal and the page both show."""
+"""Puts a report into words and tables, which text.py and page.py both render."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -37,18 +37,20 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
+    """A heading, with any of: lines of text, a chart, a table and quoted examples."""
+
     title: str
     lines: Sequence[str] = ()
-    titles: Sequence[str] = ()  # of columns; those of numbers start with ">"
+    titles: Sequence[str] = ()  # of the columns; a leading ">" aligns one to the right
     rows: Sequence[Sequence[str]] = ()
-    shares: Sequence[float] = ()  # of a whole, for each row
-    examples: dict[str, str] = field(default_factory=dict)  # texts as they are, by caption
+    shares: Sequence[float] = ()  # each row's part of the total, drawn as a bar
+    examples: dict[str, str] = field(default_factory=dict)  # verbatim texts, by caption
     curve: Sequence[tuple[float, float]] = ()
     notes: Sequence[Note] = ()  # for each row
 
 
 def sections_of(report: TuneReport | LogReport) -> list[Section]:
-    """The first one's title is that of the whole."""
+    """The report's sections, in order. The first one's title is the title of the whole."""
     return _of_tune(report) if isinstance(report, TuneReport) else _of_log(report)
 
 

@@ -1,4 +1,4 @@
-"""Finds what a path holds to report on."""
+"""Works out whether a path is a tune's folder or another tuner's log, and reads it."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from tunefleet.tuner.store.stock import RECORDS, WORKLOADS
 
 
 def read_report(path: Path) -> TuneReport | LogReport:
-    """A file of a tune's folder, or of MetaSchedule's, stands for the folder."""
+    """A path to a file such as tune.log, or MetaSchedule's workloads, means its whole folder."""
     own_names = (folder.DATABASE, folder.LOG, folder.RESULT)
     is_ours = path.name in own_names and path.with_name(folder.DATABASE).exists()
     if path.is_file() and (is_ours or path.name == WORKLOADS):

@@ -1,4 +1,4 @@
-"""The lines that close a tune."""
+"""The summary that `tunefleet tune` prints when it ends."""
 
 from pathlib import Path
 
@@ -22,6 +22,7 @@ def _latency_lines(result: Result) -> list[str]:
 
 
 def remarks(result: Result) -> list[str]:
+    """Caveats about the times and the accuracy, for both the summary and the report."""
     lines = []
     if result.onnxruntime_latency_ms and result.backend != "cpu":
         lines.append("ONNX Runtime ran on the CPU.")

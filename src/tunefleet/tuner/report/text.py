@@ -1,4 +1,4 @@
-"""A report for the terminal."""
+"""Renders a report as plain text."""
 
 from collections.abc import Sequence
 from itertools import zip_longest

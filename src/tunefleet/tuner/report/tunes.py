@@ -1,4 +1,4 @@
-"""What there is to say of a tune's folder, while it runs or after."""
+"""Reads a tune's folder into a report, whether the tune is still running or has ended."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,8 @@ _LIKELY_GAIN, _SLIGHT_GAIN = 0.05, 0.02
 
 
 class Snapshot(msgspec.Struct, frozen=True):
+    """The state that a running tune keeps writing to tuning.db, for reports to read."""
+
     model: str
     device: str
     written_at: float
@@ -29,23 +31,27 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class Failure(msgspec.Struct):
+    """A group of trials that failed in the same way, with the first as an example."""
+
     outcome: str
     cause: str
     count: int
-    kernel: str  # this and the rest are of the first
+    kernel: str  # this field and those below describe the example
     schedule: str
     device: str
     detail: str
 
 
 class Loss(msgspec.Struct, frozen=True):
+    """A time at which a device was lost, and why."""
+
     at: float
     device: str
     cause: str
 
 
 class TuneReport(msgspec.Struct, frozen=True, tag="tune", tag_field="kind"):
-    """docs/reports.md describes it."""
+    """What `tunefleet report --json` prints for a folder. Its fields are a public format."""
 
     format: int
     model: str
@@ -89,7 +95,7 @@ def read_tune(database: Path) -> TuneReport:
 def _best_so_far(
     trials: Sequence[StoredTrial], kernels: dict[str, KernelResult]
 ) -> list[tuple[float, float]]:
-    """Seconds of searching, and the sum of the best kernels' milliseconds by then."""
+    """The tuning curve: seconds of searching, against the best kernels' total milliseconds."""
     best, total, curve = dict.fromkeys(kernels, math.inf), math.inf, []
     for trial in trials:
         if trial.seconds and trial.seconds < best[trial.task] and not trial.is_baseline:
@@ -103,6 +109,7 @@ def _best_so_far(
 
 
 def _outlook(curve: Sequence[tuple[float, float]], kernels: Sequence[KernelResult]) -> str:
+    """Says whether more tuning would pay, from the number of trials and the recent gains."""
     if untimed := sum(kernel.time_ms is None for kernel in kernels):
         share = f"{untimed} of {counted(len(kernels), 'kernel')}"
         return f"More tuning will pay: there is no time yet for {share}."

@@ -1,1 +1,14 @@
-"""."""
+"""The schedule templates for CPUs. Read conv.py first.
+
+    conv.py         convolution tiling: direct convolution in register tiles
+    winograd.py     Winograd convolution, whose loops are in patches.py
+    depthwise.py    depthwise convolution
+    matmul.py       matrix multiplication
+    rows.py         softmax, layer normalisation and other work along the last axis
+    fallback.py     any other task
+    blocking.py     the cache blocking that the convolutions and matmul share
+
+The tuner imports these to list and rank knobs, so they must not import TVM. They write TIR only
+through the `KernelWriter` that they are given. They may import `core`, `schedules` and the modules
+at the top of `compiler`.
+"""

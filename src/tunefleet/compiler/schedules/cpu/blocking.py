@@ -1,7 +1,12 @@
-"""The cache blocking of a product: the order in which tiles of the input meet the weights.
+"""Cache blocking for convolutions and matrix products: the loops around the register tile.
 
-The tiles are cut into chunks, and the weights into panels. A panel's terms are cut into slices.
-A chunk meets one slice after another, and meanwhile fetches the next.
+    tile     the pixels or rows whose sums are held in registers together
+    chunk    a run of tiles whose input should stay in the L2 cache
+    panel    the weights of one tile's output channels or columns
+    slice    a part of a panel along the reduction axis, each step of which is a term
+
+Every tile of a chunk is multiplied by one slice before the next slice is touched, so the slice is
+read from memory once for the chunk. Meanwhile the tiles prefetch the next slice.
 """
 
 import math
@@ -20,16 +25,16 @@ Expr = Any
 
 _CYCLES_FROM_MEMORY, _CYCLES_FROM_LAST_CACHE = 1.4, 0.45  # for one value, on one core
 _USABLE_CACHE = 0.7
-_FEWEST_TERMS = 96  # in a slice, to pay for storing and loading its sums
+_FEWEST_TERMS = 96  # a shorter slice would not repay storing and reloading its sums
 
 
 def chunk_counts(target: Target) -> list[int]:
-    """Beyond one, each thread gets whole chunks."""
+    """The values of the `chunks` knob: one, or a multiple of the number of threads."""
     return sorted({1, *(target.threads * count for count in (1, 2, 4, 12))})
 
 
 def slice_counts(units: int, terms: int) -> list[int]:
-    """A slice has whole units. Counts that are close together would differ too little."""
+    """The values of the `slices` knob: divisors of `units`, far enough apart to matter."""
     counts = [1]
     for count in range(2, terms // _FEWEST_TERMS + 1):
         if units % count == 0 and count >= 2.5 * counts[-1]:
@@ -39,6 +44,8 @@ def slice_counts(units: int, terms: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Blocking:
+    """How many panels, chunks and slices a product is cut into, with its cost and its loops."""
+
     panels: int
     chunks: int
     slices: int = 1
@@ -46,7 +53,11 @@ class Blocking:
     def cycles(
         self, arithmetic: float, inputs: int, weights: int, ahead: int, target: Target
     ) -> float:
-        """Of all threads together, for so many values. Fetching ahead overlaps waits with work."""
+        """Estimates the cycles of all threads together, adding memory stalls to `arithmetic`.
+
+        `inputs` and `weights` are counts of values. Prefetching (`ahead`) hides more of the stalls
+        behind the arithmetic.
+        """
         room = _USABLE_CACHE * target.profile.l2_bytes / 4
         chunk, readers = inputs / self.chunks, min(self.chunks, target.threads)
         far = inputs * target.threads / readers
@@ -62,12 +73,12 @@ class Blocking:
         return max(arithmetic, waits) + (0.25 if ahead else 0.7) * min(arithmetic, waits)
 
     def imbalance(self, target: Target) -> float:
-        """Where a thread takes a whole chunk and panel at a time."""
+        """The slowdown from idle threads, when the unit of work is one chunk by one panel."""
         items = self.chunks * self.panels
         return ceil_div(items, target.threads) * target.threads / items
 
     def steps(self, terms: int, target: Target) -> float:
-        """How many terms' time a tile's reduction takes, with its starts and ends."""
+        """The cost of a tile's reduction in terms, with each slice's loads and stores of sums."""
         return (terms + 4 * self.slices) * (self.imbalance(target) if self.slices > 1 else 1)
 
     @classmethod
@@ -75,7 +86,11 @@ class Blocking:
         return cls(panels, knobs["chunks"], knobs["slices"])
 
     def visits(self, code: "KernelWriter", tiles: int) -> Iterator["Visit"]:
-        """A parallel loop. Without slices, threads can divide a chunk as finely as they like."""
+        """Writes the parallel loops over chunks, panels, slices and tiles, and yields their body.
+
+        With slices, one thread must take a whole chunk and panel, as partial sums pass from slice
+        to slice. Without, threads may divide the work at any tile.
+        """
         size = ceil_div(tiles, self.chunks)
         whole_chunks, rest = divmod(tiles, size)
         if self.slices > 1:
@@ -99,7 +114,10 @@ class Blocking:
 
 @dataclass(frozen=True)
 class Visit:
-    """A tile at one slice of one panel. Between slices, its sums wait in the output."""
+    """The body of the blocked loops: one tile, multiplied by one slice of one panel.
+
+    Between slices, the tile's partial sums are kept in the output buffer.
+    """
 
     code: "KernelWriter"
     slices: int
@@ -107,15 +125,19 @@ class Visit:
     panel: Expr
     slice: Expr
     turn: Expr  # the tile's place in its chunk
-    sharers: int  # the chunk's tiles
+    sharers: int  # how many tiles the chunk has
 
     def prefetch(self, weights: Expr, terms: int, width: int, term: Expr, count: int = 1) -> None:
-        """This tile's share of the slice after the one at `weights`, a little for each term."""
+        """Prefetches a little of the slice after the one at `weights`, for `count` terms.
+
+        The chunk's tiles divide that slice among them, so that they fetch all of it together.
+        """
         stride = ceil_div(width, self.sharers)
         start = weights + terms * width + (self.turn * terms + term) * stride
         self.code.prefetch(self.code.weights, start, stride * count)
 
     def resume(self, sums: Sequence[tuple[Any, "Place"]]) -> None:
+        """Loads the partial sums that the slice before left in the output."""
         code = self.code
         for _ in code.when(self.slices > 1 and self.slice > 0):
             for total, place in sums:
@@ -123,6 +145,7 @@ class Visit:
                 code.assign(total, code.load(code.result, code.result_offset(place), lanes))
 
     def leave(self, sums: Sequence[tuple[Any, "Place"]]) -> None:
+        """Stores the sums: as they are, or after the last slice, through the epilogue."""
         code = self.code
         for is_last in code.either(self.slice == self.slices - 1) if self.slices > 1 else [True]:
             for total, place in sums:

@@ -1,4 +1,9 @@
-"""Direct convolution: a register tile of pixels in a row by blocks of output channels."""
+"""Convolution tiling on a CPU: direct convolution over channel-blocked images.
+
+The innermost loop updates a register tile: the sums for a few neighbouring pixels of one row, by a
+few vectors of output channels. Each step broadcasts one input value for each pixel, and multiplies
+it by vectors of packed weights. blocking.py has the loops around the tile.
+"""
 
 import itertools
 import math
@@ -21,8 +26,13 @@ if TYPE_CHECKING:
 
 
 class DirectConv(LoopTemplate["KernelWriter"]):
-    """Knobs: the tile's `pixels` and `vectors`; the `chunks` and `slices` of its blocking; and what
-    to fetch `ahead`: nothing, weights, or all else too.
+    """The template for every blocked convolution that is not depthwise. Its knobs are:
+
+    pixels     the width of the register tile, in output pixels
+    vectors    its depth, in vectors of output channels
+    chunks     how many parts the image is cut into (see blocking.py)
+    slices     how many parts the input channels are cut into
+    ahead      what to prefetch: 0 nothing, 1 the weights, 2 the input and output too
     """
 
     name = "conv"
@@ -71,7 +81,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
         return blocking.cycles(cycles, window.input_size, weights, knobs["ahead"], self.target)
 
     def packing(self, knobs: Knobs) -> Packing:
-        """[panel, slice, column tap, input block, row tap, input channel, output channel]"""
+        """Packs as [panel, slice, column tap, input block, row tap, input lane, output]."""
         window, slices = self._window, knobs["slices"]
         width = knobs["vectors"] * window.lanes
         panels = window.groups * ceil_div(self._group_blocks, knobs["vectors"])
@@ -106,6 +116,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
     def _reduce(
         self, visit: Visit, knobs: Knobs, sums: list[list[Any]], run: TileRun, at: Any
     ) -> None:
+        """Writes the loops over taps and input channels that add one slice to a tile's sums."""
         window, code, (image, row, column) = self._window, visit.code, at
         block, width = window.input_block, knobs["vectors"] * window.lanes
         pixel_stride = window.columns.stride * block
@@ -137,7 +148,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
                         weights + (first_term + channel) * width,
                     )
 
-        # Column taps are outermost: nearer in, LLVM would share their loads and spill the tile.
+        # Column taps are outermost. Further in, LLVM would reuse their loads and spill the tile.
         for first_tap, last_tap, pixels in window.columns.tap_runs(run.start, run.width):
             for tap in code.loop(first_tap, last_tap):
                 for channels in tiling.full_tiles(window.group_inputs // visit.slices, block):

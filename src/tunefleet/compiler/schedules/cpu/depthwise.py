@@ -20,8 +20,14 @@ _MOST_UNROLLED_TAPS = 7
 
 
 class DepthwiseConv(LoopTemplate["KernelWriter"]):
-    """Knobs: the tile's `pixels`; whether to `unroll` the column taps; and into how many `chunks`
-    the rows are cut. Threads do best with the part of the image that they have just computed.
+    """The template for convolutions with one filter for each channel. Its knobs are:
+
+        pixels    the width of the register tile, in output pixels
+        unroll    whether to unroll the loop over column taps
+        chunks    how many parts the rows are cut into: with 1, threads divide the channels instead
+
+    A thread is fastest on the part of the image that it wrote in the kernel before, so the best
+    `chunks` depends on the neighbouring kernels.
     """
 
     name = "depthwise"
@@ -46,7 +52,7 @@ class DepthwiseConv(LoopTemplate["KernelWriter"]):
         window = self._window
         if knobs["chunks"] > window.batch * window.rows.results:
             return math.inf
-        # The convolutions around it divide whichever is larger, the image or their weights.
+        # Neighbouring convolutions split the larger of the image and their weights among threads.
         is_large = window.rows.size * window.columns.size > window.outputs
         misfit = abs(knobs["pixels"] - self.target.registers / 2) + (
             is_large != (knobs["chunks"] > 1)

@@ -15,8 +15,12 @@ def is_worth_threads(task: Task) -> bool:
 
 
 class Fallback(ScheduleTemplate):
-    """Knobs: whether to run in `parallel`; the `vectors` in each step; and whether to `nest` all
-    stages under the outer loop of the last, so that a row passes through them while in cache.
+    """The template that applies to every task. Its knobs are:
+
+    parallel    whether to use threads
+    vectors     how many vectors each step of the inner loop takes
+    nest        whether to compute all stages under the last one's outer loop, so that a row
+                passes through them while it is in the cache
     """
 
     name = "fallback"

@@ -18,9 +18,14 @@ if TYPE_CHECKING:
 
 
 class TiledMatMul(LoopTemplate["KernelWriter"]):
-    """Knobs: the tile's `rows` and `vectors`; the `chunks` and `slices` of its blocking; how many
-    terms one turn of the inner loop takes (`unroll`); and what to fetch `ahead`: nothing, weights,
-    or all else too.
+    """The template for float32 matrix products, batched or not. Its knobs are:
+
+    rows       the height of the register tile
+    vectors    its width, in vectors of columns
+    chunks     how many parts the rows are cut into (see blocking.py)
+    slices     how many parts the reduction axis is cut into
+    unroll     how many terms one iteration of the inner loop adds
+    ahead      what to prefetch: 0 nothing, 1 the weights, 2 the input and output too
     """
 
     name = "matmul"
@@ -102,6 +107,7 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
     def _reduce(
         self, visit: Visit, knobs: Knobs, sums: list[list[Any]], left: Any, right: Any
     ) -> None:
+        """Writes the loop that adds one slice to a tile's sums, from the operands' offsets."""
         code, terms, height = visit.code, self._shapes.terms // visit.slices, len(sums)
         row_stride, term_stride = self._shapes.left.strides[-2:]
         step = (

@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 
 class PatchLayout:
-    """Patches make register tiles, and those make chunks. Output channels make panels."""
+    """The sizes that follow from a Winograd convolution's knobs.
+
+    Patches are grouped into register tiles, and tiles into chunks. Output channels are grouped into
+    panels. blocking.py explains these words.
+    """
 
     def __init__(self, window: Window, knobs: Knobs) -> None:
         self.rows = Transform(window.rows.taps, knobs["height"])
@@ -39,7 +43,11 @@ class PatchLayout:
 
 
 class PatchWriter:
-    """Transformed patches and their products both lie as [patch, point, channel]."""
+    """Writes the kernel. Its scratch buffers are laid out as [patch, point, channel].
+
+    With the knob `share`, all patches are transformed first, into a buffer that the threads share.
+    Without it, each thread transforms one chunk at a time into a buffer of its own.
+    """
 
     def __init__(self, window: Window, knobs: Knobs, code: "KernelWriter") -> None:
         self._window, self._code = window, code
@@ -83,7 +91,7 @@ class PatchWriter:
         return [(chunk + end) * self._shape.tile_count // self._shape.chunks for end in (0, 1)]
 
     def _transform(self, patches: Any, first: Any, patch: Any, block: Any, square: Any) -> None:
-        """Along the rows into `square`, and then along its columns."""
+        """Transforms one patch of one channel block: each row into `square`, then each column."""
         window, shape, code, lanes = self._window, self._shape, self._code, self._window.lanes
         image, top, left = self._corner(patch)
         width = shape.columns.points
@@ -114,7 +122,11 @@ class PatchWriter:
     def _source(
         self, axis: Axis, transform: Transform, corner: Any, point: Any, known: int | None
     ) -> tuple[Any, Any]:
-        """The nearest place in the image, and if it may be padding, a factor for its value."""
+        """The input position for a patch's point, clamped to the image, and a mask for it.
+
+        The mask is 0 in the padding and 1 elsewhere, or None if the point is never padding. `known`
+        is the point, if that is a constant.
+        """
         code, last_corner = self._code, (axis.results - 1) // transform.results * transform.results
         lowest, highest = (0, transform.points - 1) if known is None else (known, known)
         place = axis.source(corner, point)
@@ -128,6 +140,7 @@ class PatchWriter:
         return code.named(value if mask is None else value * code.spread(mask, self._window.lanes))
 
     def _finish_panel(self, patches: Any, first_held: Any, chunk: Any, panel: Any) -> None:
+        """Multiplies a chunk's patches by a panel at each point, and transforms them back."""
         shape, code = self._shape, self._code
         products = code.scratch(shape.chunk_patches * self._product_stride)
         square = code.scratch(self._square_size)
@@ -153,7 +166,7 @@ class PatchWriter:
                 self._restore(products, code.share(start), patch, panel * vectors + block, square)
 
     def _prefetch(self, patch: Any, chunk_size: Any, panel: Any, blocks: int, point: Any) -> None:
-        """One pixel at each point: first of the next chunk's input, last of this one's output."""
+        """Prefetches a pixel: at early points, the next chunk's input; at late ones, the output."""
         window, shape, code = self._window, self._shape, self._code
         results = (shape.rows.results, shape.columns.results)
         for _ in code.when(not self._shares and point < math.prod(results)):
@@ -195,6 +208,7 @@ class PatchWriter:
                 self._code.store(products, start + distance, total[0])
 
     def _restore(self, products: Any, start: Any, patch: Any, block: Any, square: Any) -> None:
+        """Transforms one patch's products back into pixels, and stores them via the epilogue."""
         window, shape, code, lanes = self._window, self._shape, self._code, self._window.lanes
         image, top, left = self._corner(patch)
         width = shape.columns.points
@@ -220,5 +234,5 @@ class PatchWriter:
 
 
 def _odd_lines(size: int) -> int:
-    """Rows so far apart do not compete for the same sets of a cache."""
+    """Rounds a stride up to an odd number of cache lines, so rows use different cache sets."""
     return (ceil_div(size, tiling.VALUES_PER_LINE) | 1) * tiling.VALUES_PER_LINE

@@ -1,4 +1,4 @@
-"""Softmax, layer normalisation and their kin: a few passes over each row while it is in cache."""
+"""Softmax, layer normalisation and the like, as a few passes over each row while it is cached."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,8 +27,11 @@ Expr = Any
 
 
 class RowPasses(LoopTemplate["KernelWriter"]):
-    """Knobs: how many `rows` go through each pass together, which hides the delays of their sums;
-    the `vectors` of each in one step; and whether to run in `parallel`.
+    """The template for tasks that reduce along the last axis. Its knobs are:
+
+    rows        how many rows go through each pass together, to hide the latency of their sums
+    vectors     how many vectors of each row one step takes
+    parallel    whether to use threads
     """
 
     name = "rows"
@@ -76,7 +79,7 @@ class RowPasses(LoopTemplate["KernelWriter"]):
                     row.store(row.value(graph.nodes[-1].output, column, lanes, {}), column)
 
     def _steps(self, code: "KernelWriter", knobs: Knobs) -> Iterator[tuple[Expr, int, int]]:
-        """Loops over a row. Each step has a column, its lanes, and the chain of sums it is on."""
+        """Loops over a row. Yields each column, its lanes and its accumulator (-1 in the tail)."""
         lanes, size = self.target.lanes, self._shape[-1]
         for first, count in code.unrolled_loop(size // lanes, knobs["vectors"]):
             yield from (((first + chain) * lanes, lanes, chain) for chain in range(count))
@@ -87,8 +90,9 @@ class RowPasses(LoopTemplate["KernelWriter"]):
             column += lanes
 
     def _reduce(self, code: "KernelWriter", knobs: Knobs, rows: list[Row], node: Node) -> None:
+        """Writes one pass over the rows, and keeps the reduction's result as each row's scalar."""
         (start, join), source, lanes = reduction_of(node, code), node.inputs[0], self.target.lanes
-        # The last chain is a scalar one, for what is left of a row after its whole vectors.
+        # The last accumulator is a scalar, for what is left of a row after its whole vectors.
         widths = [*[lanes] * knobs["vectors"], 1]
         totals = [[code.variable(code.number(start, width)) for width in widths] for _ in rows]
         parks = rows[0].is_worth_parking(source)

@@ -26,10 +26,14 @@ _MOST_SCRATCH = 16 << 20  # values
 
 
 class WinogradConv(LoopTemplate["KernelWriter"]):
-    """Knobs: the points of a patch in `height` and `width`; the register tile's `patches` and
-    `vectors`; how many such tiles in a `chunk` meet the weights together; whether the threads
-    `share` all patches and divide the output channels; and what to fetch `ahead`: nothing,
-    weights, or all else too.
+    """The template for ungrouped convolutions with small filters and stride 1. Its knobs are:
+
+    height, width    the size of an input patch, in points
+    patches          the height of the register tile, in patches
+    vectors          its width, in vectors of output channels
+    chunk            how many tiles are multiplied by the same weights in a row
+    share            whether threads share the transformed patches, and divide the output channels
+    ahead            what to prefetch: 0 nothing, 1 the weights, 2 the input and output too
     """
 
     name = "winograd"
@@ -87,7 +91,7 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
         return cycles * crowding * items.imbalance(target)
 
     def packing(self, knobs: Knobs) -> Packing:
-        """[panel, point, input channel, output channel]"""
+        """Transforms the weights, and packs them as [panel, point, input channel, output]."""
         shape, inputs = PatchLayout(self._window, knobs), self._window.group_inputs
         return Packing(
             (shape.panel_count * shape.panel_width, inputs, knobs["height"], knobs["width"]),
