@@ -19,6 +19,7 @@ from support.processes import TUNEFLEET, family, free_port, is_alive, tunefleet,
 
 from tunefleet import InputError
 from tunefleet.compiler import schedules
+from tunefleet.compiler.recipes import Templated, recipe_text
 from tunefleet.measure.reference import model_answers
 
 FILES = {"model.h", "model.py", "model.so", "report.html", "result.json", "tune.log", "tuning.db"}
@@ -209,6 +210,27 @@ def test_trials_count_only_for_the_code_that_was_timed(
     assert known_after(3) == known_after(3) == (3, 3)
     monkeypatch.setattr(schedules, "_CPU_VERSION", schedules._CPU_VERSION + 1)
     assert known_after(5) == (2, 5)
+
+
+def test_a_new_version_tries_the_old_ones_best_recipes_first(
+    executor, one_product, tmp_path, monkeypatch, capsys
+):
+    def query(text):
+        with closing(sqlite3.connect(out / "tuning.db")) as database, database:
+            return [recipe for (recipe,) in database.execute(text)]
+
+    tune_with(executor, one_product, out := tmp_path / "out", 1)
+    # No search starts here. The older template also lacked a knob, and had one more.
+    knobs = {"rows": 1, "vectors": 1, "chunks": 1, "slices": 1, "unroll": 1}
+    old = recipe_text(Templated("matmul", knobs | {"retired": 3}))
+    query(f"UPDATE trials SET recipe = '{old}' WHERE recipe LIKE '%matmul%'")
+    monkeypatch.setattr(schedules, "_CPU_VERSION", schedules._CPU_VERSION + 1)
+    assert tune_with(executor, one_product, out, 2).verified
+    tried = query("SELECT recipe FROM trials WHERE context = 2 AND recipe NOT LIKE '%untuned%'")
+    assert tried == [recipe_text(Templated("matmul", knobs | {"ahead": 0}))]
+    assert "the best recipes of 1 task go first" in capsys.readouterr().err
+    tune_with(executor, one_product, out, 3)
+    assert "go first" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("damage", ["newer", "cut"])

@@ -1,4 +1,8 @@
-"""A tune from end to end: check, prepare, search, choose, assemble, write."""
+"""Runs one tune from end to end.
+
+It checks the installation and the devices, imports the workload, searches until the budget is
+nearly spent, chooses the kernels that ship, links and verifies model.so, and writes the folder.
+"""
 
 import asyncio
 import math
@@ -48,10 +52,13 @@ from tunefleet.tuner.workloads.base import Workload
 _PROGRESS_PERIOD_S, _SNAPSHOT_PERIOD_S = 0.5, 2
 _LATENCY_ROUNDS, _LATENCY_TURN_S = 4, 0.1
 _LEAST_PATIENCE_S = 10
-_CHOOSING_SHARE = 0.17
+_CHOOSING_SHARE = 0.17  # of the budget, at most, for choosing among each task's best
+_OUTDATED_RECIPES = 3  # of each task, to try again after the compiler has changed
 
 
 class Tuning:
+    """One tune of one workload. `run` takes it through every stage, within the user's budget."""
+
     _store: Store
     _searches: Mapping[str, History] = {}
 
@@ -93,7 +100,7 @@ class Tuning:
             )
             log.write_to(stack.enter_context(output.open_log()))
             stack.callback(log.write_to, None)
-            stack.push_async_callback(pool.release)  # its posts write to the store
+            stack.push_async_callback(pool.release)  # its device workers write to the store
             self._resume()
             stack.push_async_callback((writers := Background()).cancel)
             writers.start(self._keep_snapshot())
@@ -156,9 +163,21 @@ class Tuning:
             f"for {pool.profile.summary}"
             + (f", going on from {counted(known, 'trial')}" if known else "")
         )
+        self._start_from_outdated_trials()
         for kernel in self._status().kernels:
             if origin := origin_note(kernel).short:
                 self._log.write(f"{kernel.name} {origin}")
+
+    def _start_from_outdated_trials(self) -> None:
+        tasks = sum(
+            search.start_from(self._store.outdated_best(key, _OUTDATED_RECIPES))
+            for key, search in self._searches.items()
+        )
+        if tasks:
+            self._log.note(
+                "This folder has times from another version of the schedule templates or of TVM. "
+                f"They no longer apply, but the best recipes of {counted(tasks, 'task')} go first"
+            )
 
     def _rescale(self, factor: float) -> None:
         for search in self._searches.values():

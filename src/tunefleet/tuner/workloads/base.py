@@ -1,4 +1,4 @@
-"""What `tuning.py` needs from the thing that it tunes, in the order in which it asks."""
+"""The interface between a tune and what it tunes. Its methods are in the order of their calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,7 +23,11 @@ from tunefleet.tuner.store.database import Store, Trial
 
 
 class Workload(ABC):
-    """Only `read`, `prepare` and `learn_answers` may refuse it, before the folder is touched."""
+    """Something to tune, made of one or more tasks.
+
+    Only `read`, `prepare` and `learn_answers` may refuse it. They run before the output folder is
+    touched, so a refusal leaves nothing behind.
+    """
 
     name: str
     target: Target  # from `prepare` on
@@ -32,17 +36,17 @@ class Workload(ABC):
     precision = "float32"
 
     def read(self) -> None:  # noqa: B027
-        """Before there is a device."""
+        """Reads the user's input, so that a bad file is refused before a device is claimed."""
 
     @abstractmethod
     async def prepare(self, target: Target, executor: Executor, log: Log) -> None: ...
 
     async def learn_answers(self, pool: DevicePool, patience_s: float) -> None:  # noqa: B027
-        """For right answers that only a device can give."""
+        """Computes the right answers, if it takes a device to do that."""
 
     @abstractmethod
     def searches(self, store: Store, options: Options) -> Mapping[str, History]:
-        """By task key, each going on from its stored trials."""
+        """Makes a search for each task key, which continues from the task's stored trials."""
 
     def origins(self, key: str) -> Sequence[NodeOrigin]:
         """Where the task with this key comes from in the model, if there is a model."""
@@ -50,28 +54,28 @@ class Workload(ABC):
 
     @abstractmethod
     def trials_done(self, store: Store) -> int:
-        """What the limit on trials counts."""
+        """Counts the stored trials that the user's limit on trials includes."""
 
     @abstractmethod
     def make_program(self, task: Subject, built: Built) -> Program:
-        """Any thread may call it."""
+        """Wraps a kernel with test inputs and its right answer. Any thread may call this."""
 
     async def observe(self, trial: Trial) -> None:  # noqa: B027
-        """Hears of each trial once it is stored."""
+        """Is called with each trial once it is stored."""
 
     def choosing_seconds(self, searches: Collection[History]) -> float:
-        """What `choose` could use."""
+        """The time that `choose` would take if the budget were no limit."""
         return isolated_selection_seconds(searches)
 
     async def choose(
         self, searches: Collection[History], trials: TrialRunner, seconds_left: Callable[[], float]
     ) -> None:
-        """Settles which of each task's best trials comes first."""
+        """Times each task's best candidates against each other, to decide which one ships."""
         await select_in_isolation(searches, trials, seconds_left)
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """What model.so says of itself."""
+        """The description of inputs, outputs and processor that is embedded in model.so."""
 
     @abstractmethod
     def link(self, kernels: Mapping[str, Kernel]) -> bytes: ...
@@ -81,7 +85,7 @@ class Workload(ABC):
         """What is wrong with the outputs of model.so for `inputs`, if anything is."""
 
     def relative_error(self, outputs: Mapping[str, Array]) -> float | None:
-        """Of the same outputs."""
+        """How far the outputs of model.so for `inputs` are from the right ones."""
         return None
 
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
@@ -89,4 +93,4 @@ class Workload(ABC):
         return []
 
     async def conclude(self, trials: TrialRunner, shipped: Mapping[str, Recipe]) -> None:  # noqa: B027
-        """While the compiler is still there."""
+        """Does any last work that needs the build workers, once the folder is written."""

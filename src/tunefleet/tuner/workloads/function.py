@@ -1,4 +1,4 @@
-"""One TIR function, whose right answer is what it gives on the device with no schedule."""
+"""Tunes one TIR function. Its right answer is what it computes on the device with no schedule."""
 
 import asyncio
 import hashlib
@@ -55,6 +55,8 @@ class SearchSettings:
 
 
 class FunctionWorkload(Workload):
+    """The workload of `tune_kernel`: one task, searched over the knobs of a template."""
+
     search: KnobSearch
     recipe: Recipe  # the one that ships, with its trace
     trace: str

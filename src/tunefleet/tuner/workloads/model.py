@@ -1,4 +1,4 @@
-"""An ONNX model, whose right answers are ONNX Runtime's."""
+"""Tunes an ONNX model. ONNX Runtime supplies the right answers, for each task and the whole."""
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -40,6 +40,8 @@ from tunefleet.tuner.workloads.base import Workload
 
 
 class ModelWorkload(Workload):
+    """Its kernels are chosen by their times inside the model, and shared with later tunes."""
+
     _searches: dict[str, TaskSearch]
 
     def __init__(self, path: Path, shapes: Mapping[str, Shape], precision: str = "float32") -> None:
