@@ -135,7 +135,7 @@ def _group_failures(
     for trial in trials:
         if trial.outcome == Outcome.OK:
             continue
-        kind = trial.outcome, cause_of(trial.outcome, trial.detail)
+        kind = trial.outcome, cause_of(trial.outcome, trial.detail, trial.device)
         if kind not in groups:
             schedule = recipe_label(msgspec.json.decode(trial.recipe, type=Recipe))
             example = kernels[trial.task].name, schedule, trial.device, trial.detail
