@@ -1,1 +1,27 @@
-"""Sends programs to devices: whose turn it is, deadlines, verification and blame."""
+"""Runs programs on a pool of devices, and decides whether a failure is the program's or a device's.
+
+A caller gives `DevicePool.run` a `Request`. It waits in one queue until a `DeviceWorker`, of which
+each device has one, takes it and runs it. A device that is lost is replaced, and its requests go
+back into the queue. Read `pool.py` first.
+
+Blame is decided in two places:
+
+- A crash or a timeout: `DeviceWorker._run_and_confirm` in `device_worker.py`. The program is blamed
+  only if it fails again after the device has passed a health check.
+- A lost device: `DeviceWorker.settle`, in the same file, decides whether the loss counts against
+  the program that was running. `RequestQueue.lose` in `requests.py` bans a candidate at its second.
+
+The other files:
+
+- `health_check.py`: a small matrix product that shows whether a device works, and how fast it is.
+- `calibration.py`: scales times by that speed, so that times from different devices compare.
+- `condition.py`: rests a device that is hot or low on battery.
+- `timing_lock.py`: keeps builds and other timings off a machine while it times a kernel.
+- `policy.py`: deadlines, and how long each kind of program is timed.
+- `programs.py`, `models.py`: a kernel as a program for the runner, and a run of a whole `model.so`.
+- `samples.py`, `reference.py`, `tolerance.py`: test inputs, ONNX Runtime's answers for them, and
+  the error that is allowed.
+- `latency.py`: times functions in this process.
+
+This package may import `compiler`, `device`, `runtime`, `net` and `core`.
+"""

@@ -1,30 +1,38 @@
-"""How fast each device runs the reference kernel, which makes times from all of them comparable."""
+"""Makes times from different devices, and from different moments, comparable.
+
+A reading is the time that the health check takes. Each device has a usual reading, and the fastest
+of those is the reference speed. A kernel's time is scaled to what it would be at that speed.
+"""
 
 import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
 
 CALIBRATION_READINGS = 7
-# A reading this far from a device's usual one means that it is hot or busy, or has ceased to be.
+# A reading this far from a device's usual one is a drift: it has become hot or busy, or recovered.
 _DRIFT = 1.2
 # Smaller differences are as likely to be noise, and correcting for them would add it.
 _SAME_SPEED = 1.1
 _FIRST_REST_S, _MOST_REST_S = 4.0, 8.0
-_RESTING_SHARE = 0.2
-# So many drifts in so many seconds are the device's nature, as in a cloud, and no rest cures that.
+_RESTING_SHARE = 0.2  # of the time that passes, which a device may spend resting
+# A device that drifts this often is unstable, as virtual machines are, and rest does not help it.
 _UNSTABLE_DRIFTS, _UNSTABLE_S = 3, 60.0
 
 
 class ReferenceSpeed:
-    """The pace that times are stated at: the fastest that any device has kept."""
+    """The speed to which all times are scaled: that of the fastest device calibrated so far.
+
+    `seconds` is the health check's time at that speed. When a clearly faster device appears,
+    `rescale` is called with the factor by which to multiply all earlier times. Without `rescale`,
+    the first speed stays.
+    """
 
     def __init__(self, rescale: Callable[[float], None] | None) -> None:
-        """`rescale` gets a factor for all earlier times. Without it, the first pace stays."""
         self.seconds: float | None = None
         self._rescale = rescale
 
     def go_on_from(self, earlier_s: float | None) -> None:
-        """The pace of an earlier run, whose times are all that there are so far."""
+        """Takes over the reference of an earlier run. Call it before this run has any times."""
         found, self.seconds = self.seconds, earlier_s
         if found:
             self.offer(found)
@@ -38,7 +46,7 @@ class ReferenceSpeed:
 
 
 class Calibration:
-    """One device's."""
+    """One device's usual speed, how often it has drifted from that, and how long it may rest."""
 
     def __init__(self, reference_speed: ReferenceSpeed) -> None:
         self.usual_s: float | None = None
@@ -49,7 +57,7 @@ class Calibration:
 
     @property
     def scale(self) -> float:
-        """Turns a time on this device into one at the standard pace."""
+        """The factor that turns a time on this device into one at the reference speed."""
         if not (self.usual_s and self._reference_speed.seconds):
             return 1.0
         ratio = self._reference_speed.seconds / self.usual_s
@@ -72,7 +80,10 @@ class Calibration:
         return len(self._drifted_at) == _UNSTABLE_DRIFTS and now - self._drifted_at[0] < _UNSTABLE_S
 
     def take_rest(self, seconds: float, now: float) -> bool:
-        """Rest is rationed, or a device that is always hot when it works would never work."""
+        """Whether the device may rest for this long. If so, that is taken from its allowance.
+
+        Rest is rationed, or a device that is always hot when it works would never work.
+        """
         earned = _RESTING_SHARE * (now - (self._rest_counted_at or now))
         self._rest_s, self._rest_counted_at = min(_MOST_REST_S, self._rest_s + earned), now
         if seconds > self._rest_s:

@@ -1,4 +1,4 @@
-"""When a device's own sensors say that it must rest."""
+"""Decides from a device's temperature and battery whether it must rest."""
 
 from tunefleet.device.sensors import Vitals
 
@@ -10,6 +10,12 @@ _EMPTY_PERCENT, _CHARGED_PERCENT = 10, 20
 
 
 class Condition:
+    """Follows one device's sensor readings, and keeps their extremes for the report.
+
+    A hot device rests until it has cooled by a few degrees, and one with a low battery until it has
+    charged somewhat. If a minute's rest does not cool a device, its temperature limit is raised.
+    """
+
     def __init__(self, architecture: str) -> None:
         self._hot_c = _HOT_X86_C if architecture == "x86_64" else _HOT_C
         self.peak_c: float | None = None

@@ -1,4 +1,4 @@
-"""One device at work. A result leaves it only once the device is shown to have been fit."""
+"""Runs requests on one device, and tells the device's faults from those of the programs."""
 
 import asyncio
 import time
@@ -18,15 +18,25 @@ from tunefleet.net.tasks import race
 from tunefleet.runtime.formats.runner import Ended, Program, Timing, Verdict
 
 _BATCH_SIZE, _BATCH_S = 6, 0.5
-_MOST_DRIFTS = 2
+_MOST_DRIFTS = 2  # how often a request is measured again because the device's speed changed
 _FIRST_REST_S = 0.25
-# A device that is silent for so long gives up its turn to whoever shares its machine.
+# A device that is silent for this long gives up the timing lock, if anyone is waiting for it.
 _STALL_S = 2.0
 _VITALS_S, _RESTING_POLL_S = 5, 0.5
 
 
 @dataclass
 class DeviceWorker:
+    """Takes requests from the pool's queue and runs them on one device, in small batches.
+
+    Results are held until the health check after their batch shows the device at its usual speed,
+    so that times from a throttled or busy device are thrown away and measured again. A device whose
+    speed keeps changing is not waited for: its times are scaled by the readings around each batch.
+    A reading is the time that the health check takes.
+
+    With no `health_check`, results are returned at once and are not scaled.
+    """
+
     device: Device
     queue: RequestQueue
     lock: TimingLock
@@ -38,19 +48,23 @@ class DeviceWorker:
     _current: Request | None = None
     _started: bool = False  # the device answered, and was then told to run the current request
     _held: list[tuple[Request, list[Ended]]] = field(default_factory=list)
-    _drift: float | None = None  # the reading that showed it
+    _drift: float | None = None  # the reading that showed a change in the device's speed
     _last_reading: float = 0
     _stall_s: float = _STALL_S
     _resting: str | None = None  # why it takes no new candidates
     _vitals_due: float = 0
 
     async def serve(self) -> NoReturn:
-        """Raises when the device is lost. Then call `settle`."""
+        """Works until the device is lost, and then raises `DeviceError`. Call `settle` next."""
         await race(self._work(), self.device.watch())
         raise AssertionError("neither of them returns")
 
     async def settle(self, error: DeviceError | None) -> None:
-        """Hands back unfinished work. With no error, the device is only being let go."""
+        """Returns unfinished requests to the queue, and decides which is to blame for a loss.
+
+        `error` is why the device was lost, or None if it was not. Only the request that was running
+        is blamed, and not even that one if it was the tracker that went away.
+        """
         current, blamed = self._current, self._started
         self._current, self._started = None, False
         held, self._held = self._held, []
@@ -94,6 +108,8 @@ class DeviceWorker:
             self.log.note(f"Resting {name}: {self._resting}" if self._resting else f"Using {name}")
 
     async def _with_lock(self, work: Coroutine[Any, Any, None]) -> None:
+        """Does the work under the timing lock, and abandons it if a silent device blocks others."""
+
         async def stalls() -> bool:
             while True:
                 await self.device.silence(self._stall_s)
@@ -107,7 +123,7 @@ class DeviceWorker:
                     stalled = await race(work, stalls())
         finally:
             work.close()
-        # It may only be on a slow link, and must get its work done in the end.
+        # The device may only be on a slow link, so it gets longer each time.
         self._stall_s = 2 * self._stall_s if stalled else _STALL_S
         if stalled:
             if not self._started:
@@ -117,20 +133,20 @@ class DeviceWorker:
 
     async def _run_batch(self) -> None:
         if self.calibration.is_unstable(time.monotonic()):
-            await self._read()
+            await self._time_health_check()
         ends_at = time.monotonic() + _BATCH_S
         while len(self._held) < _BATCH_SIZE and time.monotonic() < ends_at:
             if (request := self.queue.take(self.device.missing_bytes, not self._resting)) is None:
                 break
             self._current = request
-            await race(self._attend(request), asyncio.wait([request.answer]))
-            if self._current:  # whoever asked has given up
+            await race(self._run_request(request), asyncio.wait([request.answer]))
+            if self._current:  # the request was cancelled while it ran
                 await self.device.reset()
                 await self.settle(None)
         if self._held:
             await self._release_held_results()
 
-    async def _attend(self, request: Request) -> None:
+    async def _run_request(self, request: Request) -> None:
         await self.device.upload(*(program for program, _ in request.runs))
         if request.suspect:
             request.suspect.note(self.device.machine)
@@ -148,11 +164,18 @@ class DeviceWorker:
             request.finish(Measured(runs, self.device.name, self.calibration.scale))
 
     async def _run_and_confirm(self, program: Program, timing: Timing) -> Ended:
-        """A crash or a hang is the program's only if it repeats on a device shown to be healthy."""
+        """Runs a program, and decides whether a crash or a timeout is the program's fault.
+
+        After such a failure the health check runs. If that fails too, it raises and the device
+        counts as lost. Otherwise the program runs again, with more time if the device has slowed
+        down, and the second result stands.
+        """
         ended = await self.device.run(program, _slowed(timing, 1 / self.calibration.scale))
         if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_LOADED):
             slowdown = (
-                max(1, self.calibration.slowdown(await self._read())) if self.health_check else 1
+                max(1, self.calibration.slowdown(await self._time_health_check()))
+                if self.health_check
+                else 1
             )
             timing = replace(timing, deadline_s=timing.second_deadline_s)
             ended = await self.device.run(
@@ -161,10 +184,15 @@ class DeviceWorker:
         return ended
 
     async def _release_held_results(self) -> None:
-        """One odd reading is often a passing disturbance of the reference kernel alone."""
+        """Runs the health check, and then returns the batch's results or queues them again.
+
+        An odd reading is taken a second time, since often only the health check itself was
+        disturbed.
+        """
         before, is_unstable = self._last_reading, self.calibration.is_unstable(time.monotonic())
-        if not self.calibration.is_usual(reading := await self._read()) and not is_unstable:
-            reading = await self._read()
+        reading = await self._time_health_check()
+        if not self.calibration.is_usual(reading) and not is_unstable:
+            reading = await self._time_health_check()
         held, self._held = self._held, []
         if not self.calibration.is_usual(reading):
             self.calibration.note_drift(time.monotonic())
@@ -182,18 +210,18 @@ class DeviceWorker:
                 request.drifts += 1
                 self.queue.put_back(request)
             else:
-                # On a device that never settles, too long a time does less harm than too short.
+                # Correct only for a speed-up: a time that is too long does less harm.
                 speedup = min(1, self.calibration.slowdown(reading)) if self._drift else 1
                 request.finish(Measured(runs, self.device.name, self.calibration.scale / speedup))
 
     async def _recover(self) -> None:
-        """Rests a device that has slowed down. If that does not help, it has a new pace."""
+        """Rests a device that has slowed down. If its speed stays changed, calibrates it again."""
         name, rest_s = self.device.name, _FIRST_REST_S
         assert self._drift
         self.log.write(f"{name} takes {self.calibration.slowdown(self._drift):.2f}x its usual time")
 
         async def read_again() -> None:
-            reading = await self._read()
+            reading = await self._time_health_check()
             self._drift = None if self.calibration.is_usual(reading) else reading
 
         while self._drift and self.calibration.slowdown(self._drift) > 1:
@@ -208,12 +236,15 @@ class DeviceWorker:
             await self._with_lock(self._calibrate())
 
     async def _calibrate(self) -> None:
-        self.calibration.calibrate([await self._read() for _ in range(CALIBRATION_READINGS)])
+        readings = [await self._time_health_check() for _ in range(CALIBRATION_READINGS)]
+        self.calibration.calibrate(readings)
         self._drift = None
         slowness = 1 / self.calibration.scale
-        self.log.write(f"{self.device.name} is calibrated: it takes {slowness:.2f}x the standard")
+        self.log.write(
+            f"{self.device.name} is calibrated: it takes {slowness:.2f}x the reference time"
+        )
 
-    async def _read(self) -> float:
+    async def _time_health_check(self) -> float:
         assert self.health_check
         self._last_reading = await check_health(self.device, self.health_check)
         return self._last_reading

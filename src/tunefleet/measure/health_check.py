@@ -1,6 +1,7 @@
-"""The health check: a task that any healthy device gets right, on all of its threads.
+"""The health check: a small matrix product that any working device gets right.
 
-Its time is also the reference by which a device's pace is judged.
+It runs on all of the device's threads, or on its GPU. Its time is also the reading by which
+`calibration.py` follows the device's speed.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ _TIMING = Timing(deadline_s=10, window_s=0.012, long_window_s=0.012)
 
 
 class UnhealthyError(DeviceError):
-    pass
+    """A device answers, but failed the health check."""
 
 
 def make_task() -> Task:
@@ -45,7 +46,10 @@ def make_task() -> Task:
 async def check_health(
     device: Device, health_check: Program, checks: Checks | None = None, timed: bool = True
 ) -> float:
-    """The kernel's mean time: unlike a quantile, it shows what other programs take of the cores."""
+    """Runs the health check and returns its mean time, or raises `UnhealthyError`.
+
+    Unlike a quantile, the mean shows the time that other programs take from the cores.
+    """
     checks = checks or Checks()
     with checks.hop("upload") as hop:
         await device.upload(health_check)
@@ -62,7 +66,8 @@ async def check_health(
             raise UnhealthyError(failure, "Leave --target out: it asks for too new a processor")
         if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_COMPILED):
             raise UnhealthyError(failure)
-        hop.detail = "on the GPU" if device.profile.gpu else f"on {health_check.threads} threads"
+        threads = f"{health_check.threads} thread" + "s" * (health_check.threads != 1)
+        hop.detail = "on the GPU" if device.profile.gpu else f"on {threads}"
     with checks.hop("right answer") as hop:
         if ended.verdict == Verdict.WRONG:
             raise UnhealthyError(failure)
@@ -73,7 +78,7 @@ async def check_health(
 async def build_health_check(
     target: Target, executor: Executor, checks: Checks, is_overridden: bool = False
 ) -> Program:
-    """A target that the user has changed is theirs to mend."""
+    """Builds the health check. If the user overrode the target, a failure is an `InputError`."""
     with checks.hop("build") as hop:
         if is_overridden:
             await _check_processor(target, executor)

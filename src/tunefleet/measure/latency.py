@@ -1,4 +1,4 @@
-"""Times functions in this process, in turns, so that all of them meet the same noise."""
+"""Times functions in this process, alternating among them so that all meet the same noise."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ _REST_S = 0.1
 def time_in_turns(
     functions: Sequence[Callable[[], object]], rounds: int, turn_s: float
 ) -> list[float]:
-    """The median seconds of each."""
+    """The median seconds of a call to each function. Each runs for `turn_s` in every round."""
     samples: list[list[float]] = [[] for _ in functions]
     for _ in range(rounds):
         for function, taken in zip(functions, samples, strict=True):

@@ -31,6 +31,7 @@ class ModelRun:
 async def run_model(
     pool: DevicePool, library: bytes, description: Any, inputs: Sequence[Array], timing: Timing
 ) -> ModelRun:
+    """Runs the library on a device of the pool. `description` is what it says about itself."""
     kinds = {e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]}
     blobs = [Blob(array.tobytes()) for array in inputs]
     program = Program(Blob(library), blobs, [Output(kind.nbytes) for kind in kinds.values()])
@@ -43,6 +44,7 @@ async def run_model(
 
 
 def split_returned(data: bytes, kinds: Mapping[str, TensorType], device: str) -> dict[str, Array]:
+    """Cuts the bytes that the runner sent back into the outputs that `kinds` lists."""
     if len(data) != sum(kind.nbytes for kind in kinds.values()):
         raise ModelFailure(f"{device} sent back outputs of the wrong size")
     outputs, offset = {}, 0

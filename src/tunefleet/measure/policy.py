@@ -1,4 +1,4 @@
-"""How long to time a program, how long to wait for it, and what its time is."""
+"""How long to time each kind of program, how long to wait for it, and how to read the result."""
 
 import signal
 from dataclasses import replace
@@ -11,7 +11,7 @@ _MODEL_WINDOW_S = 0.5
 # No device runs even unscheduled loops more slowly.
 _SLOWEST_FLOPS = 2e7
 _RUNS_IN_A_TRIAL = 5
-_DOUBT = 12
+_DOUBT = 12  # how many times longer a second try gets, where the deadline is only a guess
 _RUN_ONCE_S = 1.0  # as in runtime/c/job_run.c
 
 
@@ -20,39 +20,41 @@ def slowest_seconds(flops: int) -> float:
 
 
 def candidate_timing(flops: int, best_s: float | None) -> Timing:
-    """With a time to beat, a candidate that takes far longer need not be waited for."""
+    """For a trial. Once a task has a best time, a far slower candidate is not waited for."""
     if best_s is None:
         return Timing(10 + slowest_seconds(flops), _WINDOW_S, _LONG_WINDOW_S)
     return Timing(_deadline_s(best_s), _WINDOW_S, _LONG_WINDOW_S, best_s)
 
 
 def blind_timing(best_s: float | None) -> Timing:
-    """For a kernel of which only the code is known."""
+    """For a kernel whose count of operations is unknown, as one from a MetaSchedule script is."""
     timing = candidate_timing(0, best_s)
     return timing if best_s else replace(timing, doubt=_DOUBT)
 
 
 def reference_timing(flops: int) -> Timing:
-    """For a user's function with no schedule. What it calls is not among its flops."""
+    """For a user's function with no schedule. Its `flops` leave out the functions that it calls."""
     return Timing(60 + slowest_seconds(flops), _WINDOW_S, _WINDOW_S, doubt=_DOUBT / 2)
 
 
 def selection_timing(best_s: float) -> Timing:
+    """For a kernel that is timed again in isolated selection."""
     return Timing(_deadline_s(best_s), _WINDOW_S, _WINDOW_S)
 
 
 def profiling_timing(round_s: float, rounds: int) -> Timing:
+    """For a profiling run of `rounds` rounds, each expected to take `round_s`."""
     window = max(_WINDOW_S, rounds * round_s)
     return Timing(20 + 4 * (window + 2 * round_s), window, window)
 
 
 def trial_seconds(kernel_s: float) -> float:
-    """About how long a final timing keeps the device."""
+    """About how long a device takes to time a kernel once with `selection_timing`."""
     return kernel_s if kernel_s > _RUN_ONCE_S else 0.01 + _WINDOW_S + 3 * kernel_s
 
 
 def _deadline_s(best_s: float) -> float:
-    """A slow kernel runs only once."""
+    """The bound grows more slowly for slow kernels, since the runner runs those only once."""
     return 2 + min(8 * _RUNS_IN_A_TRIAL * best_s, 20 + 4 * best_s)
 
 
@@ -66,7 +68,7 @@ def model_timing(expected_s: float, timed: bool) -> Timing:
 
 
 def kernel_seconds(ended: Ended) -> float:
-    """The lower quartile: other work on a machine only ever adds time."""
+    """The lower quartile of the samples, because other work on a machine only ever adds time."""
     return sorted(ended.seconds)[len(ended.seconds) // 4]
 
 

@@ -33,11 +33,19 @@ _QUIET_WAIT_S = 3
 
 
 class OtherKindError(InputError):
-    pass
+    """A device's profile differs from the pool's, so the same kernels would not suit it."""
 
 
 class DevicePool:
-    """Call `connect`, `vet` and `engage`, in that order."""
+    """Runs requests on whichever device is free, and replaces the devices that are lost.
+
+    All its devices have the same `profile`. Call `connect`, then `require_health_check` if times
+    are to be compared, then `engage`. After that, `run` takes requests until `release`.
+
+    A URL stands for one device, or for all those under a tracker's key. The pool keeps a slot for
+    each device: an asyncio task that runs a `DeviceWorker`, and connects again when the device is
+    lost. `host` is the `TimingLock` of this machine, which heavy work such as building must hold.
+    """
 
     profile: Profile
 
@@ -47,7 +55,7 @@ class DevicePool:
         log: Log,
         rescale: Callable[[float], None] | None = None,
     ) -> None:
-        """See `ReferenceSpeed` for `rescale`."""
+        """`rescale` is called when earlier times must be scaled, as `ReferenceSpeed` explains."""
         self.on_loss: Callable[[str, str], None] = lambda device, cause: None
         self.reference_speed = ReferenceSpeed(rescale)
         self._log = log
@@ -70,6 +78,7 @@ class DevicePool:
 
     @property
     def size(self) -> int:
+        """How many devices the URLs stand for, whether or not they are online."""
         return sum(self._counts.values())
 
     @property
@@ -92,7 +101,11 @@ class DevicePool:
         )
 
     async def connect(self, patience_s: float, preferred: Profile | None = None) -> None:
-        """Gets one device from each URL, so that a wrong URL stops the command at once."""
+        """Gets one device from each URL, so that a wrong URL stops the command at once.
+
+        The first device sets the pool's profile. If the first URL has several devices, one with the
+        `preferred` profile is looked for among them.
+        """
         for url, transport in self._transports.items():
             self._counts[url] = await transport.count(Checks())
         first, *others = self._transports
@@ -111,7 +124,7 @@ class DevicePool:
             await self._find(url, self._check_kind, patience_s)
 
     async def name_gpus(self) -> None:
-        """Tells the user of any that the first device has."""
+        """Tells the user of any GPUs that the first device has, and how to tune for them."""
         device = next(iter(self._first.values()))
         for backend in ("cuda", "opencl"):
             with suppress(DeviceError):  # whatever comes next will find it lost too
@@ -123,7 +136,7 @@ class DevicePool:
                     )
 
     async def require_health_check(self, health_check: Program | None) -> None:
-        """No device gets work until it has run the canary, which is the health check."""
+        """Checks one device of each URL. Every later device must also pass before it gets work."""
         self._health_check = health_check
         for url in list(self._transports):
             await self._find(url, self._check, _QUIET_WAIT_S)
@@ -131,11 +144,12 @@ class DevicePool:
                 self._add_siblings(url)
 
     def engage(self, every_device: bool = True) -> None:
+        """Starts serving the queue, with every device or with only one for each URL."""
         for url in self._transports:
             device = self._first.pop(url, None)
             self._spawn(self._serve_slot(url, self._new_worker(device) if device else None))
             if every_device:
-                self._spawn(self._recruit(url))
+                self._spawn(self._add_slots(url))
 
     async def release(self) -> None:
         """Gives the devices back. `engage` gets them again."""
@@ -143,19 +157,23 @@ class DevicePool:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        # A keeper that is cancelled before its first step has not let its device go.
+        # A slot's task that is cancelled before it starts has not closed its device.
         leaving = [self._first.pop(url).close() for url in list(self._first)]
-        await asyncio.gather(*leaving, *map(self._dismiss, list(self._workers.values())))
+        await asyncio.gather(*leaving, *map(self._remove_worker, list(self._workers.values())))
 
     async def run(self, request: Request, patience_s: float = math.inf) -> Measured:
-        """Patience runs only while there is no device."""
+        """Queues a request and waits for its result.
+
+        Raises `KilledDevicesError` if the request is banned for losing devices. Raises `PoolError`
+        if no device has been online for `patience_s`, or if the queue gives the request up.
+        """
         self._queue.add(request)
         last_online = time.monotonic()
         try:
             while not (await asyncio.wait([request.answer], timeout=1))[0]:
                 for task in self._tasks:
                     if task.done():
-                        task.result()  # only a fault of this machine ends one early
+                        task.result()  # it ends early only by a fault of this machine
                 if self.online:
                     last_online = time.monotonic()
                 elif time.monotonic() - last_online > patience_s:
@@ -167,7 +185,10 @@ class DevicePool:
     async def _find(
         self, url: DeviceUrl, check: Callable[[Device], Awaitable[None]] | None, patience_s: float
     ) -> None:
-        """Holds each device that fails, so that the next request brings another."""
+        """Finds a device of the URL that passes `check`, and keeps it in `_first`.
+
+        Devices that fail are held until the end, or a tracker would offer the same one again.
+        """
         errors: list[TunefleetError] = []
         failed: list[Device] = []
         try:
@@ -209,14 +230,17 @@ class DevicePool:
             )
 
     async def _check(self, device: Device) -> None:
-        """It needs no turn: a few milliseconds of work spoil no timing."""
+        """This takes no timing lock, since a few milliseconds of work spoil no timing."""
         await self._check_kind(device)
         self._machines.add(device.machine)
         if self._health_check:
             await check_health(device, self._health_check, timed=False)
 
     def _add_siblings(self, url: DeviceUrl) -> None:
-        """Each further GPU gets a runner of its own. A TVM server has room for only one."""
+        """Adds the machine's other GPUs of the same kind, each with a runner of its own.
+
+        This is not for devices behind a TVM server, which has room for only one runner.
+        """
         for sibling in (replace(url, gpu=number) for number in self._first[url].sibling_gpus):
             self._transports.setdefault(sibling, transport_for(sibling, self._log.note))
             self._counts[sibling] = 1
@@ -224,7 +248,8 @@ class DevicePool:
     def _spawn(self, task: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(task))
 
-    async def _recruit(self, url: DeviceUrl) -> None:
+    async def _add_slots(self, url: DeviceUrl) -> None:
+        """Starts a slot for each device after the URL's first, and for any that appear later."""
         kept = 1
         while True:
             for _ in range(kept, self._counts[url]):
@@ -237,9 +262,9 @@ class DevicePool:
                 self._log.write(f"cannot count the devices at {url}: {error.cause}")
 
     async def _serve_slot(self, url: DeviceUrl, worker: DeviceWorker | None) -> None:
-        """Owns one device's place: serves the queue there, and refills it after a loss."""
+        """Serves the queue with one device of the URL, and gets another whenever that is lost."""
         while True:
-            worker, loss = worker or await self._admit(url), None
+            worker, loss = worker or await self._acquire_worker(url), None
             try:
                 await worker.serve()
             except DeviceError as error:
@@ -249,10 +274,10 @@ class DevicePool:
                 paused = "" if self.online > 1 else "\nPaused: waiting for a device"
                 self._log.note(f"{error.cause}{paused}")
             finally:
-                await self._dismiss(worker, loss)
+                await self._remove_worker(worker, loss)
             worker = None
 
-    async def _dismiss(self, worker: DeviceWorker, loss: DeviceError | None = None) -> None:
+    async def _remove_worker(self, worker: DeviceWorker, loss: DeviceError | None = None) -> None:
         del self._workers[worker.device.name, worker.device.machine]
         self._programs_run[worker.device.name] += worker.programs_run
         try:
@@ -260,14 +285,18 @@ class DevicePool:
         finally:
             await worker.device.close()
 
-    async def _admit(self, url: DeviceUrl) -> DeviceWorker:
+    async def _acquire_worker(self, url: DeviceUrl) -> DeviceWorker:
+        """Connects until it gets a healthy device, with recovery actions between the attempts."""
         aside_s, ladder = _RECONNECT_S, Ladder(url, self._transports[url].shell, self._log.note)
         while True:
             device, trouble, pause_s = None, None, _RECONNECT_S
             try:
                 device = await self._open(url, None)
                 await self._check(device)
-                if (device.name, device.machine) not in self._workers:  # or it was lent to us again
+                if (
+                    device.name,
+                    device.machine,
+                ) not in self._workers:  # a tracker may lend one twice
                     worker, device = self._new_worker(device), None
                     return worker
             except TunefleetError as error:
@@ -291,9 +320,8 @@ class DevicePool:
         self._present.add(device.name)
         calibration = self._calibrations.setdefault(identity, Calibration(self.reference_speed))
         lock, condition = self._locks[device.unit], self.conditions[device.name]
-        health_check = (
-            None if device.profile.is_emulated else self._health_check
-        )  # it has no pace to keep
+        # An emulator's times mean nothing, so it is not calibrated.
+        health_check = None if device.profile.is_emulated else self._health_check
         self._workers[identity] = DeviceWorker(
             device, self._queue, lock, calibration, condition, health_check, self._log
         )

@@ -29,7 +29,7 @@ def kernel_program(
     threads: int,
     cold: Blob | None = None,
 ) -> Program:
-    """One call of one kernel."""
+    """A program of one call to one kernel. `cold` is an input to flush before each timed run."""
     inputs: list[Blob] = []
     outputs: list[Output] = []
     first_output, tensors = sum(isinstance(value, Blob) for _, value in arguments), []
@@ -45,7 +45,11 @@ def kernel_program(
 
 
 class ProgramMaker:
-    """Keeps the test data of recent tasks. Any thread may call it."""
+    """Makes the program that checks and times a kernel of a task. Any thread may call it.
+
+    A task's random inputs, its packed weights and its right answer are slow to make and are shared
+    among its candidates, so the most recently used are cached.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -65,6 +69,7 @@ class ProgramMaker:
     def _cold_input(
         self, task: Task, operands: Sequence[Operand], blobs: list[Blob]
     ) -> Blob | None:
+        """The weights, if the model has too many for them to stay in the caches between runs."""
         weights = task.anchor.inputs[1] if task.anchor and self._target.cold_weights else ""
         for operand, blob in zip(operands, blobs, strict=True):
             is_input = (

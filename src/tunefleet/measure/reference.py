@@ -1,4 +1,4 @@
-"""ONNX Runtime, whose answers are the right ones."""
+"""Runs models and tasks in ONNX Runtime, whose outputs are taken as the right answers."""
 
 import re
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ _NEWEST_RUNNABLE_OPSET = re.compile(r"domain ai\.onnx is till opset (\d+)")
 
 
 class Reference:
+    """An ONNX Runtime session on the CPU."""
+
     def __init__(self, model: Path | bytes, threads: int, optimise: bool = True) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads

@@ -1,4 +1,4 @@
-"""Work that waits for a device, and who is blamed when a device is lost."""
+"""The queue of work that waits for a device, and the ban on candidates that take devices down."""
 
 import asyncio
 from collections import deque
@@ -11,46 +11,52 @@ from tunefleet.core.errors import TunefleetError
 from tunefleet.runtime.formats.runner import Blob, Ended, Program, Timing
 
 LOSSES_TO_BAN = 2
-# Work that cannot be blamed is still not tried without end.
-_SETBACKS_TO_GIVE_UP = 5
+# A request that is never blamed for its lost devices must still not be retried for ever.
+_INTERRUPTIONS_TO_GIVE_UP = 5
 _LONG_QUEUE, _CHOICES, _SMALL_UPLOAD_BYTES = 12, 24, 128 << 10
 
 
 class PoolError(TunefleetError):
-    """The fleet could not finish a program, and that says nothing about the program."""
+    """The pool could not finish a request. That says nothing about the request's programs."""
 
 
 class KilledDevicesError(TunefleetError):
-    pass
+    """A candidate is banned, because it was running at two device losses."""
 
 
 class Suspect:
-    """A candidate that has never run right. A subclass may keep this across restarts."""
+    """Counts the devices that were lost while a candidate ran that has never yet run correctly.
+
+    Only a request that has one can be banned. A subclass may store the count, so that it survives a
+    restart of the tune.
+    """
 
     losses = 0
 
     def note(self, running_on: str | None) -> None:
-        """Called with the machine before it starts, and with None after, or after a loss."""
+        """Called with the machine's boot id before the candidate runs, and with None afterwards."""
 
 
 @dataclass(frozen=True)
 class Measured:
+    """The result of a request: how each of its programs ended, and on which device."""
+
     runs: list[Ended]
     device: str
-    scale: float  # turns the runs' seconds into times at the standard pace
+    scale: float  # turns the runs' seconds into times at the reference speed
 
 
 @dataclass(eq=False)
 class Request:
-    """Its programs run one after the other, on one device."""
+    """Programs to run one after the other on one device, and the future that gets their result."""
 
     runs: Sequence[tuple[Program, Timing]]
     suspect: Suspect | None = None
-    compared: bool = True  # its times count only if the device kept its pace
+    compared: bool = True  # its times count only if the device kept its usual speed
     is_wanted: Callable[[], bool] = lambda: True  # asked when its turn comes
-    setbacks: int = 0
-    drifts: int = 0
-    passed_over: int = 0
+    interruptions: int = 0  # how often a device was lost with it
+    drifts: int = 0  # how often it was queued again because the device's speed changed
+    passed_over: int = 0  # how often it was at the front of a long queue
     answer: asyncio.Future[Measured] = field(default_factory=asyncio.Future)
 
     @cached_property
@@ -67,7 +73,10 @@ class Request:
 
 
 class RequestQueue:
-    """A request is either here or with exactly one device, so it cannot be answered twice."""
+    """The requests that wait for a device, shared by all the device workers.
+
+    A request is either here or with exactly one worker, so it cannot be answered twice.
+    """
 
     def __init__(self) -> None:
         self._waiting: deque[Request] = deque()
@@ -78,13 +87,14 @@ class RequestQueue:
         self._filled.set()
 
     def put_back(self, request: Request) -> None:
-        """First, so that a killer is banned before its neighbours have their turn."""
+        """Queues it first, so that a dangerous candidate is banned before similar ones run."""
         self._waiting.appendleft(request)
         self._filled.set()
 
     def take(
         self, missing_bytes: Callable[[Sequence[Blob]], int], suspects_too: bool
     ) -> Request | None:
+        """The next request for a device. `missing_bytes` says how much it would have to upload."""
         while request := self._choose(missing_bytes, suspects_too):
             self._waiting.remove(request)
             if not request.is_wanted():
@@ -98,13 +108,15 @@ class RequestQueue:
     def _choose(
         self, missing_bytes: Callable[[Sequence[Blob]], int], suspects_too: bool
     ) -> Request | None:
-        """From a long queue, one whose data the device has, or a fleet would spend its time
-        uploading every task to every device."""
+        """The first request or, from a long queue, one whose data the device already has.
+
+        Otherwise a large pool would spend its time uploading every task to every device.
+        """
         allowed = (each for each in self._waiting if suspects_too or not each.suspect)
         if len(front := list(islice(allowed, _CHOICES))) < _LONG_QUEUE:
             return next(iter(front), None)
         front[0].passed_over += 1
-        if front[0].setbacks or front[0].passed_over > _CHOICES:
+        if front[0].interruptions or front[0].passed_over > _CHOICES:
             return front[0]
         return min(front, key=lambda each: missing_bytes(each.blobs) // _SMALL_UPLOAD_BYTES)
 
@@ -115,13 +127,18 @@ class RequestQueue:
         await self._filled.wait()
 
     def lose(self, request: Request, cause: str, blamed: bool) -> None:
-        request.setbacks += 1
+        """Handles a request whose device was lost: bans it, gives it up, or queues it again.
+
+        The loss counts towards a ban only if it is `blamed` on the request, and the request has a
+        suspect.
+        """
+        request.interruptions += 1
         if suspect := request.suspect:
             suspect.losses += blamed
             suspect.note(None)
         if suspect and suspect.losses >= LOSSES_TO_BAN:
             request.finish(KilledDevicesError(f"running at two device losses: {cause}"))
-        elif request.setbacks >= _SETBACKS_TO_GIVE_UP:
-            request.finish(PoolError(f"it was cut short {request.setbacks} times: {cause}"))
+        elif request.interruptions >= _INTERRUPTIONS_TO_GIVE_UP:
+            request.finish(PoolError(f"it was cut short {request.interruptions} times: {cause}"))
         else:
             self.put_back(request)

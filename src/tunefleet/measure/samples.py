@@ -13,7 +13,10 @@ _PASSES_INDICES = {VIEW, "Cast", "Expand", "Max", "Min", "Slice", "Transpose"}
 
 
 def task_inputs(task: Task) -> list[Array]:
-    """Weights are random too: real ones are often zero, which would hide mistakes."""
+    """Random inputs in a range that the task's operators accept, the same on every call.
+
+    Weights are random too: real ones are often zero, which would hide mistakes.
+    """
     graph, random = task.graph, np.random.default_rng(int(task.key, 16))
     ops = {node.op for node in graph.nodes if not _divides_by_constant(node, graph)}
     positive = bool(ops & _NEEDS_POSITIVE)
@@ -38,7 +41,12 @@ def task_inputs(task: Task) -> list[Array]:
 
 
 def model_inputs(graph: Graph) -> dict[str, Array]:
-    """Integers that index nothing are masks or flags, unless they are pixels or divisors."""
+    """Random inputs for a whole model, the same on every call.
+
+    Integers that are used as indices stay in range. Others are taken for masks or flags, and are 0
+    or 1, but 8-bit ones are taken for pixels. In a model that divides by integers, those start from
+    1.
+    """
     random, consumers, arrays = np.random.default_rng(0), graph.consumers(), {}
     divides = any(
         node.op in ("Div", "Mod")
@@ -59,7 +67,11 @@ def model_inputs(graph: Graph) -> dict[str, Array]:
 
 
 def function_argument(kind: TensorType, seed: int, varied: bool = True) -> Array:
-    """For a function of unknown meaning. Wide integers may be indices, and 1 also divides."""
+    """A random argument for a user's function, whose meaning is unknown.
+
+    Integers wider than 8 bits may be indices, so they are 0 or 1. Unless `varied`, every integer is
+    1, which is also safe as a divisor.
+    """
     random = np.random.default_rng(seed)
     if kind.is_float:
         return _floats(random, kind, 0.1, 1.0)

@@ -6,7 +6,12 @@ from contextlib import asynccontextmanager
 
 
 class TimingLock:
-    """Timing goes first and alone. Then all the work that waited starts together, in a batch."""
+    """A readers-writer lock for one machine or GPU, in which timing is the writer.
+
+    Any number of callers may be `working`, for example building kernels. `timing` keeps new work
+    out, waits for the work under way, and then runs alone. When no more timing waits, all the work
+    that was held back starts together.
+    """
 
     def __init__(self) -> None:
         self._workers = self._timers = self._held_back = 0
@@ -16,7 +21,7 @@ class TimingLock:
 
     @property
     def is_wanted(self) -> bool:
-        """During a timing turn: whether anyone waits for it to end."""
+        """Whether anyone is waiting for the current timing to end."""
         return self._timers > 1 or self._held_back > 0
 
     @asynccontextmanager

@@ -1,4 +1,4 @@
-"""How far a right answer may lie from the reference."""
+"""How far a kernel's or a model's output may lie from the right answer."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,10 @@ def _scale(expected: Array) -> float:
 def expected_output(
     expected: Array, reduction_length: int, summed_in: DTypeLike = np.float32
 ) -> Output:
-    """The rounding error of a sum grows as the root of its length, in whichever order it adds."""
+    """A kernel's right answer, with the tolerance within which the runner is to accept it.
+
+    The rounding error of a sum grows as the square root of its length, in whichever order it adds.
+    """
     blob = Blob(expected.tobytes())
     if expected.dtype.kind != "f":
         return Output(expected.nbytes, blob)
@@ -59,7 +62,7 @@ def model_disagreement(
 
 
 def relative_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float | None:
-    """The largest in any float output, as a share of that output's largest value."""
+    """The largest error in any float output, as a share of that output's largest value."""
     errors = []
     for name, wanted in expected.items():
         if wanted.dtype.kind == "f" and actual[name].shape == wanted.shape and _scale(wanted):
