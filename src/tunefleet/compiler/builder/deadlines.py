@@ -9,10 +9,12 @@ from tunefleet.compiler.builder.jobs import Answer, Executor, Job
 BUILD_DEADLINE_S = 60.0
 # MetaSchedule can unroll a loop into minutes of work for LLVM, and the batch would wait for it.
 SAMPLE_DEADLINE_S = 15.0
-_TIMES_THE_USUAL = 8  # and a job's time includes its wait for a worker
+_TIMES_THE_USUAL = 8  # the usual time includes the wait for a worker
 
 
 class ScaledDeadlines:
+    """Runs jobs with deadlines that grow with recent jobs' times, for a slow or busy machine."""
+
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._recent_s: deque[float] = deque([0], 32)

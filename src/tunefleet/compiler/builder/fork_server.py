@@ -1,8 +1,7 @@
-"""A process that imports TVM once and forks workers from itself, so that a new one is warm at once.
+"""A process that imports TVM once and forks the build workers, so that a new one starts at once.
 
-Run as `python -m tunefleet.compiler.builder.fork_server FD SCRATCH`.
-It takes its whole process group and the
-scratch folder with it when the other end of FD closes, however the tuner ended.
+Run as `python -m tunefleet.compiler.builder.fork_server FD SCRATCH`. When the other end of FD
+closes, however the tuner ended, it removes the scratch folder and kills its whole process group.
 """
 
 import faulthandler
@@ -20,7 +19,8 @@ from typing import NoReturn
 
 from tunefleet.compiler.builder.jobs import JobError, RejectedError
 
-# Asks for a worker on the socket that comes with it. Any other number is a worker to kill.
+# This request comes with a new worker's socket and output file, and is answered with its pid.
+# Any other request is the pid of a worker to kill, and is answered with its exit status.
 SPAWN = 0
 NUMBER = struct.Struct("i")
 
@@ -65,6 +65,7 @@ def _reap(worker: int, scratch: Path) -> int:
 
 
 def _work(channel: int, output: int, *, scratch: Path) -> NoReturn:
+    """A worker's whole life: it answers jobs until its connection closes."""
     from tunefleet.compiler.codegen.compiler import Compiler
 
     try:

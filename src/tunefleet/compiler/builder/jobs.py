@@ -1,4 +1,4 @@
-"""What a build worker can be asked, and the interface of whatever runs the workers."""
+"""The jobs that a build worker does, and the interface of the executors that run the workers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from tunefleet.core.errors import TunefleetError
 from tunefleet.core.hardware import Target
 
 Answer = TypeVar("Answer")
-# Each knob's values, of which a recipe holds the positions.
+# Each knob's values, for a user's function. A recipe holds an index into each list.
 KnobSpace = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
 class Function:
-    """A user's own TIR function, which stands where a model's task would."""
+    """A user's own TIR function, which is tuned in place of a model's task."""
 
     key: str
     name: str
@@ -36,11 +36,13 @@ class Built:
 
 
 class Job(Generic[Answer]):
-    """Its parameter is the type of its answer."""
+    """A request to a build worker. The type parameter is the type of its answer."""
 
 
 @dataclass(frozen=True)
 class TaskJob(Job[Answer]):
+    """A job about one task or function, for one target."""
+
     task: Subject
     target: Target
 
@@ -52,30 +54,34 @@ class Define(TaskJob[None]):
 
 @dataclass(frozen=True)
 class Propose(TaskJob[Traced | None]):
+    """Samples a trace from MetaSchedule's space, or mutates `parent`. None if none was valid."""
+
     seed: int
     parent: Traced | None
 
 
 @dataclass(frozen=True)
 class Build(TaskJob[Built]):
+    """Compiles a recipe to machine code."""
+
     recipe: Recipe
 
 
 @dataclass(frozen=True)
 class ListKnobs(TaskJob[tuple[KnobSpace, str]]):
-    """A function's space, and the trace of one point in it."""
+    """Lists a function's knobs, and gives the trace of one valid setting of them."""
 
 
 @dataclass(frozen=True)
 class TraceOf(TaskJob[str]):
-    """All the steps of a recipe's schedule, for `metaschedule.replay`."""
+    """Gives the trace of a recipe's schedule, for `metaschedule.replay`."""
 
     recipe: Recipe
 
 
 @dataclass(frozen=True)
 class Rank(Job[list[int]]):
-    """The positions of the candidates, from the one that a learned model expects most of."""
+    """Fits a cost model to the measured points, and gives the candidates' indices, best first."""
 
     measured: Sequence[Sequence[float]]
     scores: Sequence[float]
@@ -84,15 +90,15 @@ class Rank(Job[list[int]]):
 
 @dataclass(frozen=True)
 class ArchitectureOf(Job[str | None]):
-    """Of a processor, as LLVM names it."""
+    """Gives the architecture of a processor that LLVM knows by this name, or None."""
 
     processor: str
-    likeliest: str  # ARM's cores belong to two
+    likeliest: str  # tried first, since some ARM cores belong to two architectures
 
 
 @dataclass(frozen=True)
 class BuildModule(Job[bytes]):
-    """A scheduled module as a library, built as MetaSchedule's own builder would."""
+    """Builds a scheduled IRModule into a library, as MetaSchedule's own builder would."""
 
     code: str
     target: str
@@ -100,24 +106,26 @@ class BuildModule(Job[bytes]):
 
 @dataclass(frozen=True)
 class StockWorkload(TaskJob[str | None]):
-    """The hash under which stock TVM would file the task, if it makes one kernel of it."""
+    """Gives the task's hash as a MetaSchedule workload, if stock TVM makes one kernel of it."""
 
 
 @dataclass(frozen=True)
 class HashWorkload(Job[str]):
+    """Gives the hash of the workload in one line of a MetaSchedule database."""
+
     line: str
 
 
 @dataclass(frozen=True)
 class ReadRecord(TaskJob[tuple[Traced, Knobs | None]]):
-    """A MetaSchedule record's schedule, and its place among a function's knobs if it has one."""
+    """Reads a MetaSchedule record as a trace, and as a function's knobs if they can express it."""
 
     record: str
 
 
 @dataclass(frozen=True)
 class WriteRecord(TaskJob[tuple[str, str] | None]):
-    """The workload's line and the record's, unless no trace can express the recipe."""
+    """Gives a recipe as a MetaSchedule workload and record, or None if no trace can express it."""
 
     recipe: Recipe
     seconds: float
@@ -135,10 +143,12 @@ class RejectedError(JobError):
 
 
 class Executor(Protocol):
+    """Runs jobs in build workers, `slots` at a time. A job that fails raises `JobError`."""
+
     @property
     def slots(self) -> int: ...
 
     async def run(self, job: Job[Answer], deadline_s: float) -> Answer: ...
 
     def abandon_jobs(self) -> None:
-        """Frees the slots that jobs whose callers were cancelled still hold."""
+        """Stops the jobs that are still running after their callers were cancelled."""

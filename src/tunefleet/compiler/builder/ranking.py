@@ -1,4 +1,4 @@
-"""Gradient-boosted trees that guess which candidates are fast."""
+"""The XGBoost cost model that guesses which of a user's function's candidates are fast."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _SETTINGS = {"max_depth": 5, "eta": 0.2, "min_child_weight": 0.5, "nthread": 1, 
 
 
 def rank(job: Rank) -> list[int]:
-    import xgboost  # not in the nursery: few tunes need it, and its threads would not fork
+    import xgboost  # not in the fork server: few tunes need it, and its threads would not fork
 
     scores = np.array(job.scores)
     # Telling good from best matters more than telling bad from worse.

@@ -33,7 +33,7 @@ _KEPT_OUTPUT_BYTES = 16384  # TVM follows a crash with a long backtrace
 
 
 class _Interrupted(JobError):
-    """The worker ended or stood still, which may or may not be the job's doing."""
+    """The worker died, or timed out while nearly idle. The job may not be the cause."""
 
 
 class _ForkServerLost(TunefleetError):
@@ -41,6 +41,12 @@ class _ForkServerLost(TunefleetError):
 
 
 class LocalExecutor:
+    """An `Executor` whose workers are processes on this machine, forked from one fork server.
+
+    Each slot is a thread that waits for one worker. A worker is reused until it dies, misses a
+    deadline, has done many jobs or has grown too large. A fork server that dies is replaced.
+    """
+
     def __init__(self, slots: int | None = None) -> None:
         self.slots = slots or min(len(os.sched_getaffinity(0)), _MOST_SLOTS)
         self._fork_server = _ForkServer()
@@ -69,7 +75,7 @@ class LocalExecutor:
             worker.close()
 
     def _run(self, job: Job[Answer], deadline_s: float) -> Answer:
-        """A job is blamed only for the second worker that it loses."""
+        """Runs a job, and once more in a fresh worker if the first attempt was `_Interrupted`."""
         interrupted = False
         while True:
             fork_server = self._fork_server
@@ -94,7 +100,7 @@ class LocalExecutor:
             worker = None
         worker = worker or _Worker(fork_server)
         answer: Answer | JobError = worker.ask(job, deadline_s)
-        if worker.is_worn_out():
+        if worker.needs_replacing():
             worker.retire()
         else:
             self._idle.append(worker)
@@ -113,6 +119,8 @@ class LocalExecutor:
 
 
 class _ForkServer:
+    """Starts the process in `fork_server.py`, and asks it to fork and kill workers."""
+
     def __init__(self) -> None:
         self.busy: set[_Worker] = set()
         self._lock = Lock()
@@ -147,7 +155,7 @@ class _ForkServer:
         return tail(self._output, _KEPT_OUTPUT_BYTES)
 
     def kill(self) -> None:
-        """With its workers, which share its process group."""
+        """Kills the fork server and its workers, which share its process group."""
         if self._process.returncode is None:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
@@ -163,6 +171,8 @@ class _ForkServer:
 
 
 class _Worker:
+    """The connection to one worker process."""
+
     def __init__(self, fork_server: _ForkServer) -> None:
         self.fork_server = fork_server
         self.is_abandoned = False  # which may happen just after it has answered
@@ -197,7 +207,7 @@ class _Worker:
         with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as channel:
             channel.shutdown(socket.SHUT_RDWR)
 
-    def is_worn_out(self) -> bool:
+    def needs_replacing(self) -> bool:
         with suppress(psutil.Error):
             memory = psutil.Process(self._pid).memory_info()
             return self._jobs >= _JOBS_PER_WORKER or memory.rss - memory.shared > _WORKER_BYTES

@@ -1,1 +1,21 @@
-"""From a recipe to machine code, in warm workers that may die."""
+"""Turns a task and a recipe into machine code, with TVM.
+
+A recipe becomes scheduled TIR in one of three ways. A loop template from `compiler/schedules`
+writes the TIR itself. A fallback schedule, a user's template or a MetaSchedule trace is applied to
+TVM's definition of the task. An untuned recipe takes that definition as it is, but for the thread
+bindings that a GPU needs.
+
+- `compiler.py`: `Compiler`, which does every job of `builder/jobs.py`. Read this first.
+- `subjects.py`: what is cached for each task or function, and how a recipe schedules it.
+- `lowering.py`: a task as unscheduled TIR.
+- `fallback.py`, `stages.py`: the CPU's schedule for any operator, and what it shares with the
+  GPU's.
+- `metaschedule.py`, `records.py`: MetaSchedule's search space, and its database records.
+- `user_knobs.py`, `automatic.py`: the knobs of `tune_kernel`, from a user's template or from
+  MetaSchedule's space.
+- `vector_math.py`: exp, erf and tanh in a form that vectorises.
+- `gpu/`: from scheduled TIR to OpenCL C or PTX.
+
+This package may import the rest of `compiler` and the packages below it. It loads TVM, so only the
+build workers and `tuner/tvm_api` may import it.
+"""

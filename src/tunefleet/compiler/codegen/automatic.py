@@ -1,4 +1,4 @@
-"""MetaSchedule's space as a template, so that every kind of search works on it."""
+"""Presents MetaSchedule's space as a template with knobs, so that `KnobSearch` can search it."""
 
 import math
 from collections import Counter
@@ -16,7 +16,12 @@ _LOCATIONS = range(-2, 10)
 
 
 class AutomaticTemplate:
-    """Designs share the knobs that they have in common, so what is learned of one carries over."""
+    """The template of a function for which the user gave none.
+
+    The knob `design` picks one of MetaSchedule's design spaces, and each sampling instruction in it
+    is a further knob. Designs share the knobs that they have in common, so what the search learns
+    about one carries over to the others.
+    """
 
     def __init__(self, space: metaschedule.Space) -> None:
         self._space = space
@@ -32,6 +37,7 @@ class AutomaticTemplate:
             raise RejectedError
 
     def locate(self, trace: Any) -> Knobs | None:
+        """The knobs that give this trace, or None if it is not in the space."""
         for number, design in enumerate(self._space.designs):
             if _outline(design) != _outline(trace):
                 continue

@@ -1,4 +1,4 @@
-"""Does the workers' jobs. This is where a recipe meets TVM."""
+"""Does a build worker's jobs, of which the main one is to compile a recipe with TVM."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 
 from tunefleet.compiler.builder import jobs, ranking
 from tunefleet.compiler.codegen import lowering, metaschedule, records, vector_math
-from tunefleet.compiler.codegen.gpu.fallback import leave_nothing_to_the_host
+from tunefleet.compiler.codegen.gpu.fallback import bind_remaining_stages
 from tunefleet.compiler.codegen.gpu.launches import lower_for_gpu
 from tunefleet.compiler.codegen.gpu.objects import gpu_object
 from tunefleet.compiler.codegen.subjects import Prepared, PreparedFunction, prepare_subject
@@ -38,6 +38,8 @@ def prepare_process() -> None:
 
 
 class Compiler:
+    """Does the jobs of one worker, and keeps each task's TVM definition between them."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._object = scratch, scratch / "kernel.o"
         self._subjects: dict[tuple[object, str], Prepared] = {}
@@ -100,7 +102,7 @@ class Compiler:
             operands = subject.definition.operands
         if gpu:
             if not template and (isinstance(task, Task) or recipe == Untuned()):
-                function = leave_nothing_to_the_host(function)
+                function = bind_remaining_stages(function)
             lowered = lower_for_gpu(function, gpu, _halves(task, operands), bool(template))
             symbol, code = gpu_object(lowered, job.target.profile, task.key, self._scratch)
         else:
@@ -108,7 +110,7 @@ class Compiler:
         return jobs.Built(Kernel(symbol, code, operands), self._link(code))
 
     def _code_object(
-        self, function: Any, subject: Prepared, job: jobs.Build, is_written: bool
+        self, function: Any, subject: Prepared, job: jobs.Build, from_loop_template: bool
     ) -> tuple[str, bytes]:
         key = job.task.key
         module = tvm.IRModule({f"task_{key}": function.with_attr("global_symbol", f"task_{key}")})
@@ -117,11 +119,11 @@ class Compiler:
         with tvm.transform.PassContext(
             config={**_QUICK_PASSES, "tirx.enable_fast_math": fast_math}
         ):
-            if is_written:
-                compiled = _compile_written(module, job.target)
+            if from_loop_template:
+                compiled = _compile_template_tir(module, job.target)
             else:
                 compiled = tirx.build(module, subject.tvm_target)
-        # Named after its code, a kernel can be linked beside the task's others.
+        # The symbol is a hash of the code, so that a task's kernels can be linked together.
         code = self._object_code(compiled)
         digest = hashlib.shake_128(code).hexdigest(len(key))[: len(key)]
         return f"__tvm_ffi_task_{digest}", code.replace(key.encode(), digest.encode())
@@ -141,8 +143,12 @@ class Compiler:
         return toolchain.link([self._object], self._scratch / "kernel.so").read_bytes()
 
 
-def _compile_written(module: Any, target: Target) -> Any:
-    """Written loops are final. The usual passes would spend seconds failing to improve them."""
+def _compile_template_tir(module: Any, target: Target) -> Any:
+    """Compiles a loop template's TIR, with only the passes that LLVM's code generator needs.
+
+    The loops are already as they should be. TVM's usual passes would spend seconds failing to
+    improve them.
+    """
     llvm = tvm.target.Target({"opt-level": 1, **target.llvm})
     llvm, passes = llvm.with_host(llvm), tirx.transform
     for step in (

@@ -24,6 +24,8 @@ def schedule_fallback(function: Any, knobs: Knobs, target: Target) -> Any:
 
 
 class _Scheduler(StageScheduler):
+    """Schedules each block of a function for a CPU, by the knobs of the `fallback` template."""
+
     def __init__(self, function: Any, knobs: Knobs, target: Target) -> None:
         super().__init__(function)
         self._knobs = knobs

@@ -1,4 +1,4 @@
-"""A task as one unscheduled TVM function."""
+"""Defines a task as one unscheduled TIR function, through TVM's ONNX importer where it can."""
 
 import warnings
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from tunefleet.core.tensors import TensorType
 
 @dataclass(frozen=True)
 class Definition:
+    """An unscheduled PrimFunc, and what to pass for each of its parameters before the output."""
+
     function: Any
     operands: tuple[Operand, ...]
 
@@ -91,7 +93,7 @@ def _define_through_relax(task: Task) -> Definition:
 
 @relax.expr_functor.mutator
 class _ConstantLifter(relax.PyExprMutator):  # type: ignore[misc]
-    """Turns the tensors that TVM's importer makes up into parameters."""
+    """Turns the constant tensors that TVM's importer creates into parameters."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,7 +110,7 @@ class _ConstantLifter(relax.PyExprMutator):  # type: ignore[misc]
 
 
 def _define_conv(task: Task) -> Definition:
-    """TVM has no convolution whose channels need not fill their blocks."""
+    """Defines a channel-blocked convolution. TVM's own needs channels that fill their blocks."""
     window, graph = Window.of(task), task.graph
     rows, columns, lanes, block = window.rows, window.columns, window.lanes, window.input_block
     rest = (window.group_inputs, rows.taps, columns.taps)

@@ -16,13 +16,15 @@ _ATTEMPTS = 8
 
 
 def skip_tensor_intrinsics() -> None:
-    """Importing them all takes half a minute, and the rules used here need none."""
+    """Stubs out TVM's tensor intrinsics, which take half a minute to import and are not used."""
     spec = importlib.util.find_spec("tvm.s_tir.tensor_intrin")
     assert spec is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 
 class Space:
+    """MetaSchedule's search space for one function. A point in it is a trace, as JSON text."""
+
     def __init__(self, function: Any, target: Any) -> None:
         rules = "llvm" if target.kind.name == "llvm" else "cuda"  # which suit any GPU
         generator = meta_schedule.space_generator.PostOrderApply(
@@ -72,6 +74,7 @@ class Space:
         return mutator.apply(self._replay(parent).trace)
 
     def finish(self, schedule: Any) -> bool:
+        """Runs MetaSchedule's post-processors. False if one of them rejects the schedule."""
         schedule.enter_postproc()
         return all(step.apply(schedule) for step in self._generator.postprocs)
 

@@ -17,7 +17,7 @@ from tunefleet.compiler.recipes import Knobs, Recipe, Traced
 
 
 def workload_hash(module: Any) -> str:
-    """The hash in a file is not to be trusted: it may differ between builds of TVM."""
+    """Computed afresh, because the hash in a file may be from another build of TVM."""
     return str(tvm_ffi.structural_hash(module))
 
 
@@ -26,7 +26,7 @@ def read_workload(line: str) -> Any:
 
 
 def read_record(subject: Prepared, text: str, scratch: Path) -> tuple[Traced, Knobs | None]:
-    """TVM's own parser does it, because its JSON's numbers have types that Python's have not."""
+    """Reads a record with TVM's own parser, since Python's would lose the types of its numbers."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         writer = JSONDatabase(work_dir=folder)
         writer.commit_workload(subject.workload)

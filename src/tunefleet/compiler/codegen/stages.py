@@ -13,7 +13,11 @@ _loop_kind = tvm.get_global_func("s_tir.schedule.GetLoopIterType")
 
 
 class StageScheduler:
-    """TVM refuses any step that would change the result, so refused steps are just skipped."""
+    """The base of both fallback schedulers. A stage is one of a function's top-level blocks.
+
+    TVM refuses any step that would change the result, so a scheduler just tries each step, and
+    skips those that are refused.
+    """
 
     def __init__(self, function: Any) -> None:
         self._schedule = s_tir.Schedule(function, error_render_level="none")
@@ -34,10 +38,11 @@ class StageScheduler:
         return [int(axis.dom.extent) for axis in axes if axis.iter_type == tirx.IterVar.DataPar]
 
     def _steps(self, block: Block) -> int:
+        """How many times the block's body runs."""
         return math.prod(int(axis.dom.extent) for axis in self._schedule.get(block).iter_vars)
 
     def _inline_if_cheap(self, block: Block) -> None:
-        """Padding always is; arithmetic is unless its readers would repeat it."""
+        """Inlines padding and copies always, and arithmetic unless its readers would repeat it."""
         schedule = self._schedule
         readers, steps = schedule.get_consumers(block), self._steps(block)
         is_padding = "pad" in schedule.get(block).name_hint.lower()

@@ -1,4 +1,7 @@
-"""What a worker keeps between the jobs of one task or function, and how a recipe schedules it."""
+"""What a worker keeps between the jobs of one task or function, and how a recipe schedules it.
+
+A subject is either of the two: a model's `Task`, or a user's `Function`.
+"""
 
 import pickle
 import sys
@@ -24,6 +27,8 @@ normalise = tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")
 
 
 class Prepared(ABC):
+    """A subject's TVM objects for one target, each made on first use and then kept."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.tvm_target = tvm.target.Target(target.attributes)
@@ -38,22 +43,23 @@ class Prepared(ABC):
         """The module that stock TVM would tune in its place, or None."""
 
     @abstractmethod
-    def _construct(self, recipe: Templated) -> Any: ...
+    def _apply_template(self, recipe: Templated) -> Any: ...
 
     @cached_property
     def space(self) -> metaschedule.Space:
         return metaschedule.Space(self.definition.function, self.tvm_target)
 
     def schedule(self, recipe: Recipe) -> Any:
-        """None where the recipe takes no scheduling steps."""
+        """The recipe as a TVM schedule, or None if it takes no scheduling steps."""
         if isinstance(recipe, Traced):
             return self.space.apply(recipe.trace)
         if isinstance(recipe, Templated):
-            return self._construct(recipe)
+            return self._apply_template(recipe)
         gpu = self.target.gpu
         return gpu and schedule_for_gpu(self.definition.function, None, gpu)
 
     def loop_template(self, recipe: Recipe) -> LoopTemplate[Any] | None:
+        """The recipe's template, if that writes its TIR itself."""
         return None
 
 
@@ -77,7 +83,7 @@ class PreparedTask(Prepared):
         template = templates_for(self._task, self.target)[recipe.template]
         return template if isinstance(template, LoopTemplate) else None
 
-    def _construct(self, recipe: Templated) -> Any:
+    def _apply_template(self, recipe: Templated) -> Any:
         if self.loop_template(recipe):
             return None
         if self.target.gpu:
@@ -112,7 +118,7 @@ class PreparedFunction(Prepared):
             self.template(schedule, knobs)
         return schedule
 
-    def _construct(self, recipe: Templated) -> Any:
+    def _apply_template(self, recipe: Templated) -> Any:
         return self.run_template(TemplateKnobs(recipe.knobs))
 
 

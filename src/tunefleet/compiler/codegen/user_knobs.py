@@ -1,4 +1,4 @@
-"""The knobs that a user's template turns. docs/python.md describes them for its author."""
+"""The knobs of a template that a user gives to `tune_kernel`. docs/python.md describes them."""
 
 import itertools
 import json
@@ -16,8 +16,13 @@ _LISTING_ATTEMPTS = 500
 
 
 class TemplateKnobs:
+    """What a user's template is given, to declare each knob and get its value.
+
+    `positions` holds the index of each knob's value. Given a random generator instead, it accepts
+    any knob and picks a value, which is how the knobs are first listed in `space`.
+    """
+
     def __init__(self, positions: Knobs | random.Random) -> None:
-        """Given a source of chance, it accepts any knob, and picks one of its values."""
         self.space: KnobSpace = {}
         self._positions = positions
 
@@ -50,7 +55,7 @@ Template = Callable[[Any, TemplateKnobs], object]
 
 
 def factorisations(extent: int, parts: int) -> Iterator[tuple[int, ...]]:
-    """From the smallest innermost factor."""
+    """Every way to write `extent` as a product of `parts` factors, smallest innermost first."""
     if parts <= 1:
         yield (extent,)
         return
@@ -60,7 +65,10 @@ def factorisations(extent: int, parts: int) -> Iterator[tuple[int, ...]]:
 
 
 def list_knobs(run: Callable[[TemplateKnobs], _T]) -> tuple[KnobSpace, _T]:
-    """Only a run that ends has shown all its knobs, and a template may refuse most points."""
+    """Runs a template with random values until one run succeeds, and gives its knobs and result.
+
+    Only a run that reaches its end has declared every knob, and a template may refuse most values.
+    """
     for seed in itertools.count(1):
         knobs = TemplateKnobs(random.Random(seed))
         try:

@@ -43,7 +43,7 @@ def register() -> None:
 
 
 class _Formula:
-    """Named steps, so that a value used twice is computed once."""
+    """Builds an expression out of `Let` bindings, so that a value used twice is computed once."""
 
     def __init__(self, lanes: int) -> None:
         self.suffix = f"x{lanes}" if lanes > 1 else ""

@@ -1,4 +1,17 @@
-"""Schedules derived from a device's profile. Each module is one family of them."""
+"""The schedule templates, which decide how a task's loops are tiled, vectorised and threaded.
+
+A template derives its knobs' values from the device's profile, and estimates the time of each
+setting. A `LoopTemplate` writes the kernel's TIR itself. The two fallback templates only choose
+knobs, which `codegen` applies as a schedule to TVM's definition of the task.
+
+- `base.py`: what a template must provide. Read this first.
+- `cpu/`, `gpu/`: the templates. Convolution tiling is in `cpu/conv.py` for a CPU, and in
+  `gpu/tiles.py` and `gpu/tiled.py` for a GPU.
+- `writer.py`, `gpu/writer.py`: the helpers with which templates write TIR.
+
+The search imports this package in the tuner's own process, so importing a template must not load
+TVM. The package may import `core`, and the rest of `compiler` except `codegen` and `builder`.
+"""
 
 from tunefleet.compiler.schedules.base import LoopTemplate, ScheduleTemplate
 from tunefleet.compiler.schedules.cpu.conv import DirectConv
@@ -16,7 +29,8 @@ from tunefleet.compiler.schedules.gpu.winograd import GpuWinograd
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 
-# Stored trials hold only for the code that was timed. Raise one when any recipe's code changes.
+# A stored trial holds only for the code that was timed, so raise the CPU's or the GPU's version
+# when any recipe's code changes. tests/compiler/schedules/test_versions.py checks that.
 _CPU_VERSION, _GPU_VERSION = 2, 3
 
 _FOR_CPUS: tuple[type[ScheduleTemplate], ...] = (
@@ -40,10 +54,11 @@ __all__ = ["LoopTemplate", "ScheduleTemplate", "templates_for", "version_for"]
 
 
 def version_for(target: Target) -> int:
+    """The version of the target's templates, under which its trials are stored."""
     return _GPU_VERSION if target.gpu else _CPU_VERSION
 
 
 def templates_for(task: Task, target: Target) -> dict[str, ScheduleTemplate]:
-    """Those that apply, the most promising first."""
+    """The templates that apply to the task, by name, with the fallback last."""
     families = _FOR_GPUS if target.gpu else _FOR_CPUS
     return {family.name: family(task, target) for family in families if family.applies(task)}

@@ -1,8 +1,8 @@
-"""Hands a tune's jobs to Ray.
+"""The process that connects to Ray, and hands it the jobs of a `RayExecutor`.
 
 Run as `python -m tunefleet.compiler.builder.cluster.driver FD ADDRESS`.
 
-On a node, each job runs in that node's own `LocalExecutor`, under the same deadlines as at home.
+On a node, each job runs in a `LocalExecutor`, under the same deadline as on the tuner's machine.
 """
 
 import asyncio
@@ -19,13 +19,13 @@ from tunefleet.net.tasks import within
 
 _SURVEY_S = 1
 _PROBE_DEADLINE_S = 40
-_MOST_LOSSES = 5  # of one job, which is then taken for their cause
+_MOST_LOSSES = 5  # a job that Ray loses this often is taken to be the cause
 _NODE = "ray.io/node-id"
 _PACKAGES = ("tunefleet", "apache-tvm", "apache-tvm-ffi", "ziglang")
 
 
 def _remote_functions() -> tuple[Callable[[], dict[str, str]], Callable[[bytes, float], Any]]:
-    """Being local, they travel whole, and need nothing of a node until they are called."""
+    """Ray pickles local functions by value, so a node can load them without having tunefleet."""
 
     def versions() -> dict[str, str]:
         from importlib import metadata
@@ -42,6 +42,8 @@ def _remote_functions() -> tuple[Callable[[], dict[str, str]], Callable[[bytes, 
 
 
 class Driver:
+    """Watches the cluster's nodes, and sends jobs to those whose package versions match ours."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         versions, work = _remote_functions()
@@ -73,7 +75,9 @@ class Driver:
             alive = {
                 n["NodeID"]: n for n in listed if n["Alive"] and n["Resources"].get("CPU", 0) >= 1
             }
-            await asyncio.gather(*(self._vet(alive[new]) for new in alive.keys() - self._names))
+            await asyncio.gather(
+                *(self._check_versions(alive[new]) for new in alive.keys() - self._names)
+            )
             self._usable = {node: cores for node, cores in self._usable.items() if node in alive}
             if told != self._usable or self._refusals:
                 told, refusals, self._refusals = dict(self._usable), self._refusals, []
@@ -82,7 +86,7 @@ class Driver:
                 self._changed = asyncio.Event()
             await asyncio.sleep(_SURVEY_S)
 
-    async def _vet(self, node: dict[str, Any]) -> None:
+    async def _check_versions(self, node: dict[str, Any]) -> None:
         identity = node["NodeID"]
         self._names[identity] = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
         try:
@@ -123,7 +127,7 @@ class Driver:
             del self._jobs[order.number]
 
     async def _attempt(self, order: Order) -> bytes | None:
-        """None if it should be sent again, at no fault of its own."""
+        """The job's pickled answer, or None if its node failed and it should be sent again."""
         allowed = set(self._usable)
         where = {_NODE: f"in({','.join(sorted(allowed))})"}
         reference = self._work.options(label_selector=where).remote(order.job, order.deadline_s)

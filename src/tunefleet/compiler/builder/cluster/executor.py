@@ -32,6 +32,8 @@ _FIX = "Give the address that `ray start --head` printed, or from elsewhere ray:
 
 
 class RayExecutor:
+    """An `Executor` that sends its jobs to the driver's process, and has a slot for each core."""
+
     def __init__(self, address: str, note: Callable[[str], None]) -> None:
         if not importlib.util.find_spec("ray"):
             raise InputError("--ray needs Ray", "Install tunefleet with its extra: `.[ray]`")
@@ -111,16 +113,16 @@ class RayExecutor:
             self._local.close()
 
     def _send(self, message: Any) -> None:
-        """If that fails the driver is gone, which the listener finds too."""
+        """A failure is ignored: it means that the driver is gone, which `_listen` finds too."""
         self._sender.submit(self._connection.send, message)
 
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             if self._connection.poll(_CONNECT_DEADLINE_S):
                 while True:
-                    self._hear(self._connection.recv())
+                    self._handle(self._connection.recv())
         if self._connected.done():
-            self._hear(messages.Nodes(0, 0, []))
+            self._handle(messages.Nodes(0, 0, []))
         else:
             said = (
                 tail(self._output, _KEPT_OUTPUT_BYTES).rpartition("\n")[2].rstrip(".")[:300]
@@ -129,7 +131,7 @@ class RayExecutor:
             problem = f"cannot join the Ray cluster at {self._address}: {said}"
             self._connected.set_exception(TunefleetError(problem, _FIX))
 
-    def _hear(self, message: messages.Nodes | messages.Done) -> None:
+    def _handle(self, message: messages.Nodes | messages.Done) -> None:
         if isinstance(message, messages.Done):
             with self._lock, suppress(KeyError, InvalidStateError):
                 self._waiting.pop(message.number).set_result(message)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Order(NamedTuple):
+    """Asks the driver to run a job."""
+
     number: int
     job: bytes
     deadline_s: float
@@ -14,17 +16,23 @@ class Cancel(NamedTuple):
 
 
 class Done(NamedTuple):
+    """The driver's reply to an `Order`. With no answer and no error, no node was left for it."""
+
     number: int
-    answer: bytes | None = None  # or a `JobError`. Without an error either, no node was left for it
-    error: str | None = None  # of Ray's
+    answer: bytes | None = None  # the job's answer or its `JobError`
+    error: str | None = None  # why Ray could not run it
 
 
 class NodeFault(NamedTuple):
+    """A node's reply when it can do no job at all."""
+
     node: str
     cause: str
 
 
 class Nodes(NamedTuple):
+    """Tells the tuner how many nodes and cores can build."""
+
     machines: int
     cores: int
-    refusals: list[str]  # those that are new
+    refusals: list[str]  # the nodes refused since the last message, and why

@@ -1,4 +1,4 @@
-"""One job, in one of Ray's workers."""
+"""Runs one job on a Ray node, inside one of Ray's workers."""
 
 import pickle
 from functools import cache
@@ -13,7 +13,7 @@ from tunefleet.core.errors import TunefleetError, last_line
 
 @cache
 def _executor() -> LocalExecutor:
-    """It ends with this process, however that ends."""
+    """It is never closed: its fork server ends with this process, however that ends."""
     return LocalExecutor(1)
 
 

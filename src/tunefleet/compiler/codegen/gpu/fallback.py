@@ -18,15 +18,18 @@ _UNTUNED_THREADS = 64
 
 
 def schedule_for_gpu(function: Any, knobs: Knobs | None, gpu: Gpu) -> Any:
-    """With no knobs, only as much as a GPU needs to run it. None if it has no blocks."""
+    """The function's schedule, or None if it has no blocks to schedule.
+
+    With no knobs, it does only as much as a GPU needs to run the function.
+    """
     if not isinstance(function.body, s_tir.SBlockRealize):
         return None
     least = {"threads": min(_UNTUNED_THREADS, gpu.threads, gpu.block[0]), "across": 0}
     return _Scheduler(function, knobs or least).run(inlines=bool(knobs))
 
 
-def leave_nothing_to_the_host(function: Any) -> Any:
-    """Each stage that no schedule could bind runs on one thread."""
+def bind_remaining_stages(function: Any) -> Any:
+    """Puts each stage that has no thread binding on one GPU thread, since the host runs none."""
     root = function.body.block if isinstance(function.body, s_tir.SBlockRealize) else None
     body = root.body if root else function.body
     stages = list(body.seq) if root and isinstance(body, tirx.SeqStmt) else [body]
@@ -62,6 +65,8 @@ def _on_one_thread(statement: Any) -> Any:
 
 
 class _Scheduler(StageScheduler):
+    """Binds each block of a function to GPU threads, by the knobs of the `fallback` template."""
+
     def __init__(self, function: Any, knobs: Knobs) -> None:
         super().__init__(function)
         self._threads, self._across = knobs["threads"], knobs["across"]
@@ -98,7 +103,7 @@ class _Scheduler(StageScheduler):
         return self._steps(block) // max(1, math.prod(self._shape(block)))
 
     def _results_and_terms(self, block: Block) -> tuple[Loop, list[Loop]]:
-        """One loop over all the results, outside the summed ones."""
+        """Fuses the spatial loops into one outer loop, and gives that and the reduction loops."""
         schedule = self._schedule
         loops = list(schedule.get_loops(block))
         unit = schedule.add_unit_loop(loops[0] if loops else block)
@@ -126,7 +131,7 @@ class _Scheduler(StageScheduler):
         return bool(summed)
 
     def _sum_within_reader(self, block: Block) -> bool:
-        """In a register, and not in the result, which may be stored as float16."""
+        """Sums in a register of its one reader, since a result may be stored as float16."""
         schedule, steps = self._schedule, self._steps(block)
         readers = schedule.get_consumers(block)
         if len(readers) != 1 or not self._is_free(reader := readers[0]):

@@ -1,4 +1,4 @@
-"""Lowers a scheduled function to launches, and holds each to the GPU's limits."""
+"""Lowers a scheduled function to launches, and checks each against the GPU's limits."""
 
 import math
 from collections.abc import Collection
@@ -24,13 +24,21 @@ Place = tuple[int, int]
 
 @tvm.instrument.pass_instrument
 class _WithoutHostCode:
+    """Skips the passes that make a packed function for the host, or legalise storage types."""
+
     def should_run(self, module: Any, about: Any) -> bool:
         return not about.name.endswith(("MakePackedAPI", "StorageLegalize"))
 
 
-def lower_for_gpu(function: Any, gpu: Gpu, halves: Collection[int], is_final: bool) -> GpuCode:
-    """`halves` are the parameters that are stored as float16. Final loops get no more passes."""
-    module = _lower(function, is_final)
+def lower_for_gpu(
+    function: Any, gpu: Gpu, halves: Collection[int], from_loop_template: bool
+) -> GpuCode:
+    """Gives the function's OpenCL C and its launches.
+
+    `halves` are the parameters that are stored as float16. A loop template's TIR skips TVM's
+    optimising passes.
+    """
+    module = _lower(function, from_loop_template)
     host = module["main"]
     places: dict[Any, Place] = {buffer: (number, 0) for number, buffer in enumerate(host.params)}
     launches: list[Launch] = []
@@ -52,16 +60,16 @@ def lower_for_gpu(function: Any, gpu: Gpu, halves: Collection[int], is_final: bo
     return GpuCode(source.join(sources), launches, scratch_size)
 
 
-def _lower(function: Any, is_final: bool) -> Any:
+def _lower(function: Any, from_loop_template: bool) -> Any:
     passes = tirx.transform
     module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
     module = passes.BindTarget(tvm.target.Target(_OPENCL))(module)
     pipeline, _, finalise = tirx.get_tir_pipeline("default")
     config = {"tirx.disable_cse_tir": True}  # it would move values out to the host
     with tvm.transform.PassContext(config=config, instruments=[_WithoutHostCode()]):
-        module = (passes.SplitHostDevice() if is_final else pipeline)(module)
+        module = (passes.SplitHostDevice() if from_loop_template else pipeline)(module)
         kernels = passes.Filter(lambda each: "calling_conv" in each.attrs)(module)
-        module.update((passes.LowerIntrin() if is_final else finalise())(kernels))
+        module.update((passes.LowerIntrin() if from_loop_template else finalise())(kernels))
     return module
 
 

@@ -18,7 +18,10 @@ class GpuCode(NamedTuple):
 
 
 def gpu_object(code: GpuCode, profile: Profile, task: str, folder: Path) -> tuple[str, bytes]:
-    """Its symbol and its bytes. Two tasks may come to the same code, and be linked together."""
+    """The kernel's symbol and its object file.
+
+    The symbol depends on the task too, since two tasks with the same code may be linked together.
+    """
     assert profile.gpu
     text, binary = code.source, b""
     if profile.gpu.backend == "cuda":

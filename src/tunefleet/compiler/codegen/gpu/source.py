@@ -51,7 +51,7 @@ def join(sources: Sequence[str]) -> str:
 
 
 def _exactly(number: Any) -> Any:
-    """TVM prints seven digits, which are too few."""
+    """Writes a float by its bits, if the seven digits that TVM prints would change its value."""
     dtype = str(number.ty.dtype)
     if dtype not in ("float32", "float64") or not np.isfinite(number.value):
         return number
@@ -63,6 +63,7 @@ def _exactly(number: Any) -> Any:
 
 
 def _convert_accesses(body: Any, halved: Sequence[Any]) -> Any:
+    """Turns loads and stores of the `halved` parameters into calls that convert float16."""
     pointers: dict[Any, Any] = {}
 
     def declare(declaration: Any) -> None:
