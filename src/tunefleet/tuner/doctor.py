@@ -1,4 +1,7 @@
-"""Walks every hop to every free device, and stops at the first that fails."""
+"""`tunefleet doctor`: checks each step to every free device, and stops at the first that fails.
+
+A step is called a hop, as `core/checks.py` explains.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -21,7 +24,7 @@ _PATIENCE_S, _PATIENCE_FOR_MORE_S = 5, 1
 def diagnose(
     urls: Sequence[DeviceUrl], show: Callable[[Hop], None], note: Callable[[str], None]
 ) -> TunefleetError | None:
-    """Each hop is shown as it ends. Returns the failure of the last, if it failed."""
+    """Shows each hop as it ends. Returns the error that stopped the checks, if any did."""
     try:
         check_install(Checks("", show))
         with closing(LocalExecutor(1)) as executor:

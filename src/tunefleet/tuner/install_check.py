@@ -1,4 +1,7 @@
-"""The checks that `doctor` lists, and that every tune makes before it spends any budget."""
+"""Checks that the pinned packages are installed, and that no other copy of TVM shadows ours.
+
+`doctor` lists these checks, and every tune makes them before it spends any budget.
+"""
 
 import importlib.util
 import re

@@ -22,6 +22,8 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Options:
+    """The settings that the command line, `tune` and `tune_kernel` share. See `read_options`."""
+
     output: Path
     devices: tuple[DeviceUrl, ...]
     budget_s: float | None
@@ -56,6 +58,7 @@ def read_options(
     backend: str | None = None,
     ray: str | None = None,
 ) -> Options:
+    """Parses the settings as the user gave them, and raises `InputError` for a bad one."""
     if ray is not None and not re.fullmatch(r"auto|(ray://)?[\w.:\[\]-]+:\d{1,5}", ray.strip()):
         raise InputError(f"cannot read --ray {ray!r}: give HOST:PORT, ray://HOST:PORT or auto")
     check_counts({"--trials": trials, "--threads": threads})
@@ -105,7 +108,10 @@ def read_devices(
 
 
 def _with_remedies(urls: Sequence[DeviceUrl], remedies: Remedies) -> tuple[DeviceUrl, ...]:
-    """A tracker does not say which of its devices is the one that is missing."""
+    """Gives the remedies to the URLs that name one device.
+
+    A tracker's URL gets none, since a tracker does not say which of its devices is missing.
+    """
     single = [url for url in urls if url.scheme in ("ssh", "adb", "rpc")]
     if remedies.power_cycle and not single:
         raise InputError(

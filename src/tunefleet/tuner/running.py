@@ -34,6 +34,7 @@ _TIMED_S = 0.5
 
 
 def tuned_backend(folder: Path, wanted: str | None) -> str:
+    """The back end that the folder was tuned for. It is an error if the user wants another."""
     with reading_model(folder) as library:
         backend: str = describe(library)["backend"]
     if wanted not in (None, backend):
@@ -50,6 +51,7 @@ def run_folder(
     show: Callable[[str], None],
     verbose: bool,
 ) -> ModelRun:
+    """Runs and times the folder's model, on the inputs in `files` or else on made-up ones."""
     log = Log(show, time.monotonic(), verbose)
     with reading_model(folder) as library:
         description = describe(library)
@@ -78,7 +80,7 @@ def run_folder(
 
 
 async def _check_gpu(url: DeviceUrl) -> None:
-    """The model would find a missing one too, but could not say what to do."""
+    """Reports a missing GPU with a fix, which the model's own error could not suggest."""
     device = await Device.open(await transport_for(url).connect(Checks()), url=url)
     await device.close()
 
@@ -92,6 +94,8 @@ def run_remotely(
     timed: bool,
     log: Log | None = None,
 ) -> ModelRun:
+    """Runs a model.so through the runner, on one device of the URL."""
+
     async def run() -> ModelRun:
         pool = DevicePool([url], log or Log(lambda _: None, time.monotonic()))
         try:
@@ -118,7 +122,7 @@ def run_remotely(
 
 
 def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    """`numpy.savez` would take an output named `file` for its own argument."""
+    """Writes an .npz file. `numpy.savez` would mistake an output named `file` for its argument."""
     content = BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, array in outputs.items():

@@ -28,12 +28,14 @@ if TYPE_CHECKING:
     from tunefleet.tuner.workloads.base import Workload
 
 _SIGNAL_CHECK_S = 0.1
-# Called once the builders are loading TVM, because a workload's modules are slow to import too.
+# A workload's modules are slow to import, so it is made while the fork server loads TVM.
 WorkloadMaker = Callable[[], "Workload"]
 
 
 @dataclass
 class Ending:
+    """How a tune ended: its result, and the signals that came while it ran."""
+
     result: Result | None = None  # None if a signal came before there was anything to write
     signals: list[int] = field(default_factory=list)
 
@@ -52,7 +54,7 @@ def model_workload(
 
 
 def supervise_for_caller(make_workload: WorkloadMaker, options: Options, progress: bool) -> Result:
-    """Signals take their usual effect once the best result so far is written."""
+    """Runs a tune for a Python caller. A signal takes its usual effect after the tune stops."""
     ending = supervise(make_workload, options, Progress(quiet=not progress))
     if ending.signals:
         signal.raise_signal(ending.signals[0])
@@ -68,7 +70,12 @@ def supervise(
     verbose: bool = False,
     started: float | None = None,
 ) -> Ending:
-    """The thread lets this work where an event loop is running already, as in a notebook."""
+    """Runs a tune, with its executor and the lock on its output folder.
+
+    The first signal ends the search, and the best model so far is still written. A second Ctrl-C,
+    or any signal while the tune is still preparing, cancels it. The tune has its own thread so that
+    it works where an event loop is already running, as in a notebook.
+    """
     ending, started = Ending(), started or time.monotonic()
     try:
         with (
@@ -81,14 +88,14 @@ def supervise(
             ) as executor,
             ThreadPoolExecutor(1, "tunefleet") as thread,
         ):
-            # Imported only now, so that the builders load TVM meanwhile.
+            # Imported only now, so that the fork server loads TVM meanwhile.
             from tunefleet.tuner.tuning import Tuning
 
             async def watch() -> None:
                 tuning = Tuning(make_workload(), options, progress, verbose, started)
                 running, stopping = asyncio.create_task(tuning.run(executor, output)), False
                 while not (await asyncio.wait([running], timeout=_SIGNAL_CHECK_S))[0]:
-                    # A closing terminal may hang up twice, so only Ctrl-C can insist.
+                    # A closing terminal may send SIGHUP twice, so only a second Ctrl-C cancels.
                     insisted = ending.signals.count(signal.SIGINT) > 1
                     if insisted or (ending.signals and not tuning.has_begun):
                         running.cancel()

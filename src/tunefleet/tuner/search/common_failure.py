@@ -2,6 +2,7 @@
 
 from tunefleet.compiler.recipes import Untuned
 from tunefleet.core.errors import TunefleetError
+from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search.causes import cause_of
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.store.database import Outcome, Store, Trial
@@ -11,6 +12,11 @@ _SHOWN_LINES = 6
 
 
 class CommonFailure:
+    """Stops a tune whose first trials all fail alike, as when the compiler itself is broken.
+
+    One trial that succeeds, takes devices down or fails differently rules that out for good.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._failures: list[tuple[History, Trial]] | None = []  # None once they differ
@@ -27,15 +33,24 @@ class CommonFailure:
             self.rule_out()
 
     def check(self, at_the_end: bool = False) -> None:
-        """The trials are forgotten, so that they are made again once the cause is mended."""
+        """Raises if enough trials have failed alike or, `at_the_end`, if all of them did.
+
+        Those trials are deleted from the store, so that they are tried again once the cause is
+        fixed.
+        """
         if not self._failures or (len(self._failures) < _ENOUGH and not at_the_end):
             return
         for search, trial in self._failures:
             self._store.forget(search.task.key, trial.recipe)
         search, first = self._failures[0]
         example = "\n".join(f"  {line}" for line in first.detail.splitlines()[-_SHOWN_LINES:])
+        headline = (
+            f"all {counted(len(self._failures), 'trial')} failed in the same way"
+            if len(self._failures) > 1
+            else "the only trial failed"
+        )
         raise TunefleetError(
-            f"all {len(self._failures)} trials failed in the same way, as {first.outcome.value}. "
+            f"{headline}, as {first.outcome.value}. "
             f"For {search.task.name} [{search.label(first.recipe)}]:\n{example}",
             "Mend that, and the same command tries them again. tune.log has each in full",
         )

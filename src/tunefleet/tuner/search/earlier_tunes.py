@@ -10,6 +10,8 @@ from tunefleet.tuner.store.winners import Winner, WinnerCache
 
 
 class EarlierTunes:
+    """Reads the user's cache of winners when a tune starts, and adds to it when the tune ends."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._cache = WinnerCache(store.context)
@@ -22,7 +24,7 @@ class EarlierTunes:
         return warm_start
 
     def recall(self, keys: Iterable[str]) -> set[str]:
-        """Stores the winners of the tasks that are new to this folder, and names those tasks."""
+        """Stores the cached winner of each task that has no trials yet, and returns those keys."""
         known = set()
         for key in keys:
             if (winner := self._cache.get(key)) and not self._store.trials(key):
@@ -34,7 +36,11 @@ class EarlierTunes:
         return known
 
     def keep(self, search: TaskSearch, recipe: Recipe, kernel: Kernel) -> None:
-        """Times from different days do not compare, so the longer search is believed."""
+        """Caches a task's winner, unless the cache has one from a longer search.
+
+        Times from different days do not compare, so the number of trials decides. A cached winner
+        that failed in this tune is dropped.
+        """
         key, earlier = search.task.key, self._cache.get(search.task.key)
         if earlier and search.has_failed(earlier.recipe):
             self._cache.forget(key)

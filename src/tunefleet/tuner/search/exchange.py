@@ -22,6 +22,7 @@ from tunefleet.compiler.builder.jobs import (
 from tunefleet.compiler.recipes import Untuned
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.files import replace_file
+from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.search.knob_search import KnobSearch
 from tunefleet.tuner.search.trials import TrialRunner
@@ -35,7 +36,7 @@ _LINES = msgspec.json.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0)], msgspec.
 
 @dataclass
 class Database:
-    """As far as it can be read without TVM."""
+    """The lines of a MetaSchedule database, parsed as far as they can be without TVM."""
 
     folder: Path
     workloads: list[str]
@@ -44,7 +45,7 @@ class Database:
 
 
 def read_database(path: Path) -> Database:
-    """The path is the folder's, or that of either file in it."""
+    """Reads a database, given the path of its folder or of either of its files."""
     folder = path.parent if path.name in (WORKLOADS, RECORDS) else path
     try:
         database = Database(folder, _read_lines(folder / WORKLOADS), {})
@@ -78,7 +79,7 @@ def _read_lines(path: Path) -> list[str]:
 async def import_records(
     database: Database, searches: Collection[History], trials: TrialRunner
 ) -> None:
-    """Each task's best few records are tried first. They are timed and checked like any other."""
+    """Makes each task's best few records its first candidates, to be measured like any other."""
     hashes = await asyncio.gather(*(_try(trials, HashWorkload(w)) for w in database.workloads))
     bad_lines = database.bad_lines + hashes.count(None)
     bad_lines += sum(len(found) for i, found in database.records.items() if hashes[i] is None)
@@ -96,13 +97,14 @@ async def import_records(
                 bad_lines += 1
     counts = [len(search.starting_points) for search in searches]
     trials.log.note(
-        f"Imported {sum(counts)} schedules for {sum(map(bool, counts))} of {len(counts)} tasks "
-        f"from {database.folder}; skipped {bad_lines} bad lines"
+        f"Imported {counted(sum(counts), 'schedule')} "
+        f"for {sum(map(bool, counts))} of {len(counts)} tasks "
+        f"from {database.folder}; skipped {counted(bad_lines, 'bad line')}"
     )
 
 
 async def export_records(folder: Path, searches: Collection[History], trials: TrialRunner) -> None:
-    """Adds to what the folder holds."""
+    """Adds each task's best few schedules to the database in the folder, or starts one there."""
     workloads, records = (
         _read_lines(folder / name) if (folder / name).exists() else []
         for name in (WORKLOADS, RECORDS)
@@ -111,7 +113,7 @@ async def export_records(folder: Path, searches: Collection[History], trials: Tr
     for search in searches:
         written = 0
         is_stock = await _try(trials, StockWorkload(search.task, trials.target))
-        # Stock TVM applies the record with the least time, so the final's order must hold.
+        # Stock TVM applies the record with the least time, so times must rise in our order.
         floor_s = 0.0
         for recipe in search.ranking() if is_stock else ():
             if written == _BEST_FEW or recipe == Untuned():
@@ -127,13 +129,16 @@ async def export_records(folder: Path, searches: Collection[History], trials: Tr
     for name, content in ((WORKLOADS, workloads), (RECORDS, records)):
         replace_file(folder / name, "".join(f"{line}\n" for line in content).encode())
     trials.log.note(
-        f"Exported {sum(counts)} schedules for {sum(map(bool, counts))} of {len(counts)} tasks "
-        f"to {folder}"
+        f"Exported {counted(sum(counts), 'schedule')} "
+        f"for {sum(map(bool, counts))} of {counted(len(counts), 'task')} to {folder}"
     )
 
 
 def _add(workloads: list[str], records: list[str], workload: str, record: str) -> None:
-    """TVM files equal workloads under the first, and loses count if it meets a second."""
+    """Adds a record, and its workload only if that is new.
+
+    TVM merges equal workloads as it reads them, so a duplicate would shift the later indices.
+    """
     same = f"[{json.dumps(json.loads(workload)[0])},"
     index = next((i for i, line in enumerate(workloads) if line.startswith(same)), len(workloads))
     if index == len(workloads):

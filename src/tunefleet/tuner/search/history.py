@@ -1,4 +1,4 @@
-"""All that is known of one task's candidates. It does no I/O: trials come in, proposals go out."""
+"""One task's trials and their ranking, which every kind of search builds on."""
 
 import bisect
 import json
@@ -14,18 +14,28 @@ from tunefleet.compiler.recipes import Recipe, Templated, Traced, Untuned, recip
 from tunefleet.measure.policy import slowest_seconds
 from tunefleet.tuner.store.database import Origin, Outcome, Trial
 
-# A job asks a worker for help, and its answer goes to `draw`.
+# A recipe to try, or a job for a build worker whose answer `draw` turns into one.
 Proposal = Recipe | Job[Any]
 
 CONTENDING = 1.15  # times the best time: near enough that noise may have decided the order
 _UNTUNED = recipe_text(Untuned())
-_REAL_GAIN = 0.98
+_REAL_GAIN = 0.98  # a time must be under this share of the best to count as a gain
 _MOST_BANS = 3
 _LONGEST_SHORTLIST = 3
-_WORST_LUCK = 2.5
+_MOST_NOISE = 2.5  # times the best time: noise is not taken to explain a larger gap
 
 
 class History(ABC):
+    """The state of one task's search. It does no I/O: trials come in, and proposals go out.
+
+    A subclass decides what to propose. A recipe is claimed before it is tried, so that none is
+    tried twice, and its trial is then recorded. A recipe that took devices down is banned, and
+    those next to it are blocked. At the end, selection times the best recipes again, and
+    `set_winner` puts those times ahead of the trials' own.
+
+    `calls` is how often the model calls the task, and `pending` counts its trials under way.
+    """
+
     task: Subject
 
     def __init__(self, calls: int) -> None:
@@ -37,13 +47,13 @@ class History(ABC):
         self._ranking: list[Trial] = []  # those that ran right, the fastest first
         self._claimed: set[str] = set()
         self._banned: list[Recipe] = []
-        self._retimed: dict[str, float] = {}  # the finalists' times, when timed against each other
+        self._retimed: dict[str, float] = {}  # times from selection, by recipe
 
     @abstractmethod
     def _propose(self) -> Proposal: ...
 
     @abstractmethod
-    def _has_ideas(self) -> bool: ...
+    def _has_candidates(self) -> bool: ...
 
     @abstractmethod
     def _choices(self, recipe: Templated) -> Mapping[str, Sequence[int]]:
@@ -55,7 +65,7 @@ class History(ABC):
 
     @abstractmethod
     def _adapt(self, recipe: Templated) -> Templated | None:
-        """The nearest point that today's template has to one of an older version's, if any."""
+        """The recipe of the current template that is nearest to one of an older version, if any."""
 
     @property
     def best(self) -> Trial | None:
@@ -75,18 +85,20 @@ class History(ABC):
 
     @property
     def is_scheduled(self) -> bool:
+        """Whether any recipe but the untuned one has run correctly."""
         return len(self._ranking) > 1 or any(each.recipe != Untuned() for each in self._ranking)
 
     @property
     def is_dangerous(self) -> bool:
+        """Whether so many of its candidates took devices down that no more are tried."""
         return len(self._banned) >= _MOST_BANS
 
     @property
     def is_exhausted(self) -> bool:
-        return self.is_dangerous or not (self._starting_point() or self._has_ideas())
+        return self.is_dangerous or not (self._starting_point() or self._has_candidates())
 
     def propose(self) -> Proposal:
-        """Only while not exhausted. The caller claims a recipe."""
+        """What to try next. Call it only while not exhausted, and claim a recipe that it gives."""
         return self._starting_point() or self._propose()
 
     def start_from(self, outdated: Iterable[Recipe]) -> bool:
@@ -111,7 +123,7 @@ class History(ABC):
         return self.seconds(recipe) or slowest_seconds(self.task.flops)
 
     def ranking(self) -> Iterator[Recipe]:
-        """Those that ran right, the best first."""
+        """The recipes that ran correctly, the best first. Those timed by selection lead."""
         retimed = [
             self._trials[text].recipe
             for text in sorted(self._retimed, key=self._retimed.__getitem__)
@@ -120,18 +132,22 @@ class History(ABC):
         yield from (trial.recipe for trial in self._ranking if trial.recipe not in retimed)
 
     def shippable(self) -> Iterator[Recipe]:
-        """What may ship, the most wanted first. Only the last resort may have failed."""
+        """The recipes that may go into model.so, the best first. Only the last may have failed."""
         yield from self.ranking()
         yield Untuned()
 
     def shortlist(self) -> list[Recipe]:
-        """Who meets in the next final. If its winner was much slower there, others get a turn."""
+        """The recipes for isolated selection to compare next.
+
+        At first these are the fastest few. After a comparison they are its winner, and any others
+        whose trials were clearly faster than the winner turned out to be.
+        """
         if self._retimed:
             winner = min(self._retimed, key=self._retimed.__getitem__)
             contenders, limit = [self._trials[winner]], self._retimed[winner] / CONTENDING
         else:
             leaders = [trial.seconds or 0 for trial in self._ranking[:2]] or [0]
-            contenders, limit = [], min(_WORST_LUCK * leaders[0], CONTENDING * leaders[-1])
+            contenders, limit = [], min(_MOST_NOISE * leaders[0], CONTENDING * leaders[-1])
         for trial in self._ranking:
             if len(contenders) == _LONGEST_SHORTLIST or (trial.seconds or 0) > limit:
                 break
@@ -140,39 +156,43 @@ class History(ABC):
         return [trial.recipe for trial in contenders]
 
     def count_within(self, factor: float) -> int:
-        """Of the trials within a factor of the leaders, the first of whom may have been lucky."""
+        """How many trials are within `factor` of the third best. The best may have been lucky."""
         leaders = [trial.seconds or 0 for trial in self._ranking[:_LONGEST_SHORTLIST]] or [0]
-        limit = min(factor * leaders[-1], _WORST_LUCK * leaders[0])
+        limit = min(factor * leaders[-1], _MOST_NOISE * leaders[0])
         return bisect.bisect(self._ranking, limit, key=lambda trial: trial.seconds or 0)
 
     def contenders(self, factor: float, most: int) -> list[Recipe]:
-        """The reigning winner, and then those trials."""
+        """The current winner, and then the recipes that `count_within` counts, less duplicates."""
         trials = self._ranking[: self.count_within(factor)]
         near = (trial.recipe for trial in trials if trial.origin != Origin.DUPLICATE)
         winner = next(self.ranking())
         return [winner, *(recipe for recipe in near if recipe != winner)][:most]
 
     def set_winner(self, recipe: Recipe, seconds: float, alone: bool = False) -> None:
-        """Among many trials the fastest was also lucky, so a second time outranks any first."""
+        """Records a recipe's time from selection. With `alone`, it replaces all other such times.
+
+        The fastest of many trials was probably also lucky, so these times outrank those of trials.
+        """
         if alone:
             self._retimed.clear()
         self._retimed[recipe_text(recipe)] = seconds
 
-    def is_shunned(self, recipe: Recipe) -> bool:
-        """What is one step from a candidate that took devices down is likely to do the same."""
+    def is_blocked(self, recipe: Recipe) -> bool:
+        """Whether the recipe is one step from a banned one, or the whole task is dangerous."""
         return self.is_dangerous or any(self._are_neighbours(recipe, b) for b in self._banned)
 
     def is_open(self, recipe: Recipe) -> bool:
-        return recipe_text(recipe) not in self._claimed and not self.is_shunned(recipe)
+        """Whether the recipe is neither claimed nor blocked."""
+        return recipe_text(recipe) not in self._claimed and not self.is_blocked(recipe)
 
     def claim(self, recipe: Recipe) -> bool:
-        """Whether the recipe may be tried. Nothing is tried twice."""
+        """Marks the recipe as taken, and returns whether it may be tried."""
         fresh = self.is_open(recipe)
         self._claimed.add(recipe_text(recipe))
         return fresh
 
     def record(self, trial: Trial) -> None:
-        """A later trial of a recipe replaces the earlier."""
+        """Adds a trial. It replaces any earlier trial of the same recipe."""
         self.claim(trial.recipe)
         text = recipe_text(trial.recipe)
         gained = (trial.seconds or math.inf) < _REAL_GAIN * (self.best_seconds or math.inf)
@@ -190,6 +210,7 @@ class History(ABC):
             self._banned.append(trial.recipe)
 
     def rescale(self, factor: float) -> None:
+        """Multiplies every time by the factor, when the reference speed changes."""
         self._ranking = [replace(t, seconds=factor * (t.seconds or 0)) for t in self._ranking]
         self._trials.update((recipe_text(trial.recipe), trial) for trial in self._ranking)
         self._retimed = {text: factor * seconds for text, seconds in self._retimed.items()}

@@ -1,4 +1,7 @@
-"""Times each task's best few again, in turns on one device, to choose the one that ships."""
+"""Chooses the kernel that ships by timing each task's best few again, in turns on one device.
+
+This is for a user's own function, and for a model in which in-model selection fails.
+"""
 
 import asyncio
 import statistics
@@ -16,7 +19,7 @@ _MOST_COMPARISONS = 3
 
 
 def isolated_selection_seconds(searches: Iterable[History]) -> float:
-    """What full finals would take."""
+    """About how long it would take to compare every task's shortlist, with the most rounds."""
     return _MOST_ROUNDS * sum(map(_round_seconds, searches))
 
 
@@ -28,7 +31,7 @@ def _round_seconds(search: History) -> float:
 async def select_in_isolation(
     searches: Iterable[History], trials: TrialRunner, seconds_left: Callable[[], float]
 ) -> None:
-    """Where time is short, only for the tasks that weigh most."""
+    """Compares each task's shortlist while time remains, the tasks that take most time first."""
     contested = [search for search in searches if _round_seconds(search)]
     contested.sort(key=lambda search: -search.calls * (search.best_seconds or 0))
     affordable = seconds_left() / (sum(map(_round_seconds, contested)) or 1)
@@ -38,7 +41,7 @@ async def select_in_isolation(
             try:
                 await _compare(search, trials, rounds)
             except (PoolError, JobError) as error:
-                trials.log.write(f"{search.task.name} has no final: {error}")
+                trials.log.write(f"{search.task.name}: isolated selection failed: {error}")
 
 
 async def _compare(search: History, trials: TrialRunner, rounds: int) -> None:
@@ -57,4 +60,6 @@ async def _compare(search: History, trials: TrialRunner, rounds: int) -> None:
         seconds = statistics.median(each.seconds or 0 for each in results)
         search.set_winner(recipe, seconds)
         label = search.label(recipe)
-        trials.log.write(f"{search.task.name} [{label}] in the final: {seconds * 1e6:.2f} us")
+        trials.log.write(
+            f"{search.task.name} [{label}] in isolated selection: {seconds * 1e6:.2f} us"
+        )

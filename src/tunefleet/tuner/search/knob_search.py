@@ -24,6 +24,13 @@ _LEARNED_TRIALS = 2000  # the latest, so that a ranking's cost has a bound
 
 
 class KnobSearch(History):
+    """Searches the knobs of a user's function, by one of `STRATEGIES`.
+
+    `grid` goes through the space in order, and `random` samples it. The other two start with random
+    samples. `descent` then changes one knob of one of the best points at a time, and `xgboost` has
+    a build worker rank many candidates with a cost model.
+    """
+
     task: Function
 
     def __init__(
@@ -52,6 +59,7 @@ class KnobSearch(History):
         self._random = random.Random(f"{seed} {len(self._trials)}")
 
     def values(self, recipe: Recipe) -> dict[str, Any]:
+        """Each knob's value in the recipe, which itself holds only their indices."""
         knobs = recipe.knobs if isinstance(recipe, Templated) else {}
         return {name: values[knobs[name]] for name, values in self._space.items() if knobs}
 
@@ -60,6 +68,7 @@ class KnobSearch(History):
         return settings or super().label(recipe)
 
     def place(self, knobs: Knobs) -> Recipe:
+        """The recipe for these knobs in this search's space."""
         return Templated(self._name, knobs)
 
     def record(self, trial: Trial) -> None:
@@ -78,7 +87,7 @@ class KnobSearch(History):
     def _adapt(self, recipe: Templated) -> Templated | None:
         return recipe if recipe.template == self._name else None
 
-    def _has_ideas(self) -> bool:
+    def _has_candidates(self) -> bool:
         stalled = self.trials_since_gain + self.pending >= self._early_stopping
         return not stalled and self._first_open() is not None
 
@@ -97,7 +106,7 @@ class KnobSearch(History):
         elif self._strategy == "xgboost" and warm and self._random.random() > _EXPLORING_SHARE:
             proposal = next(filter(self.is_open, self._promising), None) or self._ask_for_ranking()
         else:
-            proposal = self._anywhere()
+            proposal = self._sample()
         assert proposal
         return proposal
 
@@ -112,7 +121,7 @@ class KnobSearch(History):
     def _random_point(self) -> Templated:
         return self._point(self._random.randrange(len(values)) for values in self._space.values())
 
-    def _anywhere(self) -> Templated | None:
+    def _sample(self) -> Templated | None:
         draws = (self._random_point() for _ in range(_RANDOM_DRAWS))
         return next(filter(self.is_open, draws), None) or self._first_open()
 
@@ -120,8 +129,8 @@ class KnobSearch(History):
         templated = (t.recipe for t in self._ranking if isinstance(t.recipe, Templated))
         return (recipe.knobs for recipe in itertools.islice(templated, _LEADERS))
 
-    def _turn(self, knobs: Knobs, name: str) -> Templated:
-        """Of a few of the knob's other values, the nearest."""
+    def _mutate(self, knobs: Knobs, name: str) -> Templated:
+        """Changes one knob, to the nearest of a few of its values drawn at random."""
         values = self._space[name]
         others = [self._random.randrange(len(values)) for _ in range(math.isqrt(len(values)))]
         here = _features(values[knobs[name]], knobs[name])
@@ -133,12 +142,12 @@ class KnobSearch(History):
         return Templated(self._name, knobs | {name: min(others, key=distance)})
 
     def _descend(self) -> Templated | None:
-        """One knob at a time, from the best point that still has a neighbour to try."""
+        """Changes one knob of the best point that still has a neighbour to try."""
         for leader in self._leaders():
             names = self._random.choices(list(self._space), k=_RANDOM_DRAWS)
-            if step := next(filter(self.is_open, (self._turn(leader, n) for n in names)), None):
+            if step := next(filter(self.is_open, (self._mutate(leader, n) for n in names)), None):
                 return step
-        return self._anywhere()
+        return self._sample()
 
     def _ask_for_ranking(self) -> Proposal | None:
         leaders = list(self._leaders())
@@ -149,7 +158,7 @@ class KnobSearch(History):
             if number % 4:
                 point = Templated(self._name, self._random.choice(leaders))
                 for name in self._random.choices(list(self._space), k=number % 4):
-                    point = self._turn(point.knobs, name)
+                    point = self._mutate(point.knobs, name)
             self._candidates.append(point)
         tried, best = self._tried[-_LEARNED_TRIALS:], self.best_seconds or 0
         return Rank(
@@ -167,7 +176,7 @@ class KnobSearch(History):
 
 
 def _features(value: Any, position: int) -> list[float]:
-    """Sizes matter by their ratios. Values that are not numbers have only their order."""
+    """A knob's value as features: numbers on a log scale, and anything else by its index."""
     parts = value if isinstance(value, tuple | list) else [value]
     if parts and all(isinstance(part, int | float) for part in parts):
         return [math.asinh(part) for part in parts]

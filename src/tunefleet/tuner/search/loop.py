@@ -11,7 +11,7 @@ from tunefleet.tuner.search.trials import TrialRunner
 
 _TRIALS_PER_BUILDER = 3
 _TRIALS_PER_DEVICE = 2
-_MOST_BUILDERS_PER_DEVICE = 16  # more would only queue candidates that were chosen in ignorance
+_MOST_BUILDERS_PER_DEVICE = 16  # more would only queue candidates chosen on stale results
 _PROPOSALS_AT_ONCE = 16
 _CHECK_S = 0.1
 # Untuned kernels are timed only to be reported, so they get a bounded share of the time.
@@ -19,6 +19,13 @@ _UNTUNED_SHARE = 0.25
 
 
 class SearchLoop:
+    """Keeps enough trials under way for all the builders and devices, over all the tasks.
+
+    It ends when the time is spent, the trials are used up, or no task has anything left to try.
+    With `stops_stalled`, a task that has stopped gaining gets no more trials. Once every task has a
+    schedule, it also times the untuned kernels, which do not count as trials.
+    """
+
     def __init__(
         self,
         searches: Collection[History],
@@ -38,7 +45,7 @@ class SearchLoop:
         self._untuned_seconds_left = _UNTUNED_SHARE * seconds_left()
         self._running: set[asyncio.Task[None]] = set()
         self._ended: list[asyncio.Task[None]] = []
-        self._news: asyncio.Future[None] = asyncio.Future()
+        self._wakeup: asyncio.Future[None] = asyncio.Future()
 
     async def run(self) -> None:
         try:
@@ -56,17 +63,17 @@ class SearchLoop:
             await asyncio.gather(*self._running, return_exceptions=True)
 
     async def _next_to_end(self) -> list[asyncio.Task[None]]:
-        """Waiting on the trials themselves would visit all of them each time."""
+        """The trials that have ended. `asyncio.wait` would visit every running one each time."""
         if not self._ended:
-            self._news = asyncio.Future()
-            await asyncio.wait([self._news], timeout=_CHECK_S)
+            self._wakeup = asyncio.Future()
+            await asyncio.wait([self._wakeup], timeout=_CHECK_S)
         ended, self._ended = self._ended, []
         return ended
 
     def _note_end(self, trial: asyncio.Task[None]) -> None:
         self._ended.append(trial)
-        if not self._news.done():
-            self._news.set_result(None)
+        if not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     async def _start_trials(self) -> None:
         executor, pool = self._trials.executor, self._trials.pool
@@ -84,7 +91,7 @@ class SearchLoop:
                 await asyncio.sleep(0)  # devices are waiting for their next programs
 
     def _choose(self) -> tuple[History, Proposal] | None:
-        search = next_task(self._lively()) if self._trials_left > 0 else None
+        search = next_task(self._active_searches()) if self._trials_left > 0 else None
         first_round = search is not None and not search.is_scheduled
         if not first_round and self._untuned_seconds_left > 0:
             for other in self._searches:
@@ -92,7 +99,7 @@ class SearchLoop:
                     return other, Untuned()
         return (search, search.propose()) if search else None
 
-    def _lively(self) -> list[History]:
+    def _active_searches(self) -> list[History]:
         if not self._stops_stalled:
             return list(self._searches)
         model_s = model_seconds(self._searches)

@@ -1,7 +1,7 @@
-"""The whole model as a program that times each of its kernels where it will run.
+"""Builds a profiling run: the whole model as a program that times each kernel where it will run.
 
-Its inputs are zeros, and the device makes up its weights. So it costs no packing and almost no
-upload, and its answers mean nothing.
+Its inputs are zeros, and the device fills its weights with a constant. So it needs no packing and
+almost no upload, and its outputs mean nothing.
 """
 
 import io
@@ -16,13 +16,14 @@ from tunefleet.runtime import toolchain
 from tunefleet.runtime.formats.plan import Placed
 from tunefleet.runtime.formats.runner import Blob, Output, Program
 
-_MADE_UP = ARENA + 1
+_MADE_UP = ARENA + 1  # the plan's region for the weights that the device fills in
 
 
 def profiling_run(model: Model, variants: Sequence[Mapping[str, Kernel]], threads: int) -> Program:
-    """One run goes through the model with each cast, which has a kernel for every task.
+    """A program that goes through the model once for each variant.
 
-    All casts read the same memory as weights, so the caches hold what they would for one alone.
+    A variant has one kernel for every task. All variants read their weights from the same memory,
+    so the caches hold what they would for one alone.
     """
     planner, real = Planner(model, keep_inputs=True), io.BytesIO()
     sizes: list[int] = []

@@ -1,7 +1,4 @@
-"""Learns by how much the constructors' estimates are wrong, from the knobs of timed points.
-
-It is a Gaussian process, in which points are alike by the knobs that they have in common.
-"""
+"""The cost model that chooses which of the templates' recipes to try next."""
 
 import math
 import random
@@ -13,12 +10,19 @@ from tunefleet.compiler.recipes import Templated, recipe_text
 from tunefleet.compiler.schedules import ScheduleTemplate
 from tunefleet.core.tensors import Array
 
-_MOST_POINTS = 1200  # of each constructor
-# Standard deviations, of the logarithm of a time.
-_FAMILY, _KNOB, _PAIR, _NOISE = 0.15, 0.05, 0.025, 0.08
+_MOST_POINTS = 1200  # of each template
+# Standard deviations of a time's logarithm: from a template, a knob, a pair of knobs, and noise.
+_TEMPLATE, _KNOB, _PAIR, _NOISE = 0.15, 0.05, 0.025, 0.08
 
 
 class Surrogate:
+    """Learns from one task's trials by how much its templates' own estimates are wrong.
+
+    It is a Gaussian process over the logarithm of that error. Two points of one template covary
+    more, the more knob settings they share. The points are `recipes`, and `is_open` marks those
+    that may still be tried. Methods take a recipe as its `recipe_text`.
+    """
+
     def __init__(self, templates: Iterable[ScheduleTemplate]) -> None:
         self.recipes: list[Templated] = []
         estimates, rows = [], []
@@ -29,7 +33,7 @@ class Surrogate:
                 estimates.append(estimate)
                 traits = [(template.name, setting) for setting in (None, *knobs.items())]
                 rows.append([numbers.setdefault(trait, len(numbers)) for trait in traits])
-        # Each row numbers a point's constructor and then its settings. The last number is a filler.
+        # Each row numbers a point's template and then its settings. Short rows end in a filler.
         self._filler, width = len(numbers), max(map(len, rows), default=1)
         self._traits = np.array(
             [row + [self._filler] * (width - len(row)) for row in rows], np.int16
@@ -49,26 +53,30 @@ class Surrogate:
         return np.asarray((self._traits != self._traits[self._places[text]]).sum(axis=1) == 1)
 
     def forecast(self, timed: Sequence[tuple[str, float]], chance: random.Random) -> Array:
-        """For every point, the logarithm of a time: one draw from what the evidence allows."""
+        """Predicts the logarithm of every point's time, given the times measured so far.
+
+        The prediction is a random draw, as in Thompson sampling, so always trying its best point
+        also explores.
+        """
         known = [(self._places[text], math.log(s)) for text, s in timed if text in self._places]
         if not known:
             return self._estimates
         places, logs = (np.array(column) for column in zip(*known, strict=True))
         normal = np.random.default_rng(chance.getrandbits(32)).normal
         effects = np.append(normal(0, _KNOB, self._filler), 0)[self._traits]
-        guess = self._estimates + effects.sum(axis=1) + effects[:, 0] * (_FAMILY / _KNOB - 1)
+        guess = self._estimates + effects.sum(axis=1) + effects[:, 0] * (_TEMPLATE / _KNOB - 1)
         errors = logs - guess[places] + normal(0, _NOISE / 2, len(places))
-        likeness = self._likeness(places)
+        covariance = self._covariance(places)
         noise = _NOISE**2 * np.eye(len(places))
-        weights = np.linalg.solve(likeness[places] + noise, errors - np.median(errors))
+        weights = np.linalg.solve(covariance[places] + noise, errors - np.median(errors))
         # Not a matrix product, whose threads would go on spinning while a kernel is timed.
-        return np.asarray(guess + np.median(errors) + (likeness * weights).sum(axis=1))
+        return np.asarray(guess + np.median(errors) + (covariance * weights).sum(axis=1))
 
-    def _likeness(self, places: Array) -> Array:
-        family, *knobs = (
+    def _covariance(self, places: Array) -> Array:
+        same_template, *knobs = (
             (column[:, None] == column[places]) & (column[:, None] != self._filler)
             for column in self._traits.T
         )
         shared = np.arange(len(knobs) + 1)
-        by_count = np.append(0, _FAMILY**2 + _KNOB**2 * shared + (_PAIR * shared) ** 2 / 2)
-        return np.asarray(by_count.take(sum(knobs, family.astype(np.uint8))))
+        by_count = np.append(0, _TEMPLATE**2 + _KNOB**2 * shared + (_PAIR * shared) ** 2 / 2)
+        return np.asarray(by_count.take(sum(knobs, same_template.astype(np.uint8))))

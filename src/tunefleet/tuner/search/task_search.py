@@ -1,4 +1,4 @@
-"""The search within one task of a model: constructed schedules, and MetaSchedule's beside them."""
+"""The search within one task of a model, over its schedule templates and MetaSchedule's space."""
 
 import math
 import random
@@ -30,6 +30,13 @@ _EMPTY_SAMPLES_TO_GIVE_UP = 8
 
 
 class TaskSearch(History):
+    """Proposes the candidates for one task of a model.
+
+    It starts with the templates' best estimates, until one runs correctly. Then it tries the
+    winners of similar tasks, and after those whatever the `Surrogate` predicts to be fastest. Some
+    trials go to samples and mutations of MetaSchedule's space, and more while those do well.
+    """
+
     task: Task
 
     def __init__(
@@ -51,8 +58,9 @@ class TaskSearch(History):
         self._forecast_uses = 0
         self._traced_leaders: list[Trial] = []
         self._templates = templates_for(task, target)
-        written = {n: c for n, c in self._templates.items() if isinstance(c, LoopTemplate)}
-        self._searched, self._is_written = written or self._templates, bool(written)
+        loop_templates = {n: t for n, t in self._templates.items() if isinstance(t, LoopTemplate)}
+        self._searched = loop_templates or self._templates
+        self._has_loop_template = bool(loop_templates)
         for trial in history:
             self.record(trial)
             self._samples += isinstance(trial.recipe, Traced)
@@ -67,10 +75,10 @@ class TaskSearch(History):
         return surrogate
 
     @cached_property
-    def _openings(self) -> list[Templated]:
-        """Until one of these runs right: each constructor's first choice, then its second."""
+    def _initial_recipes(self) -> list[Templated]:
+        """What to try until one runs correctly: each template's first choice, then its second."""
         ranked = [each for each in self._templates.values() if each.estimated()]
-        ranked.sort(key=lambda c: c.estimated()[0][0] if c.name in self._searched else math.inf)
+        ranked.sort(key=lambda t: t.estimated()[0][0] if t.name in self._searched else math.inf)
         return [
             Templated(template.name, knobs)
             for rank in range(2)
@@ -81,8 +89,8 @@ class TaskSearch(History):
     def shippable(self) -> Iterator[Recipe]:
         if self.is_scheduled:
             yield from self.ranking()
-        for recipe in self._openings:
-            if recipe_text(recipe) not in self._trials and not self.is_shunned(recipe):
+        for recipe in self._initial_recipes:
+            if recipe_text(recipe) not in self._trials and not self.is_blocked(recipe):
                 yield recipe
         yield Untuned()
 
@@ -113,11 +121,11 @@ class TaskSearch(History):
         template = self._templates.get(recipe.template)
         return nearest_recipe(template, recipe.knobs) if template else None
 
-    def _has_ideas(self) -> bool:
+    def _has_candidates(self) -> bool:
         if self.is_known:
             return False
         if not self.is_scheduled:
-            return self._opening() is not None
+            return self._next_initial_recipe() is not None
         return self._empty_samples < _EMPTY_SAMPLES_TO_GIVE_UP or bool(
             self._surrogate.is_open.any()
         )
@@ -126,10 +134,11 @@ class TaskSearch(History):
         return self._templates[recipe.template].choices()
 
     def _propose(self) -> Proposal:
-        if opening := not self.is_scheduled and self._opening():
-            return opening
+        if initial := not self.is_scheduled and self._next_initial_recipe():
+            return initial
         # The fallback schedule is no match for a register tile, but may be for other loops.
-        firsts = self._openings[: len(self._searched if self.task.anchor else self._templates)]
+        count = len(self._searched if self.task.anchor else self._templates)
+        firsts = self._initial_recipes[:count]
         hints = (*self._warm_start.suggest(self.task, self._searched), *firsts)
         if hint := next(filter(self.is_open, hints), None):
             return hint
@@ -141,20 +150,24 @@ class TaskSearch(History):
         parent = self._random.choice(traced) if mutate else None
         return Propose(self.task, self._target, self._random.getrandbits(31), parent)
 
-    def _opening(self) -> Recipe | None:
-        return next(filter(self.is_open, self._openings), None)
+    def _next_initial_recipe(self) -> Recipe | None:
+        return next(filter(self.is_open, self._initial_recipes), None)
 
     def _is_turn_to_sample(self) -> bool:
-        """MetaSchedule gets every third trial while it is close behind, or else ever fewer."""
+        """Whether the next candidate should come from MetaSchedule's space.
+
+        It gets every third trial while its best is close to ours, or if the task has no loop
+        template. Otherwise it gets ever fewer.
+        """
         if self._empty_samples >= _EMPTY_SAMPLES_TO_GIVE_UP:
             return False
         traced = self._traced_leaders and self.seconds(self._traced_leaders[0].recipe)
         close = (traced or math.inf) < _WITHIN_REACH * (self.best_seconds or 0)
-        period = 3 if close or not self._is_written else 24 * (self._samples + 1)
+        period = 3 if close or not self._has_loop_template else 24 * (self._samples + 1)
         return self.trial_count + self.pending >= (self._samples + 1) * period
 
     def _most_promising(self) -> Templated:
-        """By the learned model: anywhere, or one knob away from one of the leaders."""
+        """The surrogate's best untried point, at times only among the neighbours of a leader."""
         surrogate = self._surrogate
         best = [recipe_text(trial.recipe) for trial in islice(self._ranking, _LEARNED_TRIALS)]
         # With many trials under way, the evidence hardly changes from one proposal to the next.

@@ -42,6 +42,8 @@ _OUTCOMES = {
 
 
 class _StoredSuspect(Suspect):
+    """Keeps a candidate's losses in the store, in case it takes the tuner's own machine down."""
+
     def __init__(self, store: Store, task: str, recipe: Recipe) -> None:
         self._store, self._task, self._recipe = store, task, recipe
         self.losses = store.losses(task, recipe)
@@ -52,6 +54,12 @@ class _StoredSuspect(Suspect):
 
 @dataclass
 class TrialRunner:
+    """Carries out trials: builds a candidate, measures it in the pool, and records the outcome.
+
+    Only a candidate's own failures are recorded. One that the pool could not finish is left out.
+    Selection and verification also get their kernels here, from memory, the store or a new build.
+    """
+
     target: Target
     executor: Executor
     make_program: Callable[[Subject, Built], Program]
@@ -62,7 +70,7 @@ class TrialRunner:
     common_failure: CommonFailure = field(init=False)
 
     def __post_init__(self) -> None:
-        # Only there can a candidate take the store's own machine down.
+        # A candidate can take the store's machine down only if that is one of the devices.
         self.store.outlast_power_cuts(self.pool.shares_host)
         self.common_failure = CommonFailure(self.store)
         self._jobs = ScaledDeadlines(self.executor)
@@ -71,7 +79,7 @@ class TrialRunner:
         self._recent_bytes = 0
 
     async def attempt(self, search: History, proposal: Proposal) -> bool:
-        """The caller has claimed a recipe already. False if no trial came of it."""
+        """Makes one trial, or returns False if none came of it. A recipe must be claimed first."""
         async with self.pool.host.working():
             recipe = await self._draw(search, proposal) if isinstance(proposal, Job) else proposal
             if recipe is None:
@@ -104,6 +112,7 @@ class TrialRunner:
         return True
 
     def kept_kernel(self, task: Subject, recipe: Recipe) -> Kernel | None:
+        """The recipe's kernel, if it can be had without building it again."""
         recent = self._recent.get((task.key, recipe_text(recipe)))
         return recent or self.store.kernel(task.key, recipe)
 
@@ -125,7 +134,7 @@ class TrialRunner:
         self.common_failure.observe(search, trial)
 
     def set_winner(self, search: History, recipe: Recipe, seconds: float) -> None:
-        """With its time in the whole model."""
+        """Records the leader of in-model selection, with its time in the whole model."""
         search.set_winner(recipe, seconds, alone=True)
         self.store.set_winner(search.task.key, recipe, seconds)
         label = search.label(recipe)
@@ -152,11 +161,11 @@ class TrialRunner:
         return built
 
     async def _measure_once(self, search: History, recipe: Recipe, program: Program) -> Trial:
-        """Different recipes often come to the same code."""
+        """Measures a program, or reuses the result of another recipe that gave the same code."""
         identity = search.task.key, *(blob.id for blob in program.blobs)
         if first := self._first_trials.get(identity):
             if trial := await asyncio.shield(first):
-                seconds = search.seconds(trial.recipe) or trial.seconds  # it may have been restated
+                seconds = search.seconds(trial.recipe) or trial.seconds  # it may have been rescaled
                 detail = _SAME_CODE if seconds else trial.detail
                 return Trial(recipe, trial.outcome, seconds, trial.device, detail, Origin.DUPLICATE)
             return await self._measure(search, recipe, program)
@@ -173,7 +182,7 @@ class TrialRunner:
         timing = choose(search.task.flops, search.best_seconds)
         suspect = _StoredSuspect(self.store, search.task.key, recipe)
         request = Request(
-            [(program, timing)], suspect, is_wanted=lambda: not search.is_shunned(recipe)
+            [(program, timing)], suspect, is_wanted=lambda: not search.is_blocked(recipe)
         )
         try:
             measured = await self.pool.run(request)

@@ -13,7 +13,7 @@ _NEAREST = 2
 
 
 def sizes_of(task: Task) -> Shape:
-    """Those that decide which knobs suit it."""
+    """The dimensions that decide which knobs suit a task: its first node's operands and output."""
     first = task.graph.nodes[0]
     names = (*first.inputs[: 2 if task.anchor else 1], first.output)
     return tuple(size for name in names for size in task.graph.shape(name))
@@ -29,6 +29,8 @@ def nearest_recipe(template: ScheduleTemplate, wanted: Knobs) -> Templated | Non
 
 
 class WarmStart:
+    """Remembers each task's best recipe, and suggests it to the tasks whose sizes are nearest."""
+
     def __init__(self) -> None:
         self._winners: dict[str, tuple[Shape, Templated]] = {}
         self._orders: dict[str, list[str]] = {}

@@ -37,6 +37,8 @@ class Origin(str, Enum):
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """The result of trying one recipe for a task. `seconds` is at the reference speed."""
+
     recipe: Recipe
     outcome: Outcome
     seconds: float | None = None
@@ -64,6 +66,12 @@ def last_profile(path: Path) -> Profile | None:
 
 
 class Store:
+    """One run's connection to tuning.db. Opening it migrates the file and records a new run.
+
+    A folder may hold trials from several contexts. Unless a method says otherwise, it reads and
+    writes only those of this run's context. Tasks are named by their keys.
+    """
+
     def __init__(self, path: Path, context: Context) -> None:
         self.context = context
         self._database = database = sqlite3.connect(path, isolation_level=None)
@@ -86,7 +94,10 @@ class Store:
             raise
 
     def outlast_power_cuts(self, wanted: bool) -> None:
-        """A commit always outlasts the process. Waiting for the disk too takes a millisecond."""
+        """Sets whether each commit waits for the disk, which takes about a millisecond.
+
+        Either way, a commit survives a crash of this process.
+        """
         self._database.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
 
     def close(self) -> None:
@@ -99,7 +110,10 @@ class Store:
     def add(
         self, task: str, trial: Trial, kernel: Kernel | None, standard_s: float | None = None
     ) -> None:
-        """`standard_s` is the reference kernel's time at the pace that the trial's is stated at."""
+        """Stores a trial, in place of any earlier one of the same recipe.
+
+        `standard_s` is the health check's time at the reference speed that the trial was scaled to.
+        """
         self._database.execute(
             "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (context, task, recipe) DO UPDATE SET outcome = excluded.outcome, "
@@ -125,14 +139,14 @@ class Store:
         )
 
     def standard_s(self) -> float | None:
-        """The fastest pace that any trial was stated at."""
+        """The health check's time at the fastest reference speed of any stored trial."""
         fastest: float | None = self._database.execute(
             "SELECT min(standard_s) FROM trials WHERE context = ?", (self._context,)
         ).fetchone()[0]
         return fastest
 
     def trials(self, task: str) -> list[Trial]:
-        """With their times at the pace of `standard_s`."""
+        """The task's trials in order, with their times scaled to the speed of `standard_s`."""
         rows = self._database.execute(
             "SELECT recipe, outcome, seconds * coalesce(? / standard_s, 1), device, detail, origin "
             "FROM trials WHERE context = ? AND task = ? ORDER BY id",
@@ -163,7 +177,7 @@ class Store:
         self._database.execute(statement, (*self._identify(task, recipe), seconds))
 
     def winner(self, task: str) -> tuple[Recipe, float] | None:
-        """The last to lead in the whole model, unless it has since been found wrong."""
+        """The last leader of in-model selection and its time, unless it was later found wrong."""
         row = self._database.execute(
             "SELECT recipe, winners.seconds FROM winners JOIN trials USING (context, task, recipe) "
             "WHERE context = ? AND task = ? AND outcome = 'ok'",
@@ -172,13 +186,14 @@ class Store:
         return (_RECIPES.decode(row[0]), row[1]) if row else None
 
     def losses(self, task: str, recipe: Recipe) -> int:
-        """How many devices were lost while it was running."""
+        """How many devices were lost while this candidate was running."""
         row = self._database.execute(
             f"SELECT losses FROM suspects WHERE {_ONE_TRIAL}", self._identify(task, recipe)
         ).fetchone()
         return row[0] if row else 0
 
     def set_suspect(self, task: str, recipe: Recipe, losses: int, running_on: str | None) -> None:
+        """Records a candidate's losses, and the boot id of any machine that is running it."""
         key = self._identify(task, recipe)
         if losses or running_on:
             statement = "INSERT OR REPLACE INTO suspects VALUES (?, ?, ?, ?, ?)"
@@ -187,7 +202,11 @@ class Store:
             self._database.execute(f"DELETE FROM suspects WHERE {_ONE_TRIAL}", key)
 
     def settle_suspects(self, still_up: Collection[str], losses_to_ban: int) -> None:
-        """What was running when a tune died counts a loss, unless its machine never went down."""
+        """Blames the candidates that were running when an earlier run died.
+
+        Each counts a loss, unless its machine's boot id is among those `still_up`, which shows that
+        the machine never went down. A candidate with enough losses is stored as banned.
+        """
         rows = self._database.execute(
             "SELECT task, recipe, losses, running_on FROM suspects WHERE context = ? "
             "AND NOT EXISTS (SELECT 1 FROM trials WHERE (context, task, recipe) = "
@@ -209,7 +228,7 @@ class Store:
         return msgspec.msgpack.decode(row[0], type=Kernel) if row and row[0] else None
 
     def outcome_counts(self) -> dict[str, int]:
-        """Over the whole folder. Baselines and other folders' results are not trials."""
+        """Counts the whole folder's trials by outcome, less untuned kernels and cached winners."""
         rows = self._database.execute(
             "SELECT outcome, count(*) FROM trials WHERE recipe != ? AND origin != ? "
             "GROUP BY outcome",

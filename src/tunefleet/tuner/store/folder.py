@@ -1,4 +1,4 @@
-"""The output folder: who may write there, and to which files."""
+"""The output folder: its files' names, its lock, and the check that we overwrite only our own."""
 
 import fcntl
 import mmap
@@ -35,7 +35,11 @@ _MARKS = {
 
 
 class OutputFolder:
-    """Entering it changes nothing on disk, so that bad input leaves the folder as it was."""
+    """Locks a tune's output folder, and refuses one where it would replace the user's own files.
+
+    Entering it changes nothing on disk, so that bad input leaves the folder as it was. `create`
+    makes the folder.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -70,7 +74,7 @@ class OutputFolder:
         replace_file(self.path / name, content, 0o777 if name == LIBRARY else 0o666)
 
     def _claim(self) -> None:
-        """The system drops the lock when its holder ends, however that happens."""
+        """Takes the lock, which the system drops when this process ends, however that happens."""
         self._lock = os.open(self.path, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -90,7 +94,7 @@ class OutputFolder:
 
 @contextmanager
 def reading_model(folder: Path) -> Iterator[Path]:
-    """Gives the path of the folder's model, and words what goes wrong with it for the user."""
+    """Gives the path of the folder's model.so. An error in reading it becomes an `InputError`."""
     library = folder.expanduser() / LIBRARY
     if not library.is_file():
         raise InputError(

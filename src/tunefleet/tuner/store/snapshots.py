@@ -1,4 +1,7 @@
-"""What a run last said of itself, kept in tuning.db so that a report can be made at any moment."""
+"""Reads tuning.db for a report, even while a tune is writing to it.
+
+A tune saves a snapshot of its state there every few seconds, and its result at the end.
+"""
 
 import sqlite3
 from collections.abc import Iterator
@@ -36,14 +39,14 @@ class StoredTrial(NamedTuple):
 
 
 class Reader:
-    """Of the last run, and of the runs before it that had the same context."""
+    """Reads the latest snapshot, and the trials of all the runs that had the same context."""
 
     def __init__(self, database: sqlite3.Connection, context: int, snapshot: bytes) -> None:
         self._database, self._context = database, context
         self.snapshot = snapshot
 
     def trials(self) -> Iterator[StoredTrial]:
-        """In order, with their times at the fastest pace."""
+        """The trials in order, with their times scaled to the fastest reference speed."""
         rows = self._database.execute(
             "SELECT run, finished_at - started_at, task, recipe, outcome, "
             "seconds * coalesce((SELECT min(standard_s) FROM trials WHERE context = ?1) "
@@ -61,13 +64,13 @@ class Reader:
             )
 
     def losses(self) -> list[tuple[float, str, str]]:
-        """In the whole folder: each one's time, device and cause."""
+        """The time, device and cause of every device loss in the folder, in any context."""
         return self._database.execute("SELECT at, device, cause FROM losses ORDER BY at").fetchall()
 
 
 @contextmanager
 def reading_snapshot(path: Path) -> Iterator[Reader]:
-    """It changes nothing, and holds up no tune. An older format is migrated in memory."""
+    """Opens the database read-only, blocking no tune. An older format is migrated in memory."""
     try:
         with ExitStack() as stack:
             address = f"{path.absolute().as_uri()}?mode=ro"

@@ -26,7 +26,11 @@ class Winner(msgspec.Struct, frozen=True):
 
 
 class WinnerCache:
-    """One file for each task, so that tunes need no lock. What cannot be read is not known."""
+    """The winners for one context, in the user's cache folder.
+
+    Each task has a file of its own, so concurrent tunes need no lock. A file that cannot be read
+    counts as missing, and a failure to write one is ignored.
+    """
 
     def __init__(self, context: Context) -> None:
         name = hashlib.sha256(msgspec.json.encode(context)).hexdigest()[:24]

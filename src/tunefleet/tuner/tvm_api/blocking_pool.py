@@ -1,4 +1,4 @@
-"""A fleet on a thread of its own, which times batches of libraries for a script that blocks."""
+"""A device pool on its own thread, which times batches of libraries for a synchronous script."""
 
 import asyncio
 import sys
@@ -48,13 +48,17 @@ class _Batch:
 
 
 class BlockingPool:
-    """It holds devices only during batches, so the script can ask for one of them in between."""
+    """Wraps a `DevicePool` and its event loop, so that `Runner` can use them without asyncio.
+
+    It holds devices only during a batch, so the script can ask a tracker for one of them in
+    between.
+    """
 
     def __init__(self, urls: Sequence[DeviceUrl], threads: int | None, executor: Executor) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="tunefleet", daemon=True)
         self._thread.start()
-        self._log = Log(_complain, time.monotonic())
+        self._log = Log(_print_note, time.monotonic())
         self._pool = DevicePool(urls, self._log)
         self._banned: dict[int, str] = {}
         self._unfinished = 0
@@ -70,7 +74,7 @@ class BlockingPool:
         return self._pool.shares_host
 
     def submit(self, candidates: Sequence[Candidate]) -> list[Future[float | str]]:
-        """Each comes to its seconds, or to why it has none."""
+        """Starts timing a batch. Each future gives a candidate's seconds, or why it has none."""
         ours = self.target.profile.architecture
         for candidate in candidates:
             if (theirs := elf_architecture(candidate.library)) != ours:
@@ -109,6 +113,7 @@ class BlockingPool:
         await self._pool.release()
 
     async def _time_holding(self, program: Program, batch: _Batch) -> float | str:
+        """Times a program. The first to start gets the devices, and the last to end frees them."""
         async with self._holding:
             self._unfinished += 1
             if self._unfinished == 1:
@@ -145,7 +150,7 @@ class BlockingPool:
 
 
 def _operands(kinds: Sequence[TensorType]) -> list[tuple[TensorType, Blob | Output]]:
-    """Nothing says which arguments a kernel writes, so all may be written."""
+    """Makes every argument an output with initial values, since any of them may be written."""
     samples = (function_argument(kind, seed, varied=False) for seed, kind in enumerate(kinds))
     return [
         (kind, Output(kind.nbytes, initial=Blob(sample.tobytes()), discarded=True))
@@ -153,5 +158,5 @@ def _operands(kinds: Sequence[TensorType]) -> list[tuple[TensorType, Blob | Outp
     ]
 
 
-def _complain(text: str) -> None:
+def _print_note(text: str) -> None:
     print(f"tunefleet: {text}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""`tunefleet.Builder`."""
+"""`tunefleet.Builder`, which builds MetaSchedule's candidates in tunefleet's build workers."""
 
 import atexit
 import tempfile
@@ -25,7 +25,7 @@ tvm_ffi.register_error("InputError", InputError)
 
 @cache
 def shared_executor() -> LocalExecutor:
-    """Its workers stay warm for as long as the script runs."""
+    """The executor that every `Builder` and `Runner` shares. It lasts as long as the script."""
     check_install(Checks())
     executor = LocalExecutor()
     atexit.register(executor.close)

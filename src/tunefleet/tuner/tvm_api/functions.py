@@ -40,13 +40,13 @@ def as_prim_func(kernel: Any) -> Any:
 
 
 def pack_function(
-    prim_func: Any, template: Callable[..., object] | None, goes_far: bool
+    prim_func: Any, template: Callable[..., object] | None, for_cluster: bool
 ) -> Function:
-    """`goes_far` is to other machines."""
+    """Serialises a function and its template for the build workers, here or `for_cluster`."""
     if not (template is None or callable(template)):
         raise InputError("`space` is not a function", "Give one that takes a schedule and knobs")
     try:
-        pickled = template and _pickle(template, goes_far)
+        pickled = template and _pickle(template, for_cluster)
     except Exception as error:  # whatever an object's own pickling raises
         fix = "It runs in another process: keep files, locks and connections out of it"
         raise InputError(f"cannot send the template to a worker: {error}", fix) from None
@@ -60,17 +60,18 @@ def pack_function(
     )
 
 
-def _pickle(template: Callable[..., object], goes_far: bool) -> bytes:
-    """A module that was loaded from a path, not found by its name, has to travel too."""
+def _pickle(template: Callable[..., object], for_cluster: bool) -> bytes:
+    """Pickles the template's module by value if a worker might not be able to import it."""
     module = inspect.getmodule(template)
     with ExitStack() as stack:
-        if module and (goes_far or not PathFinder.find_spec(module.__name__.partition(".")[0])):
+        if module and (for_cluster or not PathFinder.find_spec(module.__name__.partition(".")[0])):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         return bytes(cloudpickle.dumps(template))
 
 
 def read_arguments(prim_func: Any, inputs: Mapping[str, Any]) -> list[Argument]:
+    """The function's arguments, each with a test value from `inputs` or else a random one."""
     written = _written_buffers(prim_func)
     arguments: dict[str, Argument] = {}
     for position, parameter in enumerate(prim_func.params):
@@ -104,7 +105,7 @@ def _tensor_type(parameter: Any) -> TensorType:
 
 
 def _written_buffers(prim_func: Any) -> list[Any]:
-    """A block's own list covers what it writes through a view or a call."""
+    """The buffers that the function writes. A block's `writes` cover views and calls too."""
     found: list[Any] = []
     tvm_ffi.structural_walk(
         prim_func.body,

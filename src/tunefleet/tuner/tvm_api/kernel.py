@@ -1,4 +1,4 @@
-"""`tunefleet.tune_kernel`."""
+"""`tunefleet.tune_kernel`, which tunes one TIR function as `tune` does a model."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +27,8 @@ from tunefleet.tuner.workloads.function import FunctionWorkload, SearchSettings
 
 @dataclass(frozen=True)
 class KernelTrial:
+    """One trial, as the `callback` of `tune_kernel` gets it."""
+
     knobs: dict[str, Any]
     outcome: str
     latency_ms: float | None
@@ -36,6 +38,8 @@ class KernelTrial:
 
 @dataclass(frozen=True)
 class TunedKernel:
+    """The result of `tune_kernel`: the best schedule, and its compiled kernel as a callable."""
+
     schedule: Any
     kernel: Callable[..., None]
     knobs: dict[str, Any]
@@ -94,7 +98,7 @@ def tune_kernel(
     prim_func = as_prim_func(kernel)
     arguments = read_arguments(prim_func, inputs or {})
     settings = SearchSettings(search, early_stopping, _source(space), report if callback else None)
-    function = pack_function(prim_func, space, goes_far=bool(ray))
+    function = pack_function(prim_func, space, for_cluster=bool(ray))
     workload = FunctionWorkload(function, arguments, settings)
     result = supervise_for_caller(lambda: workload, options, progress)
     # A schedule may change its function in place, so it gets a copy of the caller's.

@@ -1,4 +1,4 @@
-"""`tunefleet.Runner`."""
+"""`tunefleet.Runner`, which times MetaSchedule's candidates on tunefleet's device pool."""
 
 import tarfile
 import weakref
@@ -62,7 +62,7 @@ def _candidate(given: Any) -> Candidate:
 
 
 def _read_library(path: Path) -> bytes:
-    """TVM's own builder leaves an archive of object files."""
+    """Reads a built candidate. TVM's own builder leaves an archive of objects, which is linked."""
     if path.suffix != ".tar":
         return path.read_bytes()
     with tarfile.open(path) as archive:

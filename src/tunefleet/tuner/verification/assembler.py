@@ -27,6 +27,8 @@ class Choice:
 
 @dataclass
 class Assembly:
+    """A linked model.so, the kernel that it has for each task, and the result of checking it."""
+
     library: bytes
     choices: dict[str, Choice]
     run: ModelRun | None = None
@@ -34,7 +36,9 @@ class Assembly:
     fallbacks: dict[str, str] = field(default_factory=dict)  # why a task lost its best kernel
 
 
-class Blueprint(Protocol):
+class Linkable(Protocol):
+    """The part of a `Workload` that is needed to link a model.so and check it."""
+
     inputs: dict[str, Array]
 
     def describe(self) -> dict[str, Any]: ...
@@ -45,10 +49,18 @@ class Blueprint(Protocol):
 
 
 class Assembler:
+    """Links each task's best kernel into a model.so, and replaces any that make the model wrong.
+
+    A kernel that passed its own trial can still make the whole model wrong. That kernel is found by
+    bisection and recorded as wrong. Its task falls back to the next best kernel, and after a second
+    such failure to the untuned one. If no kernel is to blame, or no device is left, the model is
+    returned with the reason why it is not verified.
+    """
+
     def __init__(
-        self, blueprint: Blueprint, searches: Mapping[str, History], trials: TrialRunner
+        self, workload: Linkable, searches: Mapping[str, History], trials: TrialRunner
     ) -> None:
-        self._blueprint = blueprint
+        self._workload = workload
         self._searches = searches
         self._trials = trials
 
@@ -97,7 +109,11 @@ class Assembler:
         return dict(zip(self._searches, chosen, strict=True))
 
     async def _choose(self, search: History, untuned: bool) -> Choice:
-        """A task that the search never reached gets its first schedule, checked in the model."""
+        """The first of the task's shippable recipes that builds, or its untuned one if asked.
+
+        A task that the search never reached gets a template's first choice, which is then checked
+        only as part of the model.
+        """
         failure = ""
         for recipe in (Untuned(),) if untuned else search.shippable():
             try:
@@ -113,10 +129,10 @@ class Assembler:
 
     async def _link(self, choices: dict[str, Choice]) -> Assembly:
         kernels = {key: choice.kernel for key, choice in choices.items()}
-        return Assembly(await asyncio.to_thread(self._blueprint.link, kernels), dict(choices))
+        return Assembly(await asyncio.to_thread(self._workload.link, kernels), dict(choices))
 
     async def _check(self, assembly: Assembly, timed: bool = True) -> None:
-        blueprint = self._blueprint
+        workload = self._workload
         seconds = sum(
             search.calls * search.expected_seconds(assembly.choices[key].recipe)
             for key, search in self._searches.items()
@@ -125,10 +141,10 @@ class Assembler:
             assembly.run = await run_model(
                 self._trials.pool,
                 assembly.library,
-                blueprint.describe(),
-                list(blueprint.inputs.values()),
+                workload.describe(),
+                list(workload.inputs.values()),
                 policy.model_timing(seconds, timed),
             )
-            assembly.problem = blueprint.disagreement(assembly.run.outputs)
+            assembly.problem = workload.disagreement(assembly.run.outputs)
         except ModelFailure as error:
             assembly.problem = str(error)

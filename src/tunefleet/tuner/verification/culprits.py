@@ -11,7 +11,11 @@ async def find_culprit(
     untuned: Mapping[str, _Kernel],
     is_right: Callable[[dict[str, _Kernel]], Awaitable[bool]],
 ) -> str | None:
-    """The task whose kernel first turns the untuned model wrong; None if that is wrong already."""
+    """Bisects between the untuned kernels and the `suspects`, which together give a wrong model.
+
+    Returns the key of the task whose kernel first turns the model wrong, or None if the model is
+    wrong even with every kernel untuned.
+    """
     keys = [key for key in suspects if suspects[key] != untuned[key]]
     if not keys or not await is_right(dict(untuned)):
         return None
