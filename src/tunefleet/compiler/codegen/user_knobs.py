@@ -1,4 +1,4 @@
-"""The knobs of a template that a user gives to `tune_kernel`. docs/python.md describes them."""
+"""The knobs of a user's template for `tune_kernel`. docs/reference/python.md describes them."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""tuning.db: every trial, committed as it ends. docs/formats.md describes the format."""
+"""tuning.db: every trial, committed as it ends. docs/reference/formats.md describes the format."""
 
 import sqlite3
 import time

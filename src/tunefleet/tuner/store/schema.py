@@ -1,4 +1,4 @@
-"""The tables of tuning.db, as one migration for each format. docs/formats.md describes them."""
+"""The tables of tuning.db, as one migration for each format. See docs/reference/formats.md."""
 
 import sqlite3
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The best kernel of every task that this user has tuned. docs/formats.md describes the format."""
+"""The best kernel of every task that this user has tuned. See docs/reference/formats.md."""
 
 import hashlib
 from contextlib import suppress

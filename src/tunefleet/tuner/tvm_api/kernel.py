@@ -71,7 +71,7 @@ def tune_kernel(
     token_file: PathLike | None = None,
     progress: bool = True,
 ) -> TunedKernel:
-    """Tune one TIR function or tensor expression. docs/python.md describes the arguments."""
+    """Tune one TIR function or tensor expression. docs/reference/python.md has the arguments."""
     if search not in STRATEGIES:
         raise InputError(f"`search` is {search!r}", f"Choose from {', '.join(STRATEGIES)}")
     check_counts({"`early_stopping`": early_stopping})
