@@ -70,7 +70,7 @@ class Packer:
         self._target, self._executor, self._folder = target, executor, folder
 
     async def checked_kernels(self, path, points):
-        """Some points of every constructor, and the faults that stand in for the last."""
+        """Some points of every template, and the faults that stand in for the last."""
         programs, maker = [], ProgramMaker(self._target)
         for task in self._model(path).tasks.values():
             for name, template in templates_for(task, self._target).items():
@@ -88,7 +88,7 @@ class Packer:
         return programs, faults
 
     async def profiling(self, path, places):
-        """A rehearsal of each task's most promising candidates, and each task's symbols."""
+        """A profiling run of each task's most promising candidates, and each task's symbols."""
         model = self._model(path)
         kernels = {key: await self._leaders(task, places) for key, task in model.tasks.items()}
         variants = [{k: each[n % len(each)] for k, each in kernels.items()} for n in range(places)]

@@ -116,7 +116,7 @@ def best_so_far(out, graph, started_at):
 
 
 async def sum_over_model(out, graph):
-    """For a folder of known kernels: their times in a heat, in turns with the model's own."""
+    """For a folder of known kernels: their profiled times, in turns with the model's own."""
     with closing(sqlite3.connect(out / "tuning.db")) as database:
         target = json.loads(database.execute("SELECT target FROM contexts").fetchone()[0])
         query = "SELECT task, kernel FROM trials WHERE origin = ?"

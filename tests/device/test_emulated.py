@@ -90,7 +90,7 @@ def test_odd_sizes_and_what_the_processor_calls_functions_for(executor, tmp_path
         assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
 
 
-def test_every_constructor_gives_right_neon_code(executor, tmp_path):
+def test_every_template_gives_right_neon_code(executor, tmp_path):
     chance, m = random.Random(1), Builder(18)
     path = m.save(tmp_path / "m.onnx", *random_operators(m, chance))
     with emulated(executor, "aarch64") as bench:

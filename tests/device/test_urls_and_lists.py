@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.processes import tunefleet
 
 from tunefleet.core.errors import InputError
-from tunefleet.device.urls import Remedies, parse_url
+from tunefleet.device.urls import RecoverySettings, parse_url
 from tunefleet.fleet.attached.listing import Entry, read_listing
 
 
@@ -78,9 +78,9 @@ power-cycle = 'hub off "port 2"'
 """
     (file := tmp_path / "lab.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     listing = read_listing("lend", Entry(key="pi", boot_time="1m"), file)
-    assert [(kept.key, kept.url.remedies) for kept in listing] == [
-        ("pi", Remedies(True, None, 30)),
-        ("phone", Remedies(False, 'hub off "port 2"', 60)),
+    assert [(kept.key, kept.url.recovery_settings) for kept in listing] == [
+        ("pi", RecoverySettings(True, None, 30)),
+        ("phone", RecoverySettings(False, 'hub off "port 2"', 60)),
     ]
 
 

@@ -149,7 +149,7 @@ def test_an_idle_holder_lends_the_board_and_calls_take_turns(lab, kernels):
 
 
 @pytest.mark.slow
-def test_losing_the_nursery_costs_one_session(lab, kernels):
+def test_losing_the_fork_server_costs_one_session(lab, kernels):
     module = open_session(lab[0], kernels)
     worker = psutil.Process(module["pid"]())
     worker.parent().kill()

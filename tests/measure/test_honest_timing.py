@@ -53,7 +53,7 @@ def test_what_ran_on_a_hot_device_is_measured_again(
     assert "pi takes 2.00x its usual time" in (out / "tune.log").read_text()
 
 
-def test_a_restless_device_is_corrected_for_and_not_waited_for(
+def test_an_unstable_device_is_corrected_for_and_not_waited_for(
     executor, rack, one_product, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("tunefleet.measure.calibration._MOST_REST_S", 0)
@@ -65,7 +65,7 @@ def test_a_restless_device_is_corrected_for_and_not_waited_for(
 
     rack.before_run = wander
     tune_with(executor, one_product, out, trials=10, devices=URL)
-    assert "pi is restless" in (out / "tune.log").read_text()
+    assert "pi is unstable" in (out / "tune.log").read_text()
     assert min(times(out)) == pytest.approx(KERNEL_S)
     assert times(out).count(pytest.approx(KERNEL_S)) >= 9
 
@@ -79,7 +79,7 @@ def test_the_model_decides_between_kernels(executor, one_product, tmp_path):
     assert kernel.time_ms * 1e3 == pytest.approx(float(last.split()[-2]), abs=0.01)
 
 
-def test_a_lucky_time_loses_the_interleaved_final(executor, rack, one_product, tmp_path):
+def test_a_lucky_time_loses_the_interleaved_comparison(executor, rack, one_product, tmp_path):
     board, out, lucky = rack.add("pi"), tmp_path / "out", []
 
     def kernel_s(image):
@@ -92,6 +92,6 @@ def test_a_lucky_time_loses_the_interleaved_final(executor, rack, one_product, t
     result = tune_with(executor, one_product, out, trials=3, devices=URL)
     assert min(times(out)) == pytest.approx(0.9 * KERNEL_S)
     assert result.kernels[0].time_ms == pytest.approx(1)
-    final = board.candidates[5:20]  # after a heat, which made-up times cannot serve
-    assert len(set(final)) == 3
-    assert final == final[:3] * 5
+    compared = board.candidates[5:20]  # after a profiling run, which made-up times cannot serve
+    assert len(set(compared)) == 3
+    assert compared == compared[:3] * 5

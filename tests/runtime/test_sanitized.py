@@ -86,7 +86,7 @@ def test_a_whole_model_on_a_gpu(executor, connect, backend, cuda, small_model):
         assert_same_outputs(*bench.compare(small_model))
 
 
-def test_a_rehearsal_times_each_kernel_until_the_report_is_full(sanitized, small_model):
+def test_a_profiling_run_times_each_kernel_until_the_report_is_full(sanitized, small_model):
     model = sanitized.model(small_model)
     tasks = model.tasks.values()
     tuned = sanitized.build([(task, sanitized.first_recipe(task)) for task in tasks])

@@ -85,7 +85,7 @@ def in_background(function, *arguments):
 
 
 def open_session(tracker, kernels, key="board", **options):
-    """A stock client's RPC session, and the health checks loaded in it."""
+    """A stock client's RPC session, and the test kernels loaded in it."""
     from tvm import rpc
 
     session = rpc.connect_tracker("127.0.0.1", tracker.port).request(key, **options)

@@ -10,7 +10,7 @@ from gpu_faults import faulty_kernel
 
 from tunefleet.compiler.builder.jobs import Build, Built
 from tunefleet.compiler.recipes import Kernel, Untuned, recipe_text
-from tunefleet.device.urls import Remedies
+from tunefleet.device.urls import RecoverySettings
 from tunefleet.measure import health_check
 from tunefleet.runtime import toolchain
 from tunefleet.tuner.options import read_options
@@ -110,7 +110,7 @@ def tune_with(
     beside=None,
     use_cache=False,
     backend=None,
-    **remedies,
+    **recovery_settings,
 ):
     """`beside` is a coroutine function that is given the tune, and runs while that does."""
     options = read_options(
@@ -118,7 +118,7 @@ def tune_with(
         devices,
         budget,
         trials,
-        remedies=Remedies(**remedies),
+        recovery_settings=RecoverySettings(**recovery_settings),
         use_cache=use_cache,
         backend=backend,
     )

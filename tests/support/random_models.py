@@ -1,4 +1,4 @@
-"""Operators of random sizes, for every constructor."""
+"""Operators of random sizes, for every template."""
 
 from tunefleet.compiler.recipes import Templated
 from tunefleet.compiler.schedules import templates_for
@@ -46,7 +46,7 @@ def random_operators(m, chance):
 
 
 def random_recipes(bench, path, chance):
-    """One for each task and each constructor that applies to it."""
+    """One for each task and each template that applies to it."""
     pairs = [
         (task, Templated(name, chance.choice(template.ranked())))
         for task in bench.model(path).tasks.values()

@@ -77,4 +77,4 @@ def test_the_same_code_is_run_once(executor, rack, one_product, tmp_path, monkey
 
     result = tune_with(SameCode(), one_product, tmp_path / "out", trials=5, devices=URL)
     assert outcomes(result) == {"ok": 5}
-    assert len(board.candidates) == 3  # the one kernel, a heat and the model
+    assert len(board.candidates) == 3  # the one kernel, a profiling run and the model

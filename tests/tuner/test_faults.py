@@ -90,7 +90,7 @@ def test_a_model_that_no_kernel_can_mend_is_not_verified(
     assert "not verified" in command("run", out).stderr
 
 
-def test_a_task_whose_constructor_fails_gets_the_fallback(executor, one_product, tmp_path):
+def test_a_task_whose_template_fails_gets_the_fallback(executor, one_product, tmp_path):
     class Failing(PlantingExecutor):
         async def run(self, job, deadline_s):
             templated = isinstance(job, Build) and isinstance(job.recipe, Templated)

@@ -18,7 +18,7 @@ from tunefleet.cli.flags import (
 from tunefleet.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tunefleet.fleet.server.service import Door
+    from tunefleet.fleet.server.service import NetworkSettings
 
 Url = Annotated[str | None, Argument(metavar="[URL]", show_default=False)]
 Tracker = Annotated[str, Option(metavar="HOST:PORT", help="Register here.")]
@@ -54,11 +54,11 @@ def lend(
     from tunefleet.net.tasks import race
 
     flags = Entry(url, key, setup, None, allow_reboot, power_cycle, boot_time, backend)
-    listing, door = read_listing("lend", flags, file), _door(tracker, token_file)
-    assert door.tracker
-    if not (door.token or door.tracker.is_loopback):
+    listing, network = read_listing("lend", flags, file), _network(tracker, token_file)
+    assert network.tracker
+    if not (network.token or network.tracker.is_loopback):
         raise InputError(
-            f"whoever uses the tracker at {door.tracker} could run code on the device, as you",
+            f"whoever uses the tracker at {network.tracker} could run code on the device, as you",
             "Give --token-file, from `tunefleet token`, or use a tracker on loopback",
         )
 
@@ -69,7 +69,7 @@ def lend(
             "Whoever the tracker admits can run any code on %s, as the user that logs in there",
             ", ".join(str(entry.url) for entry in listing),
         )
-        await race(*(lender.run(door) for lender in lenders))
+        await race(*(lender.run(network) for lender in lenders))
 
     run_until_stopped(keep, silent, verbose)
 
@@ -102,24 +102,27 @@ def watch(
     from tunefleet.net.tasks import race
 
     flags = Entry(url, key, setup, server, allow_reboot, power_cycle, boot_time)
-    listing, door = read_listing("watch", flags, file), _door(tracker, token_file, host, allow)
+    listing, network = (
+        read_listing("watch", flags, file),
+        _network(tracker, token_file, host, allow),
+    )
 
     async def keep() -> None:
-        assert door.tracker
-        watchers = [Watcher(entry, door.tracker.port) for entry in listing]
-        await race(*(watcher.run(door) for watcher in watchers))
+        assert network.tracker
+        watchers = [Watcher(entry, network.tracker.port) for entry in listing]
+        await race(*(watcher.run(network) for watcher in watchers))
 
     run_until_stopped(keep, silent, verbose)
 
 
-def _door(
+def _network(
     tracker: str, token_file: Path | None, host: str = "127.0.0.1", allow: list[str] | None = None
-) -> "Door":
-    from tunefleet.fleet.server.service import Door
+) -> "NetworkSettings":
+    from tunefleet.fleet.server.service import NetworkSettings
     from tunefleet.net.addresses import SERVER_PORT, TRACKER_PORT, Address, parse_address
     from tunefleet.net.admission import Admission
     from tunefleet.net.tokens import read_token
 
     address, token = parse_address("--tracker", tracker, TRACKER_PORT), read_token(token_file)
     admission = Admission.from_flags(allow or (), token is not None)
-    return Door(Address(host, SERVER_PORT), _PORT_END, address, token, admission)
+    return NetworkSettings(Address(host, SERVER_PORT), _PORT_END, address, token, admission)

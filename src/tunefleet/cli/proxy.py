@@ -76,6 +76,6 @@ def proxy(
             log.info("WebSockets at ws://%s/ws", Address(host, web_port))
         log.info("Listening on %s", listener.address)
         admission.announce(listener.address.host, "phones and browsers")
-        await race(listener.serve(pairing.attend), *duties)
+        await race(listener.serve(pairing.handle_connection), *duties)
 
     run_until_stopped(serve, silent, verbose)

@@ -77,7 +77,7 @@ def serve(
 
     token = read_token(token_file)
     folder = work_dir and work_dir.expanduser().absolute()
-    door = service.Door(
+    network = service.NetworkSettings(
         address=Address(host, port),
         port_end=port_end,
         tracker=parse_address("--tracker", tracker, TRACKER_PORT) if tracker else None,
@@ -86,7 +86,7 @@ def serve(
         admission=Admission.from_flags(allow or (), token is not None),
     )
     settings = service.ServerSettings(
-        door=door,
+        network=network,
         through_proxy=through_proxy,
         key=key,
         setup=setup,

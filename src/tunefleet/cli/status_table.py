@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunefleet.core.quantities import format_duration
+from tunefleet.core.quantities import counted, format_duration
 from tunefleet.net.protocol.fleet import Status
 from tunefleet.net.status import ago
 
@@ -30,7 +30,7 @@ def status_lines(status: Status) -> list[str]:
     if status.waits:
         lines += ["", "Waiting"]
     for wait in status.waits:
-        requests = f"{wait.requests} request{'s' * (wait.requests > 1)} for {wait.key!r}"
+        requests = f"{counted(wait.requests, 'request')} for {wait.key!r}"
         if wait.longest_s is not None:
             requests += f" from {wait.client}, for {format_duration(wait.longest_s)}"
         lines.append(f"{requests}: {wait.reason}")

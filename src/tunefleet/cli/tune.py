@@ -75,7 +75,7 @@ def tune(
     """Tune a model for a device. The same command again goes on from where it stopped."""
     started = time.monotonic()
     from tunefleet.core.quantities import parse_assignments
-    from tunefleet.device.urls import read_remedies
+    from tunefleet.device.urls import read_recovery_settings
     from tunefleet.tuner.options import check_precision, read_options
     from tunefleet.tuner.report.progress import Progress
     from tunefleet.tuner.report.summary import summary_lines
@@ -94,7 +94,7 @@ def tune(
         token_file,
         import_database,
         export_database,
-        read_remedies(allow_reboot, power_cycle, boot_time),
+        read_recovery_settings(allow_reboot, power_cycle, boot_time),
         use_cache=not no_cache,
         backend=backend,
         ray=ray,

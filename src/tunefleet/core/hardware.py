@@ -12,6 +12,7 @@ import msgspec
 
 from tunefleet.core.errors import InputError
 from tunefleet.core.platforms import Platform, architecture_named
+from tunefleet.core.quantities import counted
 
 _X86_LEVELS = {
     "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
@@ -89,7 +90,7 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     def summary(self) -> str:
         if self.gpu:
             return f"{self.gpu.summary} on {self.platform}"
-        return f"{self.cpu} ({self.platform}, {self.cores} cores)"
+        return f"{self.cpu} ({self.platform}, {counted(self.cores, 'core')})"
 
     @property
     def backend(self) -> str:

@@ -1,4 +1,4 @@
-"""Parses and formats shapes and durations, in the forms that people type."""
+"""Parses and formats shapes, durations and counts, in the forms that people type."""
 
 import math
 import re
@@ -77,3 +77,8 @@ def format_time(milliseconds: float) -> str:
         (milliseconds * 1000, "us"),
     )
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 trial`, `0 trials` or `1,200 trials`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -21,10 +21,10 @@ class _Action(NamedTuple):
     wait: float  # before the next action, as a multiple of --boot-time
 
 
-class Ladder:
+class Recovery:
     """The recovery actions for one outage of one device, tried from the mildest to the strongest.
 
-    The caller keeps trying to connect, which restarts the runner, and calls `climb` after each
+    The caller keeps trying to connect, which restarts the runner, and calls `escalate` after each
     failure. Only the actions that the device supports and the user allows are used. After the last
     it starts again from the first, with longer waits.
     """
@@ -36,16 +36,16 @@ class Ladder:
             self._actions.append(_Action("Reconnecting to", shell.reconnect, _RECONNECT_WAIT))
         if shell and shell.can_reboot:
             self._actions.append(_Action("Rebooting", shell.reboot, 1))
-        if url.remedies.power_cycle:
+        if url.recovery_settings.power_cycle:
             self._actions.append(_Action("Power-cycling", self._power_cycle, 1))
         self._steps = 0
-        self._next_at = time.monotonic() + _RESTART_WAIT * url.remedies.boot_s
+        self._next_at = time.monotonic() + _RESTART_WAIT * url.recovery_settings.boot_s
 
     @property
     def _name(self) -> str:
         return str(self._shell.url if self._shell else self._url)
 
-    async def climb(self, error: TunefleetError) -> None:
+    async def escalate(self, error: TunefleetError) -> None:
         """Takes the next action, if the previous one has had its time to work.
 
         It does nothing for an `InputError`, such as a refused login, which no reboot would fix. A
@@ -65,9 +65,11 @@ class Ladder:
         if failure:
             self._note(f"That {failure}")
         stretch = min(_MOST_STRETCH, 1 + rounds)  # or a dead board would be power-cycled all night
-        self._next_at = time.monotonic() + stretch * action.wait * self._url.remedies.boot_s
+        self._next_at = (
+            time.monotonic() + stretch * action.wait * self._url.recovery_settings.boot_s
+        )
 
     async def _power_cycle(self) -> Finished:
-        command = ["sh", "-c", self._url.remedies.power_cycle or ""]
+        command = ["sh", "-c", self._url.recovery_settings.power_cycle or ""]
         naming = {"TUNEFLEET_DEVICE": self._name}
         return await run_program(command, _POWER_CYCLE_DEADLINE_S, environment=naming)

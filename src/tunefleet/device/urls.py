@@ -24,7 +24,7 @@ _SSH = re.compile(
 
 
 @dataclass(frozen=True)
-class Remedies:
+class RecoverySettings:
     """The user's settings for recovery: `--allow-reboot`, `--power-cycle` and `--boot-time`."""
 
     allow_reboot: bool = False
@@ -42,7 +42,7 @@ class DeviceUrl:
     key: str = ""
     token: Token | None = None  # for a tracker
     user: str = ""
-    remedies: Remedies = Remedies()
+    recovery_settings: RecoverySettings = RecoverySettings()
     backend: str = "cpu"
     gpu: int | None = None  # from `?gpu=N`; None means every GPU of the same kind as the first
 
@@ -67,11 +67,13 @@ class DeviceUrl:
         return f"{self.scheme}://{place}" + (f"/{self.key}" if self.key else "")
 
 
-def read_remedies(
+def read_recovery_settings(
     allow_reboot: bool, power_cycle: str | None, boot_time: str | float | None
-) -> Remedies:
-    boot_s = Remedies.boot_s if boot_time is None else parse_duration(boot_time, "--boot-time")
-    return Remedies(allow_reboot, power_cycle, boot_s)
+) -> RecoverySettings:
+    boot_s = (
+        RecoverySettings.boot_s if boot_time is None else parse_duration(boot_time, "--boot-time")
+    )
+    return RecoverySettings(allow_reboot, power_cycle, boot_s)
 
 
 def parse_url(text: str, token: Token | None = None, backend: str = "cpu") -> DeviceUrl:

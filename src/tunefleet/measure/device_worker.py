@@ -198,7 +198,7 @@ class DeviceWorker:
             self.calibration.note_drift(time.monotonic())
         if is_unstable:
             self.log.write(
-                f"{self.device.name} is restless, at {self.calibration.slowdown(reading):.2f}x"
+                f"{self.device.name} is unstable, at {self.calibration.slowdown(reading):.2f}x"
             )
             scale = self.calibration.scale / self.calibration.slowdown(min(before, reading))
             for request, runs in held:

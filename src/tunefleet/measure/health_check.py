@@ -17,6 +17,7 @@ from tunefleet.compiler.tasks import Task
 from tunefleet.core.checks import Checks
 from tunefleet.core.errors import DeviceError, InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target, wrong_architecture
+from tunefleet.core.quantities import counted
 from tunefleet.core.tensors import TensorType
 from tunefleet.device.device import Device
 from tunefleet.measure.policy import describe_failure
@@ -66,7 +67,7 @@ async def check_health(
             raise UnhealthyError(failure, "Leave --target out: it asks for too new a processor")
         if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_COMPILED):
             raise UnhealthyError(failure)
-        threads = f"{health_check.threads} thread" + "s" * (health_check.threads != 1)
+        threads = counted(health_check.threads, "thread")
         hop.detail = "on the GPU" if device.profile.gpu else f"on {threads}"
     with checks.hop("right answer") as hop:
         if ended.verdict == Verdict.WRONG:

@@ -14,7 +14,7 @@ from tunefleet.core.errors import DeviceError, InputError, NoFreeDeviceError, Tu
 from tunefleet.core.hardware import Profile
 from tunefleet.core.log import Log
 from tunefleet.device.device import Device
-from tunefleet.device.recovery import Ladder
+from tunefleet.device.recovery import Recovery
 from tunefleet.device.survey import this_machine
 from tunefleet.device.transports import transport_for
 from tunefleet.device.urls import DeviceUrl
@@ -287,7 +287,7 @@ class DevicePool:
 
     async def _acquire_worker(self, url: DeviceUrl) -> DeviceWorker:
         """Connects until it gets a healthy device, with recovery actions between the attempts."""
-        aside_s, ladder = _RECONNECT_S, Ladder(url, self._transports[url].shell, self._log.note)
+        aside_s, recovery = _RECONNECT_S, Recovery(url, self._transports[url].shell, self._log.note)
         while True:
             device, trouble, pause_s = None, None, _RECONNECT_S
             try:
@@ -310,7 +310,7 @@ class DevicePool:
             elif trouble:
                 self._log.write(trouble.cause)
             if trouble:
-                await ladder.climb(trouble)
+                await recovery.escalate(trouble)
             await asyncio.sleep(pause_s)
 
     def _new_worker(self, device: Device) -> DeviceWorker:

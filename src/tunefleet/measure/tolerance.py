@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tunefleet.compiler.ir import Graph
+from tunefleet.core.quantities import counted
 from tunefleet.core.tensors import Array
 from tunefleet.runtime.formats.runner import Blob, Output
 
@@ -75,6 +76,6 @@ def relative_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) -
 def output_disagreement(name: str, got: Array, wanted: Array, differs: Array) -> str:
     first = int(np.argmax(differs))
     return (
-        f"{differs.sum()} of {wanted.size} values of the output {name!r} differ; "
+        f"{differs.sum()} of {counted(wanted.size, 'value')} of the output {name!r} differ; "
         f"the first is {got.flat[first]:.7g}, not {wanted.flat[first]:.7g}"
     )

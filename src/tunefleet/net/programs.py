@@ -68,7 +68,7 @@ class Child:
         )
         return cls(name, asyncio.subprocess.Process(transport, protocol, loop), errors)
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """Returns the end of the program's standard error so far."""
         return "" if self._errors.closed else tail(self._errors, _KEPT_BYTES)
 
@@ -77,7 +77,7 @@ class Child:
         self.stream.close()
         try:
             await _end(self.process, _EXIT_DEADLINE_S)
-            return self.last_words()
+            return self.stderr_tail()
         finally:
             self._errors.close()
             self.process._transport.close()  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunefleet.device.urls import read_remedies
+from tunefleet.device.urls import read_recovery_settings
 from tunefleet.runtime.model import Model
 from tunefleet.tuner.options import PathLike, check_precision, read_options
 from tunefleet.tuner.report.result import Result
@@ -51,7 +51,7 @@ def tune(
         token_file,
         import_database,
         export_database,
-        read_remedies(allow_reboot, power_cycle, boot_time),
+        read_recovery_settings(allow_reboot, power_cycle, boot_time),
         use_cache=not no_cache,
         backend=backend,
         ray=ray,

@@ -11,7 +11,7 @@ from typing import Any
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import check_writable_folder
 from tunefleet.core.quantities import parse_duration
-from tunefleet.device.urls import DeviceUrl, Remedies, parse_url
+from tunefleet.device.urls import DeviceUrl, RecoverySettings, parse_url
 from tunefleet.net.tokens import read_token
 
 DEFAULT_BUDGET_S = 600.0
@@ -53,7 +53,7 @@ def read_options(
     token_file: PathLike | None = None,
     import_database: PathLike | None = None,
     export_database: PathLike | None = None,
-    remedies: Remedies | None = None,
+    recovery_settings: RecoverySettings | None = None,
     use_cache: bool = False,
     backend: str | None = None,
     ray: str | None = None,
@@ -72,7 +72,9 @@ def read_options(
         check_writable_folder(exported, "--export-database")
     return Options(
         Path(output).expanduser(),
-        _with_remedies(read_devices(devices, token_file, backend), remedies or Remedies()),
+        _with_remedies(
+            read_devices(devices, token_file, backend), recovery_settings or RecoverySettings()
+        ),
         None if budget is None else parse_duration(budget),
         trials,
         threads,
@@ -107,18 +109,22 @@ def read_devices(
     return tuple(dict.fromkeys(parse_url(url, token, backend or "cpu") for url in urls))
 
 
-def _with_remedies(urls: Sequence[DeviceUrl], remedies: Remedies) -> tuple[DeviceUrl, ...]:
-    """Gives the remedies to the URLs that name one device.
+def _with_remedies(
+    urls: Sequence[DeviceUrl], recovery_settings: RecoverySettings
+) -> tuple[DeviceUrl, ...]:
+    """Gives the recovery settings to the URLs that name one device.
 
     A tracker's URL gets none, since a tracker does not say which of its devices is missing.
     """
     single = [url for url in urls if url.scheme in ("ssh", "adb", "rpc")]
-    if remedies.power_cycle and not single:
+    if recovery_settings.power_cycle and not single:
         raise InputError(
             "--power-cycle needs a device at ssh://, adb:// or rpc://",
             "Behind a tracker, give it to `tunefleet lend` or `tunefleet watch`",
         )
-    return tuple(replace(url, remedies=remedies) if url in single else url for url in urls)
+    return tuple(
+        replace(url, recovery_settings=recovery_settings) if url in single else url for url in urls
+    )
 
 
 def _read_target(target: str | Mapping[str, Any] | None) -> dict[str, Any]:

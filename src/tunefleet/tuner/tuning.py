@@ -22,7 +22,7 @@ from tunefleet.compiler.link.header import header_text
 from tunefleet.core.checks import Checks
 from tunefleet.core.hardware import Target, derive_target
 from tunefleet.core.log import Log, printable
-from tunefleet.core.quantities import format_duration
+from tunefleet.core.quantities import counted, format_duration
 from tunefleet.measure.health_check import build_health_check
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.pool import DevicePool
@@ -38,7 +38,6 @@ from tunefleet.tuner.report.progress import Progress, Status
 from tunefleet.tuner.report.result import DeviceResult, Result, milliseconds
 from tunefleet.tuner.report.sections import origin_note, sections_of
 from tunefleet.tuner.report.tunes import Snapshot, read_tune
-from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search import exchange
 from tunefleet.tuner.search.allocation import model_seconds
 from tunefleet.tuner.search.history import History

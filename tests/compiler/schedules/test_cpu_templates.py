@@ -1,4 +1,4 @@
-"""Any point of any constructor, for any vector width, gives ONNX Runtime's answer."""
+"""Any point of any template, for any vector width, gives ONNX Runtime's answer."""
 
 import dataclasses
 import math

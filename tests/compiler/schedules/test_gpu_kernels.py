@@ -33,7 +33,7 @@ def pretend(bench, **facts):
 
 
 def random_recipes(bench, path, chance):
-    """For each product a random point of every constructor, and a few of the plainer ones."""
+    """For each product a random point of every template, and a few of the plainer ones."""
     pairs = []
     for task in bench.model(path).tasks.values():
         for name, template in templates_for(task, bench.target).items():

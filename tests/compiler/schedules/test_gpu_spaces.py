@@ -1,4 +1,4 @@
-"""What the constructors propose, for any shape on any GPU."""
+"""What the templates propose, for any shape on any GPU."""
 
 import tempfile
 from pathlib import Path

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 from support.browser import fits_a_phone, open_page
 
+from tunefleet.core.quantities import counted
 from tunefleet.tuner.report.page import report_page
 from tunefleet.tuner.report.progress import Progress, Status
 from tunefleet.tuner.report.result import KernelResult, Result
@@ -14,7 +15,7 @@ from tunefleet.tuner.report.sections import sections_of
 from tunefleet.tuner.report.summary import summary_lines
 from tunefleet.tuner.report.text import report_lines
 from tunefleet.tuner.report.tunes import TuneReport, _outlook
-from tunefleet.tuner.report.wording import counted, decimal, name_list
+from tunefleet.tuner.report.wording import decimal, name_list
 
 CLUMSY = re.compile(r"\b1 (trial|task|kernel|device)s|- GFLOP/s|\b0\.0+(x| GFLOP)|(takes|to) -")
 KERNEL = KernelResult("relu 4", 1, 1, 1.0, 1.0, 1.0, "fallback")

@@ -1,4 +1,4 @@
-"""Ranking by times taken on a machine whose pace wanders."""
+"""Ranking by times taken on a machine whose speed wanders."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from tunefleet.tuner.search.in_model_selection import Scoreboard
 
 
 @given(st.integers(1, 30), st.integers(2, 6), st.integers(0, 1000))
-def test_the_fastest_wins_whatever_the_pace_of_its_heat(count, places, seed):
+def test_the_fastest_wins_whatever_the_machines_speed_in_its_run(count, places, seed):
     chance = np.random.default_rng(seed)
     true_s = 1e-3 * 1.05 ** chance.permutation(count)
     scoreboard = Scoreboard([Templated("any", {"number": number}) for number in range(count)])

@@ -50,7 +50,7 @@ def test_records_are_tried_first_and_bad_lines_are_counted(
     tuned = tunefleet.tune_kernel(
         matmul, tmp_path / "out", trials=1, import_database=stock_database / RECORDS
     )
-    assert f"3 schedules for 1 of 1 tasks from {stock_database}; skipped 5 bad lines" in (
+    assert f"3 schedules for 1 of 1 task from {stock_database}; skipped 5 bad lines" in (
         " ".join(capsys.readouterr().err.split())
     )
     assert not tuned.knobs or decisions(tuned.schedule.trace) == decisions(best.trace)

@@ -112,7 +112,7 @@ class LocalExecutor:
         with self._replacing:
             if self._closed or not lost.has_started:
                 check_room(Path(tempfile.gettempdir()))
-                raise TunefleetError(f"the compiler's process ended:\n{lost.last_words()}")
+                raise TunefleetError(f"the compiler's process ended:\n{lost.stderr_tail()}")
             if self._fork_server is lost:
                 lost.kill()
                 self._fork_server = _ForkServer()
@@ -151,7 +151,7 @@ class _ForkServer:
                 return int(NUMBER.unpack(reply)[0])
         raise _ForkServerLost("it did not answer")
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         return tail(self._output, _KEPT_OUTPUT_BYTES)
 
     def kill(self) -> None:

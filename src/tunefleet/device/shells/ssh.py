@@ -33,7 +33,7 @@ class SshShell(Shell):
 
     def __init__(self, url: DeviceUrl) -> None:
         super().__init__(url)
-        self.can_reboot = url.remedies.allow_reboot
+        self.can_reboot = url.recovery_settings.allow_reboot
         self._ssh = find_program(["ssh"], url, "Install OpenSSH's client, such as openssh-client")
         self._options = [*_OPTIONS]
 
@@ -86,7 +86,7 @@ class SshShell(Shell):
         child = await self.open([*self._line(*flags), "sh"])
         try:
             for _ in range(20):
-                if found := re.search(r"Allocated port (\d+) for remote", child.last_words()):
+                if found := re.search(r"Allocated port (\d+) for remote", child.stderr_tail()):
                     break
                 await asyncio.sleep(0.1)
             else:

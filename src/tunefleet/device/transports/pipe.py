@@ -29,7 +29,7 @@ class PipeLink(Link):
             await self.child.stream.send(span(request))
             return await self.child.stream.receive_sized("Q", MAX_REPLY_BYTES)
         except DeviceError as error:
-            said = self.child.last_words().rpartition("\n")[2]
+            said = self.child.stderr_tail().rpartition("\n")[2]
             raise DeviceError(f"{error.cause} ({said})" if said else error.cause) from None
 
     async def close(self) -> None:

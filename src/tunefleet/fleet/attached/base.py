@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from typing import NoReturn
 
 from tunefleet.core.errors import InputError, TunefleetError
-from tunefleet.device.recovery import Ladder
+from tunefleet.device.recovery import Recovery
 from tunefleet.device.shells import Shell
 from tunefleet.fleet.attached.listing import DeviceEntry
 from tunefleet.fleet.server.board import Board
 from tunefleet.fleet.server.interfaces import Worker
-from tunefleet.fleet.server.service import Door, offer
+from tunefleet.fleet.server.service import NetworkSettings, offer
 from tunefleet.fleet.server.setup import run_here, set_up
 from tunefleet.net.tasks import race
 
@@ -40,10 +40,10 @@ class AttachedDevice(ABC):
     async def _run_until_lost(self) -> NoReturn:
         """Starts the device, calls `_ready`, and raises when it is lost."""
 
-    async def run(self, door: Door) -> None:
+    async def run(self, network: NetworkSettings) -> None:
         """Keeps the device running and registered until this is cancelled."""
         self._board.set_aside()
-        await race(self._keep_running(), offer(self._board, door))
+        await race(self._keep_running(), offer(self._board, network))
 
     async def _set_up(self) -> None:
         if self._entry.setup:
@@ -56,16 +56,19 @@ class AttachedDevice(ABC):
         self._board.restore()
 
     async def _keep_running(self) -> NoReturn:
-        ladder, pause_s = None, _RETRY_S
+        recovery, pause_s = None, _RETRY_S
         while True:
             try:
                 await self._run_until_lost()
             except TunefleetError as error:
                 self._board.set_aside(str(error))
-                if self._was_ready or not ladder:
-                    ladder, pause_s = Ladder(self._entry.url, self._shell, log.warning), _RETRY_S
+                if self._was_ready or not recovery:
+                    recovery, pause_s = (
+                        Recovery(self._entry.url, self._shell, log.warning),
+                        _RETRY_S,
+                    )
                 self._was_ready = False
-                await ladder.climb(error)
+                await recovery.escalate(error)
                 await asyncio.sleep(pause_s)
                 # Refused logins in quick succession get a host banned.
                 is_refused = isinstance(error, InputError)

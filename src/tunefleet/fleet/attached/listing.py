@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from tunefleet.core.errors import InputError
-from tunefleet.device.urls import DeviceUrl, parse_url, read_remedies
+from tunefleet.device.urls import DeviceUrl, parse_url, read_recovery_settings
 from tunefleet.net.protocol.tracker import is_usable_key
 
 _FORMAT = 1
@@ -95,5 +95,9 @@ def _check(command: str, entry: Entry) -> DeviceEntry:
         raise InputError("`backend` is for `tunefleet lend`")
     if url.gpu is not None:
         raise InputError(f"cannot {command} {url}", "Leave ?gpu out: whoever borrows it chooses")
-    remedies = read_remedies(bool(entry.allow_reboot), entry.power_cycle, entry.boot_time)
-    return DeviceEntry(replace(url, remedies=remedies), entry.key, entry.setup, entry.server)
+    recovery_settings = read_recovery_settings(
+        bool(entry.allow_reboot), entry.power_cycle, entry.boot_time
+    )
+    return DeviceEntry(
+        replace(url, recovery_settings=recovery_settings), entry.key, entry.setup, entry.server
+    )

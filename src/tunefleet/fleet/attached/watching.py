@@ -11,7 +11,7 @@ from tunefleet.fleet.attached.base import AttachedDevice
 from tunefleet.fleet.attached.listing import DeviceEntry
 from tunefleet.fleet.attached.stock_servers import start_app, start_tvm_rpc
 from tunefleet.fleet.attached.stub_tracker import StubTracker
-from tunefleet.fleet.server.service import Door
+from tunefleet.fleet.server.service import NetworkSettings
 from tunefleet.net.programs import Child
 from tunefleet.net.protocol import rpc
 from tunefleet.net.stream import Stream
@@ -41,8 +41,8 @@ class Watcher(AttachedDevice):
         self._has_client = False
         self._board.after_session = lambda _: self._board.set_aside()
 
-    async def run(self, door: Door) -> None:
-        await race(self._stub_tracker.run(), super().run(door))
+    async def run(self, network: NetworkSettings) -> None:
+        await race(self._stub_tracker.run(), super().run(network))
 
     async def take(self) -> "_StockWorker":
         offer, self._stub_tracker.offer = self._stub_tracker.offer, None
@@ -71,11 +71,11 @@ class Watcher(AttachedDevice):
             await self._supervise(child, port)
 
     async def _supervise(self, child: Child, port: int) -> NoReturn:
-        url, patience_s = self._shell.url, _PATIENCE * self._entry.url.remedies.boot_s
+        url, patience_s = self._shell.url, _PATIENCE * self._entry.url.recovery_settings.boot_s
         well_at = time.monotonic()
         while time.monotonic() - well_at < patience_s:
             if (await asyncio.wait([child.stream.ended], timeout=_POLL_S))[0]:
-                said = child.last_words().rpartition("\n")[2]
+                said = child.stderr_tail().rpartition("\n")[2]
                 raise DeviceError(f"the server on {url} is gone: {said}".removesuffix(": "))
             if self._stub_tracker.offer:
                 self._ready()

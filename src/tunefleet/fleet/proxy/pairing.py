@@ -55,7 +55,9 @@ class Proxy:
         self._waiting: dict[tuple[str, str], _Party] = {}  # by role and key
         self._offered: dict[_Party, Offer] = {}
 
-    async def attend(self, incoming: IncomingConnection, servers_only: bool = False) -> None:
+    async def handle_connection(
+        self, incoming: IncomingConnection, servers_only: bool = False
+    ) -> None:
         """Handles one connection, from its greeting to the end of its RPC session."""
         if (greeting := await incoming.read_greeting()) is None:
             raise ProtocolError("it takes this proxy for a tracker")

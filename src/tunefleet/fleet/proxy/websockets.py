@@ -21,7 +21,7 @@ log = logging.getLogger("tunefleet")
 
 
 async def serve_websockets(port: WebPort, proxy: Proxy) -> None:
-    async def attend(request: web.Request) -> web.WebSocketResponse:
+    async def handle_connection(request: web.Request) -> web.WebSocketResponse:
         peer = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False, timeout=1)
         await peer.prepare(request)
         port.keep_open(request)
@@ -41,14 +41,16 @@ async def serve_websockets(port: WebPort, proxy: Proxy) -> None:
             await tasks.cancel()
         return peer
 
-    await port.serve([web.get("/ws", attend)])
+    await port.serve([web.get("/ws", handle_connection)])
 
 
 async def _pair(proxy: Proxy, stream: Stream, host: str) -> None:
     deadline = asyncio.get_running_loop().call_later(HANDSHAKE_S, stream.abort)
     with closing(stream):
         try:
-            await proxy.attend(IncomingConnection(stream, host, False, deadline), servers_only=True)
+            await proxy.handle_connection(
+                IncomingConnection(stream, host, False, deadline), servers_only=True
+            )
         except ClosedError:
             pass
         except (DeviceError, ProtocolError) as error:

@@ -28,7 +28,7 @@ log = logging.getLogger("tunefleet")
 
 
 @dataclass(frozen=True)
-class Door:
+class NetworkSettings:
     """A server's network settings: where it listens, whom it admits, and which tracker it joins."""
 
     address: Address  # the proxy's, with `through_proxy`
@@ -43,7 +43,7 @@ class Door:
 class ServerSettings:
     """The flags of `tunefleet serve`, parsed."""
 
-    door: Door
+    network: NetworkSettings
     through_proxy: bool
     key: str
     shares: bool  # whether a second client may borrow the device while its holder is idle
@@ -54,16 +54,16 @@ class ServerSettings:
 async def serve(settings: ServerSettings) -> None:
     with closing(ForkingWorkerFactory(settings.workers)) as workers:
         log.info("Workers run TVM %s", await workers.start())
-        board, door = Board(settings.key, workers, settings.shares), settings.door
+        board, network = Board(settings.key, workers, settings.shares), settings.network
         duties: list[Awaitable[None]] = [_read_own_sensors(board)]
         if settings.setup:
             board.set_aside()
             duties.append(keep_set_up(board, settings.setup))
         if settings.through_proxy:
-            log.info("Serving through the proxy at %s", door.address)
-            duties.append(keep_trying(partial(serve_through_proxy, board, door.address)))
+            log.info("Serving through the proxy at %s", network.address)
+            duties.append(keep_trying(partial(serve_through_proxy, board, network.address)))
         else:
-            duties.append(offer(board, door))
+            duties.append(offer(board, network))
         await race(*duties)
 
 
@@ -75,21 +75,23 @@ async def _read_own_sensors(board: Board) -> None:
         await asyncio.sleep(sensors.PERIOD_S)
 
 
-async def offer(board: Board, door: Door) -> None:
+async def offer(board: Board, network: NetworkSettings) -> None:
     """Serves `board` on a port of its own, and keeps it registered if there is a tracker."""
-    listener = Listener(bind(*door.address, door.port_end), door.admission, MAX_CONNECTIONS)
+    listener = Listener(
+        bind(*network.address, network.port_end), network.admission, MAX_CONNECTIONS
+    )
     host, port = listener.address
     is_local_only = plain_ip(host).is_loopback
     if not (board.name and is_local_only):
         log.info("Listening on %s", listener.address)
-        door.admission.announce(host, "clients that dial this server")
+        network.admission.announce(host, "clients that dial this server")
     duties: list[Awaitable[None]] = []
     registration = None
-    if door.tracker:
-        here = door.custom_address or socket.gethostname()
+    if network.tracker:
+        here = network.custom_address or socket.gethostname()
         name = f"{board.name}@{here}" if board.name else str(Address(here, port))
-        identity = Identity(name, port, door.custom_address, is_local_only)
-        registration = Registration(board, identity, door.tracker, door.token)
+        identity = Identity(name, port, network.custom_address, is_local_only)
+        registration = Registration(board, identity, network.tracker, network.token)
         duties.append(keep_trying(registration.attempt))
     await race(listener.serve(partial(_handle_connection, board, registration)), *duties)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tunefleet.tuner.report.wording import counted
+from tunefleet.core.quantities import counted
 from tunefleet.tuner.store.stock import FAILED_S
 
 AUTOTVM, AUTO_SCHEDULER, META_SCHEDULE = "AutoTVM", "auto_scheduler", "MetaSchedule"

@@ -12,9 +12,9 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from tunefleet.core.quantities import format_duration, format_time
+from tunefleet.core.quantities import counted, format_duration, format_time
 from tunefleet.tuner.report.result import KernelResult
-from tunefleet.tuner.report.wording import counted, decimal
+from tunefleet.tuner.report.wording import decimal
 
 _LINE_PERIOD_S = 10
 

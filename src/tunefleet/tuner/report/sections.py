@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from msgspec import UNSET
 
-from tunefleet.core.quantities import format_duration, format_time
+from tunefleet.core.quantities import counted, format_duration, format_time
 from tunefleet.tuner.report.log_records import META_SCHEDULE
 from tunefleet.tuner.report.logs import LogReport, Streak
 from tunefleet.tuner.report.result import KernelResult
 from tunefleet.tuner.report.summary import remarks
 from tunefleet.tuner.report.tunes import TuneReport
-from tunefleet.tuner.report.wording import counted, decimal, name_list
+from tunefleet.tuner.report.wording import decimal, name_list
 
 _PHASES = {
     "import": "reading the model",

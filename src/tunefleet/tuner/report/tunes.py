@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from tunefleet.compiler.recipes import Recipe, recipe_label
+from tunefleet.core.quantities import counted
 from tunefleet.tuner.report.result import KernelResult, Result, milliseconds
-from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search.causes import cause_of
 from tunefleet.tuner.store.database import Outcome
 from tunefleet.tuner.store.snapshots import StoredTrial, reading_snapshot

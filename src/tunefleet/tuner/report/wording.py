@@ -1,4 +1,4 @@
-"""Puts counts, small numbers and lists of names into words that read well at any value."""
+"""Puts small numbers and lists of names into words that read well at any value."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,6 @@ from tunefleet.core.log import printable
 
 _LONGEST_NAME = 80
 _LONGEST_LIST = 100
-
-
-def counted(count: int, noun: str) -> str:
-    """`1 trial`, `0 trials` or `1,200 trials`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def decimal(value: float, places: int) -> str:

@@ -2,7 +2,7 @@
 
 from tunefleet.compiler.recipes import Untuned
 from tunefleet.core.errors import TunefleetError
-from tunefleet.tuner.report.wording import counted
+from tunefleet.core.quantities import counted
 from tunefleet.tuner.search.causes import cause_of
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.store.database import Outcome, Store, Trial

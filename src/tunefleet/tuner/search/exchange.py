@@ -22,7 +22,7 @@ from tunefleet.compiler.builder.jobs import (
 from tunefleet.compiler.recipes import Untuned
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.files import replace_file
-from tunefleet.tuner.report.wording import counted
+from tunefleet.core.quantities import counted
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.search.knob_search import KnobSearch
 from tunefleet.tuner.search.trials import TrialRunner
@@ -98,7 +98,7 @@ async def import_records(
     counts = [len(search.starting_points) for search in searches]
     trials.log.note(
         f"Imported {counted(sum(counts), 'schedule')} "
-        f"for {sum(map(bool, counts))} of {len(counts)} tasks "
+        f"for {sum(map(bool, counts))} of {counted(len(counts), 'task')} "
         f"from {database.folder}; skipped {counted(bad_lines, 'bad line')}"
     )
 

@@ -13,6 +13,7 @@ from tunefleet.compiler.codegen.metaschedule import replay
 from tunefleet.compiler.codegen.subjects import normalise
 from tunefleet.compiler.recipes import Untuned
 from tunefleet.core.errors import InputError
+from tunefleet.core.quantities import counted
 from tunefleet.runtime.model import Model, conform
 from tunefleet.tuner.options import Options, PathLike, check_counts, read_options
 from tunefleet.tuner.report.result import milliseconds
@@ -140,7 +141,8 @@ class _Callable:
 
     def __call__(self, *arguments: Any) -> None:
         if len(arguments) != len(self._names):
-            raise ValueError(f"the kernel takes {self._names}, not {len(arguments)} arguments")
+            count = counted(len(arguments), "argument")
+            raise ValueError(f"the kernel takes {self._names}, not {count}")
         given, description = dict(zip(self._names, arguments, strict=True)), self._description
         for entry in description["outputs"]:
             if tuple(given[entry["name"]].shape) != tuple(entry["shape"]):

@@ -18,6 +18,7 @@ from tunefleet.compiler.tasks import Model, Task, extract_tasks
 from tunefleet.core.errors import InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
+from tunefleet.core.quantities import counted
 from tunefleet.core.tensors import Array, Shape
 from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
@@ -27,7 +28,6 @@ from tunefleet.measure.samples import model_inputs
 from tunefleet.measure.tolerance import model_disagreement, relative_error
 from tunefleet.runtime.formats.runner import Program
 from tunefleet.tuner.options import Options
-from tunefleet.tuner.report.wording import counted
 from tunefleet.tuner.search.earlier_tunes import EarlierTunes
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.search.in_model_selection import in_model_selection_seconds, select_in_model

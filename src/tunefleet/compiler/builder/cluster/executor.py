@@ -24,6 +24,7 @@ from tunefleet.compiler.builder.jobs import Answer, Job, JobError
 from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.core.errors import InputError, TunefleetError
 from tunefleet.core.files import tail
+from tunefleet.core.quantities import counted
 
 _CONNECT_DEADLINE_S = 60
 _EXIT_DEADLINE_S = 5
@@ -148,9 +149,9 @@ class RayExecutor:
         for refusal in nodes.refusals:
             self._note(f"Not using {refusal}")
         if nodes.cores != self._cores:
-            where = f"{nodes.machines} Ray node" + "s" * (nodes.machines > 1)
+            where = counted(nodes.machines, "Ray node")
             self._note(
-                f"Building on {where}, with {nodes.cores} core" + "s" * (nodes.cores > 1)
+                f"Building on {where}, with {counted(nodes.cores, 'core')}"
                 if nodes.cores
                 else "The Ray cluster has no node left: building on this machine"
             )
