@@ -51,7 +51,8 @@ def follow(page, folder):
 
 
 def labels(summary):
-    return [re.match(r"\D*", line)[0].removesuffix("not measured").strip() for line in summary]
+    """Each line without its figures, of which a slow machine may have measured none."""
+    return [re.split("  |:", line)[0] for line in summary.splitlines()]
 
 
 def scores(output):
@@ -64,6 +65,7 @@ def test_the_packages_that_it_installs_are_the_tests_own():
 
 
 @pytest.mark.slow
+@pytest.mark.needs("cc")
 def test_it_prints_what_the_page_shows(tmp_path):
     page = PAGE.read_text()
     assert "--budget 1m" in page
@@ -71,7 +73,7 @@ def test_it_prints_what_the_page_shows(tmp_path):
     shown = [code for language, code in BLOCK.findall(page) if language == "text"]
     shown_summary, shown_report, *shown_classes = shown
 
-    assert labels(summary.splitlines()) == labels(shown_summary.splitlines())
+    assert labels(summary) == labels(shown_summary)
     for pattern in (r"^\S.*", r"^ +kernel .*"):  # the headings, and the titles of the columns
         ours, theirs = (re.findall(pattern, text, re.MULTILINE) for text in (report, shown_report))
         assert theirs and [*map(str.split, ours)] == [*map(str.split, theirs)]
