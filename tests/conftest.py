@@ -11,6 +11,7 @@ from support.phone import AdbServer, Phone
 from support.processes import Processes
 from support.rack import Rack
 from support.sshd import Sshd
+from support.system_packages import require
 from support.workbench import Workbench
 
 from tunefleet.compiler.builder.workers import LocalExecutor
@@ -25,6 +26,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        require(*mark.args)
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +92,7 @@ def small_model(tmp_path):
 
 @pytest.fixture(scope="session")
 def built_cuda(tmp_path_factory):
+    require("cc")
     return StandInCuda(tmp_path_factory.mktemp("cuda"))
 
 
@@ -100,6 +107,7 @@ def cuda(built_cuda, monkeypatch):
 
 @pytest.fixture
 def sshd(processes, tmp_path, monkeypatch):
+    require("sshd")
     started = Sshd(processes, tmp_path / "board")
     monkeypatch.setenv("PATH", started.client_path)
     return started
@@ -107,6 +115,7 @@ def sshd(processes, tmp_path, monkeypatch):
 
 @pytest.fixture
 def adb(processes, tmp_path, monkeypatch):
+    require("adb")
     server = AdbServer(processes, tmp_path)
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
@@ -116,12 +125,14 @@ def adb(processes, tmp_path, monkeypatch):
 
 @pytest.fixture
 def new_phone(tmp_path):
+    require("adb", "cc")
     with ExitStack() as phones:
         yield lambda name="phone": phones.enter_context(closing(Phone(tmp_path / name)))
 
 
 @pytest.fixture
 def opencl(executor):
+    require("opencl")
     with closing(Workbench(executor, backend="opencl")) as bench:
         yield bench
 

@@ -30,7 +30,7 @@ from tunefleet.runtime import toolchain
 from tunefleet.runtime.formats.runner import Verdict
 from tunefleet.runtime.model import describe
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("qemu")]
 
 EXAMPLE = Path(__file__).parents[2] / "examples/run_model.c"
 SYSTEMS = {

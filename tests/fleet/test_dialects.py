@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import virtual_time
 from support.fleet import TRACKER_MAGIC, RawPeer, start_tracker, status, wait_for_log
 from support.processes import tunefleet, wait_until
 
@@ -177,9 +178,13 @@ def test_a_peer_that_breaks_a_limit_is_dropped_alone(tracker, data, words):
 
 
 @pytest.mark.slow
-def test_a_silent_connection_is_dropped(tracker):
-    assert RawPeer(tracker.port, hello=False).is_dropped()
+def test_a_silent_connection_is_dropped(processes):
+    tracker = start_tracker(processes, program=virtual_time.COMMAND)
+    silent = RawPeer(tracker.port, hello=False)
+    virtual_time.wind_on(tracker, 5)
+    assert silent.is_dropped()
     wait_for_log(tracker, "handshake took over 5 s")
+    assert "Traceback" not in tracker.log.read_text()
 
 
 VALUES = st.recursive(

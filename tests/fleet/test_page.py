@@ -2,12 +2,13 @@
 
 import http.client
 import json
+import select
 import socket
-import time
 
 import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
+from support import virtual_time
 from support.browser import fits_a_phone, open_page
 from support.fleet import RawPeer, enrol, start_tracker
 from support.processes import free_port, tunefleet, wait_until
@@ -18,9 +19,9 @@ from tunefleet.net.web import WebRules
 HOSTILE = '"><img/src=x/onerror=alert(1)>\\'
 
 
-def start(processes, *flags):
+def start(processes, *flags, **options):
     web_port = free_port()
-    tracker = start_tracker(processes, "--web-port", web_port, *flags)
+    tracker = start_tracker(processes, "--web-port", web_port, *flags, **options)
     tracker.web_port = web_port
     return tracker
 
@@ -120,9 +121,11 @@ def test_hosts_and_origins(host, origin, refusal):
 
 @pytest.mark.slow
 def test_a_request_that_never_ends_is_dropped(processes):
-    tracker, started = start(processes), time.monotonic()
+    tracker = start(processes, program=virtual_time.COMMAND)
     with socket.create_connection(("127.0.0.1", tracker.web_port), 30) as slow:
         slow.sendall(b"GET / HTTP/1.1\r\n")
         assert get(tracker, "/healthz")[0] == 200
+        virtual_time.wind_on(tracker, 6)
+        assert not select.select([slow], [], [], 0)[0]
+        virtual_time.wind_on(tracker, 4)
         assert slow.recv(1) == b""
-    assert time.monotonic() - started > 9

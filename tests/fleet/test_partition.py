@@ -9,7 +9,11 @@ import pytest
 from support.fleet import wait_for_log
 from support.processes import TUNEFLEET, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.needs("ip"),
+    pytest.mark.skipif(os.geteuid() != 0, reason="needs root"),
+]
 
 TRACKER = "10.77.0.1"
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from support import virtual_time
 from support.fleet import (
     RPC_MAGIC,
     WRONG_KEY,
@@ -200,9 +201,10 @@ def test_one_of_two_devices_is_frozen(processes, tracker, kernels):
 
 @pytest.mark.slow
 def test_the_tracker_is_down_for_over_a_minute(processes, tracker, kernels):
-    server = start_server(processes, tracker)
+    server = start_server(processes, tracker, program=virtual_time.COMMAND)
+    assert_next_session_works(tracker, kernels)
     processes.kill(tracker)
-    time.sleep(65)
+    virtual_time.wind_on(server, 65)
     assert rpc.connect("127.0.0.1", server.port, key="board").get_function("ffi.SystemLib")
     assert_next_session_works(start_tracker(processes, port=tracker.port), kernels)
     assert server.log.read_text().count("Trying again") <= 3

@@ -42,6 +42,7 @@ def run_python(script, folder, *flags):
 
 
 @pytest.mark.parametrize("compiler", ["cc", "musl-gcc"])
+@pytest.mark.needs("cc", "musl")
 def test_from_c(tuned, tmp_path, compiler):
     folder, inputs, answers = tuned
     program = tmp_path / "run_model"

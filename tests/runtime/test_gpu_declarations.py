@@ -34,6 +34,7 @@ def complaints(api, declarations):
     return subprocess.run(command, input=source, text=True, capture_output=True).stderr
 
 
+@pytest.mark.needs("cc")
 def test_a_graphs_node_is_laid_out_as_nvidias():
     declarations = (SOURCES / "backends/cuda_api.h").read_text() + _SAME_NODE
     assert complaints("cuda", declarations) == ""
@@ -48,6 +49,7 @@ def test_a_graphs_node_is_laid_out_as_nvidias():
         ("opencl", "0x1282", "0x1281"),
     ],
 )
+@pytest.mark.needs("cc", "opencl")
 def test_they_match(api, right, wrong):
     declarations = (SOURCES / f"backends/{api}_api.h").read_text()
     assert complaints(api, declarations) == ""

@@ -23,6 +23,8 @@ from tunefleet.runtime.formats.runner import Blob, Refused, Timing, Verdict
 from tunefleet.runtime.toolchain import C_FLAGS
 from tunefleet.tuner.search.profiling_run import profiling_run
 
+pytestmark = pytest.mark.needs("cc")
+
 HERE = Path(__file__).parent
 # Sanitizers built before Linux 6.5 cannot cope with its wider address randomisation.
 FIXED_ADDRESSES = ["setarch", "-R"]
@@ -81,6 +83,7 @@ def test_a_whole_model(sanitized, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["opencl", "cuda"])
+@pytest.mark.needs("opencl")
 def test_a_whole_model_on_a_gpu(executor, connect, backend, cuda, small_model):
     with closing(Workbench(executor, connect, backend=backend)) as bench:
         assert_same_outputs(*bench.compare(small_model))

@@ -1,7 +1,6 @@
 """An aarch64 board: TVM's own server, which hands the libraries that it is sent to qemu-user."""
 
 import argparse
-import shutil
 import struct
 import subprocess
 import tempfile
@@ -11,8 +10,6 @@ from tunefleet.core.platforms import Platform, elf_architecture
 from tunefleet.runtime import toolchain
 
 _SYSROOT = Path("/usr/aarch64-linux-gnu")
-AVAILABLE = shutil.which("qemu-aarch64") and (_SYSROOT / "lib/Scrt1.o").exists()
-NEEDS = "needs qemu-user and libc6-dev-arm64-cross"
 
 
 def _runner_command(library, folder):

@@ -48,13 +48,13 @@ def build_kernels(folder):
     return toolchain.link([code], folder / "kernels.so")
 
 
-def start_tracker(processes, *flags, **options):
-    return processes.listener([*TUNEFLEET, "tracker", *flags], **options)
+def start_tracker(processes, *flags, program=TUNEFLEET, **options):
+    return processes.listener([*program, "tracker", *flags], **options)
 
 
-def start_server(processes, tracker, *flags, key="board", **options):
+def start_server(processes, tracker, *flags, key="board", program=TUNEFLEET, **options):
     joining = ["--tracker", f"127.0.0.1:{tracker.port}"] if tracker else []
-    server = processes.listener([*TUNEFLEET, "serve", *joining, "--key", key, *flags], **options)
+    server = processes.listener([*program, "serve", *joining, "--key", key, *flags], **options)
     if tracker:
         wait_for_log(server, "Registered")
     return server

@@ -28,6 +28,7 @@ def run_on(out, path, shape, *flags):
     return list(np.load(out / "y.npz").values()), model_answers(path, {"x": x})
 
 
+@pytest.mark.needs("opencl")
 def test_one_local_gpu_needs_no_tracker_and_a_missing_driver_is_called_that(tmp_path, monkeypatch):
     model, out = convnet(tmp_path / "m.onnx"), tmp_path / "out"
     tune = ["tune", model, "-o", out, "--backend", "opencl", "--trials", 7]
@@ -50,6 +51,7 @@ def test_one_local_gpu_needs_no_tracker_and_a_missing_driver_is_called_that(tmp_
     assert (refused.returncode, "there is no OpenCL driver" in refused.stderr) == (2, True)
 
 
+@pytest.mark.needs("opencl")
 def test_a_depthwise_network_through_a_stock_server_with_a_tiny_budget(
     executor, processes, tmp_path
 ):
@@ -60,6 +62,7 @@ def test_a_depthwise_network_through_a_stock_server_with_a_tiny_budget(
     assert_same_outputs(*run_on(out, model, (1, 3, 45, 37), "--device", url))
 
 
+@pytest.mark.needs("opencl")
 def test_float16_reports_its_error(tmp_path):
     model, out = two_layers(tmp_path / "m.onnx"), tmp_path / "out"
     tune = ["tune", model, "-o", out, "--precision", "float16", "--trials", 2]
@@ -72,6 +75,7 @@ def test_float16_reports_its_error(tmp_path):
     assert 1e-5 < error / 3 < read_result(out)["relative_error"] < 3 * error < 1e-2
 
 
+@pytest.mark.needs("opencl")
 def test_a_kernel_that_fails_costs_one_trial(executor, one_product, tmp_path):
     bodies = dict(enumerate(gpu_faults.BY_VERDICT.values(), start=1))
     planter = plant(executor, tmp_path, bodies)
@@ -82,6 +86,7 @@ def test_a_kernel_that_fails_costs_one_trial(executor, one_product, tmp_path):
     assert "oops" in stored_trials(out)[planter.planted[gpu_faults.INVALID]]["detail"]
 
 
+@pytest.mark.needs("opencl")
 def test_opencl_on_a_phone_that_reboots(executor, adb, new_phone, one_product, tmp_path):
     phone, out = new_phone(), tmp_path / "out"
     (phone.tools / "ld").symlink_to("/usr/bin/ld")  # PoCL links each kernel
@@ -150,6 +155,7 @@ def test_each_lack_has_its_own_message(cuda, settings, url, cause):
     assert (refused.returncode, cause in refused.stdout) == (2, True)
 
 
+@pytest.mark.needs("opencl")
 def test_a_tune_for_the_cpu_names_the_gpus(executor, cuda, one_product, tmp_path, capfd):
     tune_with(executor, one_product, tmp_path / "out", 1)
     said = capfd.readouterr().err
@@ -157,6 +163,7 @@ def test_a_tune_for_the_cpu_names_the_gpus(executor, cuda, one_product, tmp_path
     assert "--backend opencl uses it" in said
 
 
+@pytest.mark.needs("opencl")
 def test_a_model_in_a_type_that_the_gpu_lacks(executor, tmp_path):
     m = Builder()
     path = m.save(tmp_path / "m.onnx", m.op("Neg", m.input(4, dtype="float16")))

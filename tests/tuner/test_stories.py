@@ -19,7 +19,7 @@ from tunefleet.device.device import Device
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.skipif(not arm_board.AVAILABLE, reason=arm_board.NEEDS)
+@pytest.mark.needs("qemu")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the host must differ from the board")
 def test_an_x86_host_tunes_a_large_image_model_for_an_arm_board(processes, tmp_path):
     tracker = processes.stock_tracker()

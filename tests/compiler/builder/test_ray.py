@@ -11,7 +11,11 @@ from support.fleet import wait_for_log
 from support.planting import read_result, stored_trials
 from support.processes import TUNEFLEET, command_lines, family, is_alive, tunefleet, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.needs("ip"),
+    pytest.mark.skipif(os.geteuid() != 0, reason="needs root"),
+]
 
 HEAD = "10.78.0.1:6379"
 _NETWORK = (

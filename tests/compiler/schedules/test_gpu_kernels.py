@@ -51,6 +51,7 @@ def random_recipes(bench, path, chance):
 
 
 @pytest.mark.parametrize(("backend", "halves", "seed"), [("opencl", False, 1), ("cuda", True, 2)])
+@pytest.mark.needs("opencl")
 def test_random_tiles_of_random_shapes(executor, cuda, tmp_path, backend, halves, seed):
     chance, m = random.Random(seed), Builder()
     with closing(Workbench(executor, backend=backend, halves=halves)) as bench:
@@ -59,6 +60,7 @@ def test_random_tiles_of_random_shapes(executor, cuda, tmp_path, backend, halves
 
 
 @pytest.mark.parametrize("backend", ["opencl", "cuda"])
+@pytest.mark.needs("opencl")
 def test_functions_exact_constants_and_unschedulable_stages(executor, cuda, tmp_path, backend):
     m = Builder()
     x = y = m.input(3, 20)

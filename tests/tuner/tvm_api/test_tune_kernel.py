@@ -136,6 +136,7 @@ def test_a_template_for_a_gpu_and_a_block_that_is_too_large(matmul, cuda, tmp_pa
     assert (tuned.verified, "threadIdx.x" in tuned.schedule.mod.script()) == (True, True)
 
 
+@pytest.mark.needs("opencl")
 def test_metaschedules_space_for_a_gpu(matmul, tmp_path):
     tuned, seen = tune(matmul, tmp_path / "out", backend="opencl", trials=3)
     assert (tuned.verified, {trial.outcome for trial in seen}) == (True, {"ok"})
