@@ -2,29 +2,38 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-# Many tests wait for real timeouts, so even two cores keep three busy.
-IN_PARALLEL := --numprocesses 3 --dist worksteal
+# Many tests wait on other processes, so even two cores keep five busy.
+PYTEST := $(BIN)/pytest --numprocesses 5 --dist worksteal
+# The system's packages are installed beside Python's, and the linters run beside the tests.
+SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 
-.PHONY: demo test quick lint bench checks
+.PHONY: demo test quick pytest lint system-packages bench checks
 
 demo: $(READY)
 	$(BIN)/python benchmarks/models.py build/demo convnet
 	$(BIN)/tunefleet tune build/demo/convnet.onnx -o build/demo/out --budget 1m
 	$(BIN)/tunefleet run build/demo/out
 
-test: lint
-	$(BIN)/pytest $(IN_PARALLEL)
+test:
+	$(SIDE_BY_SIDE) lint pytest
 
-quick: lint
-	$(BIN)/pytest $(IN_PARALLEL) -m "not slow"
+quick:
+	$(SIDE_BY_SIDE) lint pytest ONLY="not slow"
+
+pytest: $(READY) system-packages
+	$(PYTEST) -m "$(ONLY)"
+
+system-packages:
+	$(PYTHON) tests/support/system_packages.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/mkdocs build --strict
 
-bench: $(READY)
+bench: $(READY) system-packages
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/logs.py
@@ -36,10 +45,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/chaos.py
 
-checks: $(READY)
+checks: $(READY) system-packages
 	$(BIN)/python checks/onnx_suite.py operators
 	$(BIN)/python checks/onnx_suite.py models
 	$(BIN)/python checks/limits.py
+	$(BIN)/pytest tests/device/test_emulated.py --static-runners
 	prlimit --data=2000000000 $(BIN)/pytest tests/fleet/test_admission.py tests/fleet/test_page.py -k "not follows_the_fleet"
 	$(BIN)/python -m pip install --quiet atheris
 	$(BIN)/python checks/fuzz.py wire

@@ -1,9 +1,12 @@
+import fcntl
+import os
 from contextlib import ExitStack, closing
 
 import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
 from models import Builder
+from support import brief_timing
 from support.cuda import StandInCuda
 from support.fleet import build_kernels, start_tracker
 from support.networks import two_layers
@@ -15,6 +18,8 @@ from support.system_packages import require
 from support.workbench import Workbench
 
 from tunefleet.compiler.builder.workers import LocalExecutor
+from tunefleet.device.transports.local import this_platform
+from tunefleet.runtime.binaries import binaries_for
 
 USER_CACHE = platformdirs.user_cache_path("tunefleet")
 
@@ -28,16 +33,43 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--static-runners",
+        action="store_true",
+        help="emulate every architecture with its static runner, which takes a minute to compile",
+    )
+
+
+def pytest_configure():
+    brief_timing.shorten()
+    # Or NumPy's threads spin for a while in each of the hundreds of processes that tests start.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         require(*mark.args)
 
 
+@pytest.fixture(scope="session")
+def compile_once():
+    """Calls a function that fills the cache of runners, while pytest's other processes wait."""
+    (folder := USER_CACHE / "runners").mkdir(parents=True, exist_ok=True)
+
+    def call(name, function):
+        with (folder / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            function()
+
+    call("local", lambda: binaries_for(this_platform()))
+    return call
+
+
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
+def own_cache(compile_once, tmp_path_factory, monkeypatch):
     """No test meets another's results, or the user's. All share the compiled runners."""
     runners, cache = USER_CACHE / "runners", tmp_path_factory.mktemp("cache")
-    runners.mkdir(parents=True, exist_ok=True)
     (cache / "tunefleet").mkdir()
     (cache / "tunefleet" / "runners").symlink_to(runners)
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
@@ -128,13 +160,6 @@ def new_phone(tmp_path):
     require("adb", "cc")
     with ExitStack() as phones:
         yield lambda name="phone": phones.enter_context(closing(Phone(tmp_path / name)))
-
-
-@pytest.fixture
-def opencl(executor):
-    require("opencl")
-    with closing(Workbench(executor, backend="opencl")) as bench:
-        yield bench
 
 
 @pytest.fixture

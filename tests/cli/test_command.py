@@ -12,6 +12,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from models import Builder, convnet
+from support import brief_timing
 from support.arrays import assert_same_outputs
 from support.networks import depthwise_network
 from support.planting import read_result, stored_trials, tune_with
@@ -38,7 +39,7 @@ def test_tune_then_run(make, shape, tmp_path):
         make(tmp_path / "m.onnx"),
         tmp_path / "r\N{LATIN SMALL LETTER E WITH ACUTE}sultat 1",
     )
-    done = tunefleet("tune", model, "-o", out, "--trials", 20, "--no-cache")
+    done = tunefleet("tune", model, "-o", out, "--trials", 20, "--no-cache", program=TUNEFLEET)
     assert done.returncode == 0, done.stderr
     assert re.match(r"Untuned .*\nTuned .*\nONNX Runtime .*\n", done.stdout)
     assert "GFLOP/s" in done.stderr
@@ -64,7 +65,7 @@ def test_tune_then_run(make, shape, tmp_path):
 
 
 def start_tune(processes, model, out, *flags, **options):
-    process = processes.start([*TUNEFLEET, "tune", model, "-o", out, *flags], **options)
+    process = processes.start([*brief_timing.COMMAND, "tune", model, "-o", out, *flags], **options)
     wait_until(lambda: len(stored_trials(out)) >= 5, "some trials")
     return process
 

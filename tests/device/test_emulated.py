@@ -1,5 +1,6 @@
 """Other architectures under qemu-user, with Debian's C library for each."""
 
+import asyncio
 import os
 import random
 import signal
@@ -22,11 +23,12 @@ from tunefleet.compiler.link.header import header_text
 from tunefleet.compiler.recipes import Kernel
 from tunefleet.core.checks import Checks
 from tunefleet.core.platforms import Platform
-from tunefleet.device.transports import transport_for
+from tunefleet.device.transports import qemu, transport_for
 from tunefleet.device.urls import parse_url
 from tunefleet.measure.programs import kernel_program
 from tunefleet.measure.reference import model_answers
 from tunefleet.runtime import toolchain
+from tunefleet.runtime.binaries import binaries_for, dynamic_program_for, program_for
 from tunefleet.runtime.formats.runner import Verdict
 from tunefleet.runtime.model import describe
 
@@ -38,6 +40,26 @@ SYSTEMS = {
     "armv7": ("arm-linux-gnueabihf", "ld-linux-armhf.so.3"),
     "riscv64": ("riscv64-linux-gnu", "ld-linux-riscv64-lp64d.so.1"),
 }
+
+
+@pytest.fixture
+def architecture(request, compile_once, monkeypatch):
+    """aarch64 unless the test names others, which get the runner that a board's shell would start.
+
+    That one is linked in a moment. `make checks` gives all of them their static runners.
+    """
+    name = getattr(request, "param", "aarch64")
+    compile_once(name, lambda: binaries_for(Platform(name)))
+    if name == "aarch64" or request.config.getoption("static_runners"):
+        compile_once(name, lambda: asyncio.run(program_for(Platform(name), print)))
+        return name
+
+    async def dynamic_program(platform, note):
+        return dynamic_program_for(platform, f"/lib/{SYSTEMS[name][1]}")
+
+    monkeypatch.setattr(qemu, "program_for", dynamic_program)
+    monkeypatch.setenv("QEMU_LD_PREFIX", f"/usr/{SYSTEMS[name][0]}")
+    return name
 
 
 def emulated(executor, architecture):
@@ -58,11 +80,10 @@ def run_from_c(folder, architecture, given):
     return subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
 
 
-@pytest.mark.parametrize("architecture", SYSTEMS)
+@pytest.mark.parametrize("architecture", SYSTEMS, indirect=True)
 def test_convnet_tunes_verifies_and_deploys(executor, tmp_path, capsys, architecture, monkeypatch):
-    monkeypatch.setattr(
-        "tunefleet.tuner.search.loop._UNTUNED_SHARE", -1
-    )  # slow, and only for the report
+    # Untuned kernels are slow, and only for the report.
+    monkeypatch.setattr("tunefleet.tuner.search.loop._UNTUNED_SHARE", -1)
     model, out = convnet(tmp_path / "m.onnx"), tmp_path / "out"
     result = tune_with(executor, model, out, trials=8, devices=f"qemu://{architecture}")
     assert (outcomes(result), result.verified, result.devices[0].emulated) == (
@@ -78,7 +99,7 @@ def test_convnet_tunes_verifies_and_deploys(executor, tmp_path, capsys, architec
     assert_same_outputs([np.frombuffer(printed, "f").reshape(answer.shape)], [answer])
 
 
-@pytest.mark.parametrize("architecture", SYSTEMS)
+@pytest.mark.parametrize("architecture", SYSTEMS, indirect=True)
 def test_odd_sizes_and_what_the_processor_calls_functions_for(executor, tmp_path, architecture):
     m = Builder()
     x, ids = m.input(3, 7), m.input(3, 7, name="ids", dtype="int64")
@@ -90,26 +111,26 @@ def test_odd_sizes_and_what_the_processor_calls_functions_for(executor, tmp_path
         assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
 
 
-def test_every_template_gives_right_neon_code(executor, tmp_path):
+def test_every_template_gives_right_neon_code(executor, tmp_path, architecture):
     chance, m = random.Random(1), Builder(18)
     path = m.save(tmp_path / "m.onnx", *random_operators(m, chance))
-    with emulated(executor, "aarch64") as bench:
+    with emulated(executor, architecture) as bench:
         bench.check(random_recipes(bench, path, chance))
 
 
 def test_a_crash_is_the_candidates_and_run_works_there(
-    executor, one_product, tmp_path, monkeypatch
+    executor, one_product, tmp_path, monkeypatch, architecture
 ):
     monkeypatch.chdir(tmp_path)
     planter, out = plant(executor, tmp_path, CRASHING, 1), tmp_path / "out"
-    result = tune_with(planter, one_product, out, trials=3, devices="qemu://armv7")
+    result = tune_with(planter, one_product, out, trials=3, devices=f"qemu://{architecture}")
     assert (outcomes(result), result.device_losses) == ({"ok": 2, "crashed": 1}, 0)
     assert not list(tmp_path.glob("*core*"))
-    assert "Latency on qemu://armv7" in tunefleet("run", out, "--device", "qemu://arm").stdout
-    assert "tuned for armv7, but this is" in tunefleet("run", out).stderr
+    assert "Latency on qemu://aarch64" in tunefleet("run", out, "--device", "qemu://arm64").stdout
+    assert "tuned for aarch64, but this is" in tunefleet("run", out).stderr
 
 
-def test_only_the_fast_cores_are_used(executor, tmp_path, monkeypatch):
+def test_only_the_fast_cores_are_used(executor, tmp_path, monkeypatch, architecture):
     """qemu looks for each file under its prefix first."""
     *slow, fast = sorted(os.sched_getaffinity(0))
     if not slow or fast >= 32:
@@ -120,7 +141,7 @@ def test_only_the_fast_cores_are_used(executor, tmp_path, monkeypatch):
     monkeypatch.setenv("QEMU_LD_PREFIX", str(tmp_path))
     mask = "cpu_set_t cores; sched_getaffinity(0, sizeof cores, &cores);"
     body = f"{mask} return cores.__bits[0] != 1ul << {fast};"
-    with emulated(executor, "aarch64") as bench:
+    with emulated(executor, architecture) as bench:
         assert bench.target.threads == 1
         assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
         image = c_kernel(body, Kernel("where", b"", ()), bench.target, tmp_path).image

@@ -8,9 +8,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 from models import convnet
+from support import brief_timing
 from support.arrays import assert_same_outputs
 from support.planting import read_result, stored_trials
-from support.processes import TUNEFLEET, Processes, family, is_alive, tunefleet, wait_until
+from support.processes import Processes, family, is_alive, tunefleet, wait_until
 from tvm import rpc
 
 from tunefleet.measure.reference import model_answers
@@ -81,7 +82,7 @@ def test_servers_are_free_again_however_the_tune_ends(
 ):
     idle = {member for server in lab.servers for member in family(server.pid)}
     process = processes.start(
-        [*TUNEFLEET, "tune", small_model, "-o", tmp_path / "out", "--device", lab.url]
+        [*brief_timing.COMMAND, "tune", small_model, "-o", tmp_path / "out", "--device", lab.url]
     )
     wait_until(lambda: len(stored_trials(tmp_path / "out")) >= 6, "some trials")
     working = {member for server in lab.servers for member in family(server.pid)} - idle

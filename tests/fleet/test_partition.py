@@ -49,7 +49,8 @@ def test_devices_are_seen_to_go_and_come_back(hosts, processes):
 
     def client(then):
         opening = (
-            'from tvm import rpc; s = rpc.connect_tracker("127.0.0.1", 9190).request("ours"); '
+            "from time import sleep; from tvm import rpc; "
+            's = rpc.connect_tracker("127.0.0.1", 9190).request("ours"); '
         )
         return processes.start([*lab, sys.executable, "-u", "-c", opening + then])
 
@@ -60,7 +61,7 @@ def test_devices_are_seen_to_go_and_come_back(hosts, processes):
     processes.start([*board, sys.executable, "-m", "tvm.exec.rpc_server", *joining, "stock"])
     wait_until(lambda: states() == {"ours": "free", "stock": "free"}, "both to register")
     # It makes no handles, because TVM swallows an error that comes while it is freeing one.
-    busy = client('f = s.get_function("testing.nop"); print("holding")\nwhile True: f()')
+    busy = client('f = s.get_function("testing.nop"); print("holding")\nwhile not f(): sleep(0.01)')
     wait_for_log(busy, "holding")
 
     ip("-n", hosts[1], "link", "set", "wire", "down")

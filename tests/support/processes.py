@@ -11,11 +11,13 @@ from itertools import chain
 
 import psutil
 
+from support import brief_timing
+
 TUNEFLEET = [sys.executable, "-m", "tunefleet"]
 
 
-def tunefleet(*arguments, **options):
-    command = [*TUNEFLEET, *map(str, arguments)]
+def tunefleet(*arguments, program=brief_timing.COMMAND, **options):
+    command = [*program, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 

@@ -37,9 +37,11 @@ def test_bad_candidates_get_their_outcomes_and_never_ship(
 ):
     if device == "rpc":
         device = f"rpc://127.0.0.1:{processes.stock_server(key='').port}"
-    bodies = dict(enumerate(OUTCOMES, start=1))
+    # With a time to beat, the endless kernel gets a short deadline.
+    tune_with(executor, one_product, out := tmp_path / "out", trials=1, devices=device)
+    bodies = dict(enumerate(OUTCOMES))
     planter = PlantingExecutor(executor, tmp_path, lambda job, number: bodies.get(number))
-    result = tune_with(planter, one_product, out := tmp_path / "out", trials=6, devices=device)
+    result = tune_with(planter, one_product, out, trials=6, devices=device)
 
     trials = stored_trials(out)
     assert {body: trials[key]["outcome"] for body, key in planter.planted.items()} == OUTCOMES

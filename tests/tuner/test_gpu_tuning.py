@@ -9,7 +9,7 @@ import gpu_check
 import gpu_faults
 import numpy as np
 import pytest
-from models import Builder, convnet
+from models import Builder
 from support.arrays import assert_same_outputs
 from support.networks import depthwise_network, two_layers
 from support.planting import outcomes, plant, read_result, stored_trials, tune_with, until
@@ -30,8 +30,8 @@ def run_on(out, path, shape, *flags):
 
 @pytest.mark.needs("opencl")
 def test_one_local_gpu_needs_no_tracker_and_a_missing_driver_is_called_that(tmp_path, monkeypatch):
-    model, out = convnet(tmp_path / "m.onnx"), tmp_path / "out"
-    tune = ["tune", model, "-o", out, "--backend", "opencl", "--trials", 7]
+    model, out = two_layers(tmp_path / "m.onnx"), tmp_path / "out"
+    tune = ["tune", model, "-o", out, "--backend", "opencl", "--trials", 3]
     with monkeypatch.context() as without_driver:
         without_driver.setenv("OCL_ICD_VENDORS", str(tmp_path))
         refused = tunefleet(*tune)
@@ -42,9 +42,9 @@ def test_one_local_gpu_needs_no_tracker_and_a_missing_driver_is_called_that(tmp_
     assert done.returncode == 0, done.stderr
     assert "tracker" not in refused.stderr + done.stderr + (out / "tune.log").read_text()
     result = read_result(out)
-    assert (result["verified"], result["backend"], result["trials"]["ok"]) == (True, "opencl", 7)
+    assert (result["verified"], result["backend"], result["trials"]["ok"]) == (True, "opencl", 3)
     assert result["devices"][0]["gpu"].startswith(("pthread", "cpu"))
-    assert_same_outputs(*run_on(out, model, (1, 3, 64, 64)))
+    assert_same_outputs(*run_on(out, model, (24, 64)))
     assert "tuned for opencl, not cuda" in tunefleet("run", out, "--backend", "cuda").stderr
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
     refused = tunefleet("run", out)
@@ -77,11 +77,12 @@ def test_float16_reports_its_error(tmp_path):
 
 @pytest.mark.needs("opencl")
 def test_a_kernel_that_fails_costs_one_trial(executor, one_product, tmp_path):
-    bodies = dict(enumerate(gpu_faults.BY_VERDICT.values(), start=1))
-    planter = plant(executor, tmp_path, bodies)
-    result = tune_with(planter, one_product, out := tmp_path / "out", 7, backend="opencl")
+    # With a time to beat, the endless kernel gets a short deadline.
+    tune_with(executor, one_product, out := tmp_path / "out", 1, backend="opencl")
+    planter = plant(executor, tmp_path, dict(enumerate(gpu_faults.BY_VERDICT.values())))
+    result = tune_with(planter, one_product, out, 6, backend="opencl")
     failures = dict.fromkeys(["wrong", "crashed", "timed_out", "build_error"], 1)
-    assert (outcomes(result), result.device_losses) == ({"ok": 3, **failures}, 0)
+    assert (outcomes(result), result.device_losses) == ({"ok": 2, **failures}, 0)
     assert result.verified
     assert "oops" in stored_trials(out)[planter.planted[gpu_faults.INVALID]]["detail"]
 

@@ -10,6 +10,7 @@ import time
 from contextlib import closing
 
 import pytest
+from support import brief_timing
 from support.networks import depthwise_network
 from support.planting import (
     CRASHING,
@@ -20,7 +21,6 @@ from support.planting import (
     stored_trials,
     tune_with,
 )
-from support.processes import TUNEFLEET
 
 import tunefleet
 from tunefleet.compiler.builder.jobs import Build, Propose
@@ -67,7 +67,7 @@ def test_a_full_disk_is_named_and_the_store_still_opens(executor, one_product, t
     script = (
         'mount -t tmpfs -o size=400k none small; "$@"; status=$?; cp -r small/out .; exit $status'
     )
-    command = [*unshare, "sh", "-c", script, "sh", *TUNEFLEET, "tune", one_product]
+    command = [*unshare, "sh", "-c", script, "sh", *brief_timing.COMMAND, "tune", one_product]
     failed = subprocess.run(
         [*command, "-o", "small/out", "--trials", "500"],
         cwd=tmp_path,

@@ -7,7 +7,8 @@ from tunefleet.runtime.formats.runner import Ended, Timing, Verdict
 
 _WINDOW_S = 0.02
 _LONG_WINDOW_S = 0.08
-_MODEL_WINDOW_S = 0.5
+MODEL_WINDOW_S = 0.5
+PEER_TURN_S = 0.1  # for which a model and its peer each run, in turns
 # No device runs even unscheduled loops more slowly.
 _SLOWEST_FLOPS = 2e7
 _RUNS_IN_A_TRIAL = 5
@@ -63,7 +64,7 @@ def untuned_timing(flops: int, best_s: float | None) -> Timing:
 
 
 def model_timing(expected_s: float, timed: bool) -> Timing:
-    window = _MODEL_WINDOW_S * timed
+    window = MODEL_WINDOW_S * timed
     return Timing(20 + 4 * _RUNS_IN_A_TRIAL * expected_s, window, window)
 
 

@@ -30,7 +30,6 @@ from tunefleet.tuner.store.folder import RESULT, reading_model
 
 _DEVICE_PATIENCE_S = 60
 _UNKNOWN_LATENCY_S = 10.0
-_TIMED_S = 0.5
 
 
 def tuned_backend(folder: Path, wanted: str | None) -> str:
@@ -71,7 +70,7 @@ def run_folder(
         if url.backend != "cpu":
             asyncio.run(_check_gpu(url))
         try:
-            (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, _TIMED_S)
+            (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, policy.MODEL_WINDOW_S)
             return ModelRun(dict(zip(names, model.run(conformed), strict=True)), seconds, str(url))
         except RuntimeError as error:
             raise ModelFailure(f"the model failed: {error}") from None

@@ -23,6 +23,7 @@ from tunefleet.core.checks import Checks
 from tunefleet.core.hardware import Target, derive_target
 from tunefleet.core.log import Log, printable
 from tunefleet.core.quantities import counted, format_duration
+from tunefleet.measure import policy
 from tunefleet.measure.health_check import build_health_check
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.pool import DevicePool
@@ -49,7 +50,7 @@ from tunefleet.tuner.verification.assembler import Assembler, Assembly
 from tunefleet.tuner.workloads.base import Workload
 
 _PROGRESS_PERIOD_S, _SNAPSHOT_PERIOD_S = 0.5, 2
-_LATENCY_ROUNDS, _LATENCY_TURN_S = 4, 0.1
+_LATENCY_ROUNDS = 4
 _LEAST_PATIENCE_S = 10
 _CHOOSING_SHARE = 0.17  # of the budget, at most, for choosing among each task's best
 _OUTDATED_RECIPES = 3  # of each task, to try again after the compiler has changed
@@ -263,8 +264,8 @@ class Tuning:
             return []
         ours = wrapper.load(self._options.output, self._options.devices[0].gpu or 0).run
         runs = [partial(run, self._workload.inputs) for run in (ours, *peers)]
-        slow = assembly.run is not None and assembly.run.seconds > _LATENCY_TURN_S
-        return time_in_turns(runs, 1 if slow else _LATENCY_ROUNDS, _LATENCY_TURN_S)
+        slow = assembly.run is not None and assembly.run.seconds > policy.PEER_TURN_S
+        return time_in_turns(runs, 1 if slow else _LATENCY_ROUNDS, policy.PEER_TURN_S)
 
     def _result(
         self, assembly: Assembly, seconds: float | None = None, reference_s: float | None = None

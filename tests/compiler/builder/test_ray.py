@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support import brief_timing
 from support.fleet import wait_for_log
 from support.planting import read_result, stored_trials
-from support.processes import TUNEFLEET, command_lines, family, is_alive, tunefleet, wait_until
+from support.processes import command_lines, family, is_alive, tunefleet, wait_until
 
 pytestmark = [
     pytest.mark.slow,
@@ -72,7 +73,16 @@ def test_a_tune_outlives_its_nodes_and_refuses_a_stranger(
     cluster.start(3, PYTHONPATH=str(stranger.parent))
     out, model = tmp_path / "host" / "out", small_model.rename(tmp_path / "host" / "m.onnx")
     tune = processes.start(
-        [*cluster.inside, *TUNEFLEET, "tune", model, "-o", out, "--trials=60", f"--ray={HEAD}"]
+        [
+            *cluster.inside,
+            *brief_timing.COMMAND,
+            "tune",
+            model,
+            "-o",
+            out,
+            "--trials=60",
+            f"--ray={HEAD}",
+        ]
     )
     wait_for_log(tune, "Building on 2 Ray nodes", timeout_s=120)
     wait_until(lambda: len(stored_trials(out)) > 4 and is_building(worker), "both to build", 120)

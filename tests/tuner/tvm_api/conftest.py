@@ -18,7 +18,7 @@ def warm_workers(executor, tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def no_tensor_intrinsics():
-    """Stock MetaSchedule would spend a minute on them all. One of the examples does."""
+    """Stock MetaSchedule would spend a minute on them all."""
     skip_tensor_intrinsics()
     for processor in ("x86", "arm_cpu"):
         importlib.import_module(f"tvm.s_tir.tensor_intrin.{processor}")
