@@ -57,7 +57,8 @@ checks: $(READY) system-packages
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	@# Or, where Python may not write bytecode, every process would compile it again.
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On all cores, unlike pip. Where Python may not write bytecode, every process would compile
+	@# its own. Some packages ship files that do not compile, and are never imported.
+	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests|rllib)/' src $(VENV)/lib
 	touch $@
