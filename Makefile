@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-# Many tests wait on other processes, so even two cores keep five busy.
-PYTEST := $(BIN)/pytest --numprocesses 5 --dist worksteal
+# Many tests wait on other processes, so even two cores keep four busy.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 # The system's packages are installed beside Python's, and the linters run beside the tests.
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
 

@@ -7,7 +7,6 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from models import convnet
 from support import brief_timing
 from support.arrays import assert_same_outputs
 from support.planting import read_result, stored_trials
@@ -45,8 +44,8 @@ def lab(running_lab):
     return running_lab
 
 
-def test_convnet_tunes_on_both_servers_and_runs_there(lab, tmp_path):
-    model, out = convnet(tmp_path / "m.onnx"), tmp_path / "out"
+def test_a_model_tunes_on_both_servers_and_runs_there(lab, small_model, tmp_path):
+    model, out = small_model, tmp_path / "out"
     done = tunefleet("tune", model, "-o", out, "--device", lab.url, "--trials", 16)
     assert done.returncode == 0, done.stderr
     assert "ONNX Runtime  " not in done.stdout
@@ -54,7 +53,7 @@ def test_convnet_tunes_on_both_servers_and_runs_there(lab, tmp_path):
     used = {device["name"] for device in read_result(out)["devices"] if device["programs_run"]}
     assert used == {f"127.0.0.1:{server.port}" for server in lab.servers}
 
-    np.save(tmp_path / "x.npy", x := np.random.default_rng(5).random((1, 3, 64, 64), "float32"))
+    np.save(tmp_path / "x.npy", x := np.random.default_rng(5).random((24, 64), "float32"))
     ran = tunefleet(
         "run", out, "--device", lab.url, "--input", tmp_path / "x.npy", "-o", tmp_path / "y.npz"
     )

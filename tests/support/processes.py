@@ -28,10 +28,13 @@ def free_port():
 
 def wait_until(condition, what, timeout_s=60):
     deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
+    while True:
+        started = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
-    return value
+        # A condition that starts a process must not take a core from what it waits for.
+        time.sleep(min(1, 0.05 + 3 * (time.monotonic() - started)))
 
 
 def is_alive(process):

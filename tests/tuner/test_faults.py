@@ -13,6 +13,7 @@ from support.planting import (
     FAST_AND_WRONG,
     PlantingExecutor,
     is_health_check,
+    plant,
     stored_trials,
     tune_with,
 )
@@ -40,7 +41,7 @@ def test_bad_candidates_get_their_outcomes_and_never_ship(
     # With a time to beat, the endless kernel gets a short deadline.
     tune_with(executor, one_product, out := tmp_path / "out", trials=1, devices=device)
     bodies = dict(enumerate(OUTCOMES))
-    planter = PlantingExecutor(executor, tmp_path, lambda job, number: bodies.get(number))
+    planter = plant(executor, tmp_path, bodies)
     result = tune_with(planter, one_product, out, trials=6, devices=device)
 
     trials = stored_trials(out)

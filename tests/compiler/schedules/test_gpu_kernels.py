@@ -73,6 +73,25 @@ def test_functions_exact_constants_and_unschedulable_stages(executor, cuda, tmp_
         assert_same_outputs(*bench.compare(path))
 
 
+@pytest.mark.needs("opencl")
+def test_threads_that_share_sums_and_long_rows(executor, tmp_path):
+    """PoCL is never offered these, being a processor, and yet it has real barriers."""
+    m = Builder()
+    outputs = m.conv(m.input(1, 3, 9, 7), 3, 10, size=5), m.op("Softmax", m.input(3, 2999))
+    with closing(Workbench(executor, backend="opencl")) as bench:
+        pretend(bench, is_processor=False, has_shared_memory=True, lanes=4, warp=32, units=16)
+        pairs = []
+        for task in bench.model(m.save(tmp_path / "m.onnx", *outputs)).tasks.values():
+            for name, template in templates_for(task, bench.target).items():
+                if name in ("staged", "direct"):
+                    knobs = next(each for each in template.ranked() if each["splits"] > 2)
+                    pairs.append((task, Templated(name, knobs)))
+                elif name == "rows":
+                    pairs.append((task, Templated(name, {"across": 128, "threads": 256})))
+        assert len(pairs) == 3
+        bench.check(pairs)
+
+
 @pytest.mark.parametrize("architecture", [61, 72, 90])
 def test_nvidias_assembler_takes_the_ptx(jetson, tmp_path, architecture):
     pretend(jetson, architecture=architecture)

@@ -24,7 +24,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_it_runs(name, tmp_path):
-    command = [sys.executable, "-c", WITHOUT_TENSOR_INTRINSICS, EXAMPLES / name, tmp_path / "work"]
+    flags = ["-c", WITHOUT_TENSOR_INTRINSICS] if name == "metaschedule_script.py" else []
+    command = [sys.executable, *flags, EXAMPLES / name, tmp_path / "work"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert LAST_WORDS[name] in done.stdout

@@ -5,6 +5,7 @@ closes, however the tuner ended, it removes the scratch folder and kills its who
 """
 
 import faulthandler
+import gc
 import os
 import pickle
 import shutil
@@ -27,9 +28,12 @@ NUMBER = struct.Struct("i")
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
+    gc.disable()  # TVM's import makes many objects and no garbage
     from tunefleet.compiler.codegen import compiler
 
     compiler.prepare_process()
+    gc.freeze()  # or each worker's collector would copy the pages that it shares with us
+    gc.enable()
     scratch = Path(sys.argv[2])
     scratch.mkdir(mode=0o700)
     workers: set[int] = set()

@@ -1,4 +1,8 @@
-"""Guesses how many cycles a product takes. Each function takes one tile, or arrays of many."""
+"""Estimates how many cycles a tiled product takes, which orders the candidates of a search.
+
+Each function takes one tile, or a tile of arrays that stands for many. The constants for GPUs are
+estimates for NVIDIA's recent ones, and have not been fitted to timings.
+"""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Products whose threads read their own operands, through the caches."""
+"""A tiled product whose threads load their own operands from global memory, through the caches."""
 
 import math
 from typing import Any

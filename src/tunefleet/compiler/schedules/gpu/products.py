@@ -32,6 +32,8 @@ class Panel(NamedTuple):
 
 
 class Product(ABC):
+    """The sizes of a product, and how to load its operands and store its result."""
+
     batches: int
     rows: int
     columns: int
@@ -124,7 +126,7 @@ def is_on_image(code: "GpuWriter", window: Window, y: Expr, x: Expr) -> Expr:
 
 
 class _Convolution(Product):
-    """A batch is a group of the convolution, and a row is a pixel."""
+    """A convolution as a `Product`: a batch for each group, and a row for each output pixel."""
 
     def __init__(self, task: Task, lanes: int) -> None:
         super().__init__(lanes)

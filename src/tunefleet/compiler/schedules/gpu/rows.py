@@ -1,4 +1,7 @@
-"""Softmax, layer normalisation and their kin in one launch: a few threads share each row."""
+"""Softmax, layer normalisation and other reductions over the last axis, each in one launch.
+
+A few threads share each row, and join their partial results through shared memory.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Products through shared memory. Each step's operands are fetched during the step before."""
+"""A tiled product whose operands pass through shared memory.
+
+A block's threads load each step's operands together, while they compute the step before.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

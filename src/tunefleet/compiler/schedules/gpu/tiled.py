@@ -1,4 +1,9 @@
-"""Products in tiles: a block of threads takes one, and each thread keeps a part in registers."""
+"""What the templates for convolutions and matrix multiplications have in common.
+
+Each block of threads computes one tile of the result, and each thread keeps its part of that tile
+in registers. Where the result is too small to occupy the GPU, each sum is also divided: among the
+threads of a block (`splits`), or among blocks (`slices`), whose parts a second launch adds up.
+"""
 
 import math
 from abc import abstractmethod
@@ -28,7 +33,7 @@ _MOST_TERMS = 36  # that a thread takes in one step
 
 
 class TiledProduct(LoopTemplate["GpuWriter"]):
-    """Its knobs are the fields of `Tile`."""
+    """The base of `staged` and `direct`. Its knobs are the fields of `Tile`."""
 
     @classmethod
     def applies(cls, task: Task) -> bool:

@@ -1,4 +1,4 @@
-"""How a product is divided among blocks and threads, and what one thread knows of its part."""
+"""The sizes of a block's tile of a product, and the index arithmetic of one of its threads."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -72,7 +72,7 @@ class Tile:
 
 
 class Thread:
-    """Its rows and columns are counted within its block's tile."""
+    """Writes one thread's loads and sums. Rows and columns are counted within its block's tile."""
 
     def __init__(self, code: "GpuWriter", tile: Tile, block: Expr, number: Expr) -> None:
         self.code, self.tile, self.number = code, tile, number

@@ -1,4 +1,8 @@
-"""Convolution by Winograd's method, in three launches: patches, products, and results."""
+"""Convolution by Winograd's method, in three launches.
+
+The first transforms patches of the image. The second multiplies them by the transformed weights,
+with one matrix product for each point of a patch. The third transforms the products back.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -89,7 +93,7 @@ def _split(knobs: Knobs) -> tuple[int, Knobs]:
 
 
 class _Patches(Product):
-    """A batch is a point of the patches, and a row is a patch."""
+    """The middle launch as a `Product`: a batch for each point, and a row for each patch."""
 
     unit = WIDEST_UNIT
 

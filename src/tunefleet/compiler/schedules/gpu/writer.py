@@ -1,4 +1,4 @@
-"""The vocabulary of `KernelWriter`, with launches, threads and their memories."""
+"""Extends `KernelWriter` with what a GPU's TIR needs: launches, barriers and shared memory."""
 
 from collections.abc import Callable, Iterator
 from functools import reduce
