@@ -24,9 +24,10 @@ from tunefleet.core.log import Log
 from tunefleet.device.transports.pipe import PipeLink
 from tunefleet.device.urls import parse_url
 from tunefleet.measure import health_check
+from tunefleet.measure.blame import Suspect
 from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.programs import ProgramMaker
-from tunefleet.measure.requests import Request, Suspect
+from tunefleet.measure.requests import Request
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.cable import Cable

@@ -5,14 +5,8 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunefleet.measure.requests import (
-    KilledDevicesError,
-    Measured,
-    PoolError,
-    Request,
-    RequestQueue,
-    Suspect,
-)
+from tunefleet.measure.blame import KilledDevicesError, Suspect
+from tunefleet.measure.requests import Measured, PoolError, Request, RequestQueue
 from tunefleet.runtime.formats.runner import Blob, Program
 
 EVENTS = st.lists(

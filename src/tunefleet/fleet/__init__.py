@@ -1,7 +1,8 @@
 """The services that share devices among users, in place of TVM's RPC tracker, server and proxy.
 
 - `tracker/`: `tunefleet tracker`, which queues requests and grants devices. The queue is in
-  `tracker/queues.py`, and the rules that serve it are in `tracker/state.py`. Read that first.
+  `tracker/queues.py`, and the rules that serve it are in `tracker/state.py`, the file to read
+  first.
 - `server/`: `tunefleet serve`, an RPC server that runs on a device and survives its kernels'
   crashes.
 - `proxy/`: `tunefleet proxy`, for servers that can only dial out.

@@ -4,15 +4,9 @@ A caller gives `DevicePool.run` a `Request`. It waits in one queue until a `Devi
 each device has one, takes it and runs it. A device that is lost is replaced, and its requests go
 back into the queue. Read `pool.py` first.
 
-Blame is decided in two places:
-
-- A crash or a timeout: `DeviceWorker._run_and_confirm` in `device_worker.py`. The program is blamed
-  only if it fails again after the device has passed a health check.
-- A lost device: `DeviceWorker.settle`, in the same file, decides whether the loss counts against
-  the program that was running. `RequestQueue.lose` in `requests.py` bans a candidate at its second.
-
 The other files:
 
+- `blame.py`: decides whose fault a crash, a timeout or a lost device is.
 - `health_check.py`: a small matrix product that shows whether a device works, and how fast it is.
 - `calibration.py`: scales times by that speed, so that times from different devices compare.
 - `condition.py`: rests a device that is hot or low on battery.

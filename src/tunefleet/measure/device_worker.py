@@ -1,14 +1,15 @@
-"""Runs requests on one device, and tells the device's faults from those of the programs."""
+"""Runs requests on one device, and watches its speed, temperature and health meanwhile."""
 
 import asyncio
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tunefleet.core.errors import DeviceError
 from tunefleet.core.log import Log
 from tunefleet.device.device import Device
+from tunefleet.measure.blame import blames_running_program, run_and_confirm
 from tunefleet.measure.calibration import CALIBRATION_READINGS, Calibration
 from tunefleet.measure.condition import Condition
 from tunefleet.measure.health_check import check_health
@@ -60,12 +61,12 @@ class DeviceWorker:
         raise AssertionError("neither of them returns")
 
     async def settle(self, error: DeviceError | None) -> None:
-        """Returns unfinished requests to the queue, and decides which is to blame for a loss.
+        """Returns unfinished requests to the queue.
 
-        `error` is why the device was lost, or None if it was not. Only the request that was running
-        is blamed, and not even that one if it was the tracker that went away.
+        `error` is why the device was lost, or None if it was not. Only a request that was running
+        can be blamed for the loss.
         """
-        current, blamed = self._current, self._started
+        current, was_running = self._current, self._started
         self._current, self._started = None, False
         held, self._held = self._held, []
         if not error:
@@ -76,8 +77,8 @@ class DeviceWorker:
             return
         for request, _ in held:
             self.queue.lose(request, str(error), blamed=False)
-        if current and blamed:
-            self.queue.lose(current, str(error), blamed=not await self.device.link.lost_tracker())
+        if current and was_running:
+            self.queue.lose(current, str(error), await blames_running_program(self.device))
         elif current:
             self.queue.put_back(current)
 
@@ -164,24 +165,12 @@ class DeviceWorker:
             request.finish(Measured(runs, self.device.name, self.calibration.scale))
 
     async def _run_and_confirm(self, program: Program, timing: Timing) -> Ended:
-        """Runs a program, and decides whether a crash or a timeout is the program's fault.
+        async def slowdown() -> float:
+            if not self.health_check:
+                return 1
+            return self.calibration.slowdown(await self._time_health_check())
 
-        After such a failure the health check runs. If that fails too, it raises and the device
-        counts as lost. Otherwise the program runs again, with more time if the device has slowed
-        down, and the second result stands.
-        """
-        ended = await self.device.run(program, _slowed(timing, 1 / self.calibration.scale))
-        if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_LOADED):
-            slowdown = (
-                max(1, self.calibration.slowdown(await self._time_health_check()))
-                if self.health_check
-                else 1
-            )
-            timing = replace(timing, deadline_s=timing.second_deadline_s)
-            ended = await self.device.run(
-                program, _slowed(timing, slowdown / self.calibration.scale)
-            )
-        return ended
+        return await run_and_confirm(self.device, program, timing, self.calibration.scale, slowdown)
 
     async def _release_held_results(self) -> None:
         """Runs the health check, and then returns the batch's results or queues them again.
@@ -248,7 +237,3 @@ class DeviceWorker:
         assert self.health_check
         self._last_reading = await check_health(self.device, self.health_check)
         return self._last_reading
-
-
-def _slowed(timing: Timing, factor: float) -> Timing:
-    return replace(timing, deadline_s=timing.deadline_s * factor, rival_s=timing.rival_s * factor)

@@ -1,4 +1,4 @@
-"""The queue of work that waits for a device, and the ban on candidates that take devices down."""
+"""The queue of work that waits for a device."""
 
 import asyncio
 from collections import deque
@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import islice
 
 from tunefleet.core.errors import TunefleetError
+from tunefleet.measure.blame import KilledDevicesError, Suspect
 from tunefleet.runtime.formats.runner import Blob, Ended, Program, Timing
 
-LOSSES_TO_BAN = 2
 # A request that is never blamed for its lost devices must still not be retried for ever.
 _INTERRUPTIONS_TO_GIVE_UP = 5
 _LONG_QUEUE, _CHOICES, _SMALL_UPLOAD_BYTES = 12, 24, 128 << 10
@@ -18,23 +18,6 @@ _LONG_QUEUE, _CHOICES, _SMALL_UPLOAD_BYTES = 12, 24, 128 << 10
 
 class PoolError(TunefleetError):
     """The pool could not finish a request. That says nothing about the request's programs."""
-
-
-class KilledDevicesError(TunefleetError):
-    """A candidate is banned, because it was running at two device losses."""
-
-
-class Suspect:
-    """Counts the devices that were lost while a candidate ran that has never yet run correctly.
-
-    Only a request that has one can be banned. A subclass may store the count, so that it survives a
-    restart of the tune.
-    """
-
-    losses = 0
-
-    def note(self, running_on: str | None) -> None:
-        """Called with the machine's boot id before the candidate runs, and with None afterwards."""
 
 
 @dataclass(frozen=True)
@@ -133,10 +116,7 @@ class RequestQueue:
         suspect.
         """
         request.interruptions += 1
-        if suspect := request.suspect:
-            suspect.losses += blamed
-            suspect.note(None)
-        if suspect and suspect.losses >= LOSSES_TO_BAN:
+        if request.suspect and request.suspect.count_loss(blamed):
             request.finish(KilledDevicesError(f"running at two device losses: {cause}"))
         elif request.interruptions >= _INTERRUPTIONS_TO_GIVE_UP:
             request.finish(PoolError(f"it was cut short {request.interruptions} times: {cause}"))

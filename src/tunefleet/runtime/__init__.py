@@ -4,7 +4,7 @@ Two things are built from the C sources. The runner is the small server that run
 on a device during a tune. The other is the part of `model.so` that calls the tuned kernels. They
 share the thread pool and the code that executes a plan, so a kernel is timed as it will later run.
 
-- `c/`: the C sources. The runner starts at `runner.c`, and `model.so` at `model.c`.
+- `c/`: the C sources. Read the runner from `runner.c`, and `model.so` from `model.c`.
 - `formats/`: the Python side of the formats that they read. Read `formats/runner.py` first.
 - `binaries.py`: builds the C sources for a platform, and caches the result.
 - `toolchain.py`: compiles and links with zig.

@@ -24,10 +24,10 @@ from tunefleet.core.hardware import Target, derive_target
 from tunefleet.core.log import Log, printable
 from tunefleet.core.quantities import counted, format_duration
 from tunefleet.measure import policy
+from tunefleet.measure.blame import LOSSES_TO_BAN
 from tunefleet.measure.health_check import build_health_check
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.pool import DevicePool
-from tunefleet.measure.requests import LOSSES_TO_BAN
 from tunefleet.net.tasks import Background
 from tunefleet.runtime import model as wrapper
 from tunefleet.tuner import install_check

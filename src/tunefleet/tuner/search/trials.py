@@ -22,8 +22,9 @@ from tunefleet.compiler.recipes import Kernel, Recipe, Templated, Traced, Untune
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
 from tunefleet.measure import policy
+from tunefleet.measure.blame import KilledDevicesError, Suspect
 from tunefleet.measure.pool import DevicePool
-from tunefleet.measure.requests import KilledDevicesError, Measured, PoolError, Request, Suspect
+from tunefleet.measure.requests import Measured, PoolError, Request
 from tunefleet.runtime import toolchain
 from tunefleet.runtime.formats.runner import Ended, Program, Timing, Verdict
 from tunefleet.tuner.search.common_failure import CommonFailure

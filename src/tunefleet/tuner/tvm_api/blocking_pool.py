@@ -18,10 +18,11 @@ from tunefleet.core.platforms import elf_architecture
 from tunefleet.core.tensors import TensorType
 from tunefleet.device.urls import DeviceUrl
 from tunefleet.measure import policy
+from tunefleet.measure.blame import KilledDevicesError, Suspect
 from tunefleet.measure.health_check import build_health_check
 from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.programs import kernel_program
-from tunefleet.measure.requests import KilledDevicesError, PoolError, Request, Suspect
+from tunefleet.measure.requests import PoolError, Request
 from tunefleet.measure.samples import function_argument
 from tunefleet.runtime.formats.runner import Blob, Output, Program, Verdict
 from tunefleet.tuner.options import DEFAULT_BUDGET_S
