@@ -75,6 +75,7 @@ def stop_between_calls(process, lab):
     return False
 
 
+@pytest.mark.needs("ip")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_servers_are_free_again_however_the_tune_ends(
     lab, processes, small_model, tmp_path, number
