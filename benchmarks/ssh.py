@@ -51,14 +51,14 @@ def build_programs(bench, model):
     ]
 
 
-async def measure(url, test_kernel, programs):
+async def measure(url, health_program, programs):
     """The round trips and the seconds for each trial."""
     pool = DevicePool([parse_url(url)], Log(print, time.monotonic()))
     try:
         await pool.connect(60)
-        await pool.require_health_check(test_kernel)
+        await pool.require_health_check(health_program)
         pool.engage()
-        await pool.run(Request([(test_kernel, ONCE)]))
+        await pool.run(Request([(health_program, ONCE)]))
         with patch.object(
             PipeLink, "exchange", autospec=True, side_effect=PipeLink.exchange
         ) as spy:
@@ -74,7 +74,7 @@ async def measure(url, test_kernel, programs):
 def main():
     with tempfile.TemporaryDirectory() as name, closing(Processes(Path(name))) as processes:
         with closing(LocalExecutor()) as executor, closing(Workbench(executor)) as bench:
-            test_kernel, *programs = build_programs(bench, models.convnet(Path(name, "m.onnx")))
+            health_program, *programs = build_programs(bench, models.convnet(Path(name, "m.onnx")))
         sshd = Sshd(processes, Path(name, "board"))
         os.environ["PATH"] = sshd.client_path
         print(
@@ -84,7 +84,7 @@ def main():
         for round_trip_s in (0, ROUND_TRIP_S):
             with closing(Cable(sshd.port, round_trip_s)) as cable:
                 sshd.dial(cable.port)
-                trips, seconds = asyncio.run(measure(sshd.url, test_kernel, programs))
+                trips, seconds = asyncio.run(measure(sshd.url, health_program, programs))
             print(f"| {round_trip_s * 1e3:.0f} ms | {trips:.2f} | {seconds * 1e3:.1f} ms |")
     sys.exit(int(trips > MOST_ROUND_TRIPS or seconds - trips * ROUND_TRIP_S >= MOST_BESIDES_S))
 

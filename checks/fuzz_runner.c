@@ -14,16 +14,16 @@ int __wrap_open(const char *path, int flags, ...) { return strlen(path) % 2 ? -1
 
 static bool allocate(GpuBuffer *buffer, size_t size) { return *buffer = size; }
 static void release(GpuBuffer buffer) { (void)buffer; }
-static bool compile(void **module, const char *code) { return (*module = (void *)strlen(code)); }
-static bool find(void **function, void *module, const char *name) { return compile(function, name) && module; }
-static void forget(void *anything) { (void)anything; }
-static bool launch(const GpuLaunch *what, const GpuPlace *arguments, uint32_t count, bool timed) {
-    return what->function && timed && (!count || arguments[count - 1].buffer + 1);
+static bool compile(void **module, const char *code, const void *binary) {
+    return (*module = (void *)(strlen(code) + (binary && *(const char *)binary)));
 }
+static bool find(void **function, void *module, const char *name) { return compile(function, name, NULL) && module; }
+static void forget(void *anything) { (void)anything; }
 static const GpuDriver PRETEND = {.allocate = allocate, .release = release, .compile = compile, .unload = forget,
-                                  .find = find, .forget = forget, .launch = launch};
+                                  .find = find, .forget = forget};
 const GpuDriver *gpu = &PRETEND;
 bool gpu_fail(GpuFault fault, const char *format, ...) { return (void)fault, (void)format, false; }
+bool gpu_out_of_memory(void) { return false; }
 
 /* The image stands for every kernel's data, whose stated size the loader has no way to check. */
 static void launch_all(const Job *job, const Plan *plan, const Region *regions, uint32_t region_count) {
@@ -36,7 +36,9 @@ static void launch_all(const Job *job, const Plan *plan, const Region *regions, 
     bool fine = gpu_plan_begin(&loaded, region_count, job->kernel_count);
     for (uint32_t index = 0; fine && index < region_count; index++) fine = gpu_plan_add_region(&loaded, regions[index].size, 0);
     for (uint32_t index = 0; fine && index < job->kernel_count; index++) fine = gpu_plan_add_kernel(&loaded, (Kernel)(uintptr_t)symbol);
-    for (uint32_t index = 0; fine && index < plan->call_count; index++) fine = gpu_plan_launch(&loaded, &plan->calls[index], true);
+    GpuSequence launches = {0};
+    for (uint32_t index = 0; fine && index < plan->call_count; index++) fine = gpu_sequence_add(&launches, &loaded, &plan->calls[index]);
+    gpu_sequence_free(&launches);
     gpu_plan_free(&loaded);
     free(symbol);
 }
