@@ -3,6 +3,7 @@
 Read importing.py first. It drives the others, in this order:
 
     reading.py      opens the file, and later upgrades its opset
+    normalising.py  inlines the model's own functions, and sorts its nodes
     support.py      refuses unsupported operators, all in one message
     shapes.py       fixes the inputs' symbolic dimensions
     rewriting.py    lowers operators to simpler ones, with corrections.py and resizing.py for the

@@ -7,6 +7,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from tunefleet.compiler.frontend.normalising import normalise
 from tunefleet.core.errors import InputError
 from tunefleet.core.tensors import Array
 
@@ -23,7 +24,7 @@ _OTHER_FORMATS = {
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """The model, with its external weights, and with its own functions inlined."""
+    """The model, with its external weights, in the form that `normalise` gives."""
     try:
         with path.open("rb") as file:
             start = file.read(200)
@@ -44,9 +45,9 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path} is cut off or is not an ONNX model. Download or export it again")
     _load_external_weights(model, path)
     try:
-        return onnx.inliner.inline_local_functions(model, True) if model.functions else model
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(f"cannot inline the functions in {path}: {error}") from None
+        return normalise(model)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def default_opset(model: onnx.ModelProto) -> int:
