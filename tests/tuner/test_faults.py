@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from models import Builder
 from support.arrays import assert_same_outputs
+from support.browser import open_page
 from support.planting import (
     CRASHING,
     ENDLESS,
@@ -91,6 +92,11 @@ def test_a_model_that_no_kernel_can_mend_is_not_verified(
     assert not result.verified
     assert "values of the output 'matmul0' differ" in result.unverified_reason
     assert "not verified" in command("run", out).stderr
+    warning = f"NOT verified: {result.unverified_reason}"
+    assert command("report", out).stdout.splitlines()[0] == warning
+    with open_page((out / "report.html").as_uri()) as page:
+        assert page.locator("body").inner_text().startswith(warning)
+        assert page.get_by_role("alert").inner_text() == warning
 
 
 def test_a_task_whose_template_fails_gets_the_fallback(executor, one_product, tmp_path):

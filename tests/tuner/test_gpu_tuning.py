@@ -161,7 +161,7 @@ def test_a_tune_for_the_cpu_names_the_gpus(executor, cuda, one_product, tmp_path
     tune_with(executor, one_product, tmp_path / "out", 1)
     said = capfd.readouterr().err
     assert "local also has Stand-in: --backend cuda uses it" in said
-    assert "--backend opencl uses it" in said
+    assert "--backend opencl" not in said  # PoCL is there, but it is no GPU
 
 
 @pytest.mark.needs("opencl")

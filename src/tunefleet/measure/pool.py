@@ -129,7 +129,9 @@ class DevicePool:
         for backend in ("cuda", "opencl"):
             with suppress(DeviceError):  # whatever comes next will find it lost too
                 listed = await device.list_gpus(backend)
-                for name in dict.fromkeys(each.name for each in listed.gpus if not listed.fault):
+                # An OpenCL driver for the CPU would be slower than our own code for it.
+                gpus = [] if listed.fault else [g for g in listed.gpus if not g.is_processor]
+                for name in dict.fromkeys(each.name for each in gpus):
                     self._log.note(
                         f"Tuning for the CPU. {device.name} also has {name}: "
                         f"--backend {backend} uses it"

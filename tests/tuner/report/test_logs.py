@@ -46,6 +46,17 @@ def test_a_lost_device_is_told_from_bad_schedules(tmp_path):
     assert streaks(0.1, [1, 2, 5, 6] * 50) == []
 
 
+def test_a_log_in_which_no_run_passed_shows_no_lost_device(tmp_path):
+    path = saved(tmp_path, [autotvm(0, error=7, at=n) for n in range(40)])
+    assert read_log(path).suspected_losses == []
+    assert "Check that the target suits the device" in tunefleet("report", path).stdout
+
+
+def test_comments_are_not_damage(tmp_path):
+    report = read_log(saved(tmp_path, ["# for the Pi", "  #" + autotvm(0, 1), autotvm(0, 2), "?#"]))
+    assert (report.records, report.skipped_lines, report.first_skipped_line) == (1, 1, 4)
+
+
 def test_the_command(tmp_path):
     lines = [autotvm(0, 0.0015), *(auto_scheduler(1, error=3, at=60 * n) for n in range(31)), "{"]
     path = saved(tmp_path, lines)

@@ -72,7 +72,7 @@ def read_log(path: Path) -> LogReport:
                     _add(tasks, record, number, path)
                     streaks.add(record, number)
                     errors.update([record.error] if record.error else ())
-                elif not line.isspace():
+                elif not (line.isspace() or line.lstrip().startswith("#")):
                     skipped, first_skipped = skipped + 1, first_skipped or number
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -131,7 +131,12 @@ class _Streaks:
             self._close()
 
     def unlikely(self) -> list[Streak]:
-        """The streaks that are too long to be chance, given how often other runs failed."""
+        """The streaks that are too long to be chance, given how often other runs failed.
+
+        If no run ever passed, there was no working device to lose.
+        """
+        if not self._passed:
+            return []
         if self._open:
             self._open.ends_the_log = True
         self._close()

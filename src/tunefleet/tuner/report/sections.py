@@ -47,6 +47,7 @@ class Section:
     examples: dict[str, str] = field(default_factory=dict)  # verbatim texts, by caption
     curve: Sequence[tuple[float, float]] = ()
     notes: Sequence[Note] = ()  # for each row
+    warning: str = ""  # stands out, above the title
 
 
 def sections_of(report: TuneReport | LogReport) -> list[Section]:
@@ -70,7 +71,7 @@ def _of_tune(report: TuneReport) -> list[Section]:
     shares = [kernel.total_ms / (total_ms or 1) for kernel in report.kernels]
     phases = sorted(report.seconds_by_phase.items(), key=lambda phase: -phase[1])
     return [
-        Section(f"Tuning {report.model}", _overview(report, total_ms)),
+        Section(f"Tuning {report.model}", _overview(report, total_ms), warning=_warning(report)),
         Section("Would more tuning pay?", [report.outlook], curve=report.curve),
         Section(
             "Where the model's time goes",
@@ -91,13 +92,18 @@ def _of_tune(report: TuneReport) -> list[Section]:
     ]
 
 
+def _warning(report: TuneReport) -> str:
+    result = report.result
+    return f"NOT verified: {result.unverified_reason}" if result and not result.verified else ""
+
+
 def _overview(report: TuneReport, total_ms: float) -> list[str]:
     total = f"the kernels' times add up to {_time(total_ms)}" if total_ms else "no kernel is timed"
     sums = f"After {counted(report.trials, 'trial')}, {total}."
     if not (result := report.result):
         state = f"It is still running, or was stopped. This is as of {_moment(report.written_at)}."
         return [f"For {report.device}.", state, sums]
-    state = "verified" if result.verified else f"NOT verified ({result.unverified_reason})"
+    state = "verified" if result.verified else "not verified"
     peers = {
         "Untuned, it": result.untuned_latency_ms,
         "ONNX Runtime": result.onnxruntime_latency_ms,
@@ -188,8 +194,17 @@ def _of_log(report: LogReport) -> list[Section]:
             errors,
             [count / report.records for count in report.errors.values()],
         ),
-        Section("Lost devices", [*map(_streak, report.suspected_losses)] or ["No sign of any."]),
+        Section("Lost devices", [*map(_streak, report.suspected_losses)] or [_no_loss(report)]),
     ]
+
+
+def _no_loss(report: LogReport) -> str:
+    if any(task.best_ms for task in report.tasks):
+        return "No sign of any."
+    return (
+        "No run ever passed, so this is not the pattern of a lost device. "
+        "Check that the target suits the device, and that the timeout is long enough."
+    )
 
 
 def _streak(streak: Streak) -> str:

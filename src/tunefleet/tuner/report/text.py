@@ -14,6 +14,7 @@ def report_lines(sections: Sequence[Section]) -> list[str]:
         body = [*section.lines, *(_table(section) if section.rows else ())]
         for caption, example in section.examples.items():
             body += [caption, *(f"    {line}" for line in example.splitlines())]
+        lines += ["", section.warning] if section.warning else []
         lines += ["", section.title, *(f"  {line}" for line in body)]
     return lines[1:]
 
