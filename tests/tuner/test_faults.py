@@ -1,6 +1,7 @@
 """Whole tunes in which candidates misbehave."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -15,6 +16,7 @@ from support.planting import (
     PlantingExecutor,
     is_health_check,
     plant,
+    read_result,
     stored_trials,
     tune_with,
 )
@@ -25,6 +27,7 @@ from tunefleet.compiler.builder.jobs import Build, JobError
 from tunefleet.compiler.recipes import Templated
 from tunefleet.device.device import Device
 from tunefleet.measure.reference import model_answers
+from tunefleet.tuner.report.summary import summary_lines
 
 OUTCOMES = {FAST_AND_WRONG: "wrong", CRASHING: "crashed", ENDLESS: "timed_out"}
 
@@ -97,6 +100,31 @@ def test_a_model_that_no_kernel_can_mend_is_not_verified(
     with open_page((out / "report.html").as_uri()) as page:
         assert page.locator("body").inner_text().startswith(warning)
         assert page.get_by_role("alert").inner_text() == warning
+
+
+def test_an_unverified_run_leaves_the_verified_model(executor, one_product, tmp_path, monkeypatch):
+    def files():
+        kept = (path for path in out.iterdir() if path.suffix not in (".db", ".log"))
+        return {path.name: path.read_bytes() for path in kept}
+
+    tune_with(executor, one_product, out := tmp_path / "out", trials=1)
+    before = files()
+    with monkeypatch.context() as disagreeing:
+        disagreeing.setattr(
+            "tunefleet.tuner.workloads.model.model_answers", lambda *a: [model_answers(*a)[0] + 1]
+        )
+        result = tune_with(executor, one_product, out, trials=2)
+    after = files()
+    assert {name: after.pop(name) for name in before} == before
+    assert json.loads(after["result.unverified.json"])["verified"] is result.verified is False
+    assert len(after) == 4
+    kept, wrote = summary_lines(result, out)[-2:]
+    assert kept.startswith(f"Kept {out}/model.so")
+    assert wrote.startswith(f"Wrote {out}/model.unverified.so, NOT verified")
+
+    assert tune_with(executor, one_product, out, trials=3).verified
+    assert files().keys() == before.keys()
+    assert sum(read_result(out)["trials"].values()) == 3
 
 
 def test_a_task_whose_template_fails_gets_the_fallback(executor, one_product, tmp_path):

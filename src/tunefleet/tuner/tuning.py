@@ -247,6 +247,7 @@ class Tuning:
         )
 
     async def _write(self, assembly: Assembly, output: folder.OutputFolder) -> Result:
+        output.begin_model(is_verified=assembly.problem is None)
         output.write(folder.LIBRARY, assembly.library)
         output.write(folder.HEADER, header_text(self._workload.describe()).encode())
         output.write(folder.WRAPPER, Path(wrapper.__file__).read_bytes())

@@ -5,6 +5,7 @@ from pathlib import Path
 from tunefleet.core.quantities import format_duration, format_time
 from tunefleet.tuner.report.result import Result
 from tunefleet.tuner.report.wording import decimal
+from tunefleet.tuner.store.folder import LIBRARY, latest_library
 
 
 def _latency_lines(result: Result) -> list[str]:
@@ -48,6 +49,9 @@ def summary_lines(result: Result, folder: Path) -> list[str]:
         for kernel in result.kernels
         if kernel.fallback_reason
     ]
+    library = latest_library(folder)
     if result.verified:
-        return [*lines, f"Wrote {folder / 'model.so'}, verified against ONNX Runtime."]
-    return [*lines, f"Wrote {folder / 'model.so'}, NOT verified: {result.unverified_reason}"]
+        return [*lines, f"Wrote {library}, verified against ONNX Runtime."]
+    if library.name != LIBRARY:
+        lines.append(f"Kept {folder / LIBRARY}, which an earlier run verified.")
+    return [*lines, f"Wrote {library}, NOT verified: {result.unverified_reason}"]

@@ -1,10 +1,11 @@
 """The output folder: its files' names, its lock, and the check that we overwrite only our own."""
 
 import fcntl
+import json
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -32,6 +33,9 @@ _MARKS = {
     RESULT: (b'"untuned_latency_ms"', 1 << 30),
     LIBRARY: (MARKER, 1 << 30),
 }
+# Where a run that ends unverified writes, if it would otherwise replace a verified model.
+_BESIDE = {name: name.replace(".", ".unverified.") for name in (LIBRARY, HEADER, RESULT, REPORT)}
+_MARKS |= {beside: _MARKS[name] for name, beside in _BESIDE.items()}
 
 
 class OutputFolder:
@@ -44,6 +48,7 @@ class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
+        self._keeps_model = False
 
     def __enter__(self) -> "OutputFolder":
         check_writable_folder(self.path, "-o")
@@ -70,8 +75,22 @@ class OutputFolder:
             log.write(f"# {_SIGNATURE}\n")
         return log
 
+    def begin_model(self, is_verified: bool) -> None:
+        """Decides where `write` puts a run's files. An unverified model spares a verified one."""
+        self._keeps_model = not is_verified and self._holds_verified_model()
+        for name in _BESIDE.values():
+            (self.path / name).unlink(missing_ok=True)
+
     def write(self, name: str, content: bytes) -> None:
-        replace_file(self.path / name, content, 0o777 if name == LIBRARY else 0o666)
+        if not self._keeps_model or name in _BESIDE:
+            path = self.path / (_BESIDE[name] if self._keeps_model else name)
+            replace_file(path, content, 0o777 if name == LIBRARY else 0o666)
+
+    def _holds_verified_model(self) -> bool:
+        with suppress(OSError, ValueError):
+            result = json.loads((self.path / RESULT).read_bytes())
+            return result.get("verified") is True and (self.path / LIBRARY).is_file()
+        return False
 
     def _claim(self) -> None:
         """Takes the lock, which the system drops when this process ends, however that happens."""
@@ -90,6 +109,12 @@ class OutputFolder:
             )
         self.__exit__()
         raise InputError(f"{self.path} {problem}")
+
+
+def latest_library(folder: Path) -> Path:
+    """The last run's library, which lies beside model.so if it was not allowed to replace it."""
+    beside = folder / _BESIDE[LIBRARY]
+    return beside if beside.exists() else folder / LIBRARY
 
 
 @contextmanager

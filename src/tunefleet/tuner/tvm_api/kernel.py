@@ -20,7 +20,7 @@ from tunefleet.tuner.report.result import milliseconds
 from tunefleet.tuner.running import run_remotely
 from tunefleet.tuner.search.knob_search import STRATEGIES
 from tunefleet.tuner.store.database import Trial
-from tunefleet.tuner.store.folder import LIBRARY
+from tunefleet.tuner.store.folder import latest_library
 from tunefleet.tuner.supervision import supervise_for_caller
 from tunefleet.tuner.tvm_api.functions import as_prim_func, pack_function, read_arguments
 from tunefleet.tuner.workloads.function import FunctionWorkload, SearchSettings
@@ -134,7 +134,7 @@ class _Callable:
         self._expected_s = workload.search.expected_seconds(workload.recipe)
         self._device = options.devices[0]
         # Taken now, because the folder may be tuned into again.
-        path = options.output / LIBRARY
+        path = latest_library(options.output)
         self._library = (
             Model(path, self._device.gpu or 0) if options.is_local else path.read_bytes()
         )
