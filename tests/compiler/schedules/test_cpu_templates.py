@@ -1,9 +1,11 @@
 """Any point of any template, for any vector width, gives ONNX Runtime's answer."""
 
 import dataclasses
+import itertools
 import math
 import random
 from contextlib import closing
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -19,6 +21,7 @@ from tunefleet.compiler.recipes import Templated, Untuned
 from tunefleet.compiler.schedules import templates_for
 from tunefleet.compiler.schedules.tiling import even_tiles, full_tiles
 from tunefleet.compiler.schedules.transforms import Transform, point_counts
+from tunefleet.compiler.schedules.window import Axis
 from tunefleet.runtime.formats.runner import Blob, Output
 
 
@@ -96,6 +99,22 @@ def test_tiles_cover_their_extent_once(extent, widest, cut):
     numbers = [run.first + index for run in runs for index in range(run.tiles)]
     assert numbers == list(range(len(numbers)))
     assert max(run.width for run in runs) <= widest
+
+
+@given(*(st.integers(1, most) for most in (30, 6, 3, 3, 5)), st.integers(0, 6), st.integers(0, 30))
+def test_a_tile_reads_exactly_the_taps_inside(size, taps, stride, dilation, width, padding, start):
+    axis = Axis(size, start + width, taps, stride, dilation, padding)
+    runs = axis.tap_runs(start, width)
+    read = [(tap, p) for first, stop, pixels in runs for tap in range(first, stop) for p in pixels]
+    pairs = itertools.product(range(taps), range(width))
+    assert read == [(tap, p) for tap, p in pairs if 0 <= axis.source(start + p, tap) < size]
+
+
+def test_tiling_a_long_axis_does_not_visit_every_tap_of_every_pixel():
+    axis = Axis(44098, 44099, 256, 1, 1, 128)
+    with patch.object(Axis, "source", autospec=True, side_effect=Axis.source) as source:
+        assert axis.tiles(14)[-1].start == 44099 - 13
+    assert source.call_count < 2 * 44099
 
 
 @pytest.mark.parametrize("taps", range(1, 6))

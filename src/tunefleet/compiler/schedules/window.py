@@ -46,6 +46,8 @@ class Axis:
         Each entry is (first tap, stop, pixels). Code is written only for those pixels, so padding
         needs neither a test nor a padded copy.
         """
+        if self.source(start, 0) >= 0 and self.source(start + width - 1, self.taps - 1) < self.size:
+            return ((0, self.taps, tuple(range(width))),)  # as nearly all of a long axis's tiles do
 
         def inside(tap: int) -> tuple[int, ...]:
             return tuple(p for p in range(width) if 0 <= self.source(start + p, tap) < self.size)
