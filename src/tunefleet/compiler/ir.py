@@ -60,6 +60,8 @@ class Graph:
     inputs: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, str] = field(default_factory=dict)
     origins: dict[str, NodeOrigin] = field(default_factory=dict)  # by tensor
+    # Of an imported model: for each output, the element types of all that it is computed from.
+    source_dtypes: dict[str, set[str]] = field(default_factory=dict)
 
     def tensor(self, kind: TensorType) -> str:
         name = f"t{len(self.types)}"

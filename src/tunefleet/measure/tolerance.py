@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tunefleet.compiler.ir import Graph
 from tunefleet.core.quantities import counted
 from tunefleet.core.tensors import Array
 from tunefleet.runtime.formats.runner import Blob, Output
@@ -41,12 +40,16 @@ def expected_output(
 
 
 def model_disagreement(
-    graph: Graph, actual: Mapping[str, Array], expected: Mapping[str, Array]
+    source_dtypes: Mapping[str, set[str]],
+    actual: Mapping[str, Array],
+    expected: Mapping[str, Array],
 ) -> str | None:
-    """What differs between two sets of a model's outputs, if anything does."""
-    dtypes = {kind.dtype for kind in graph.types.values()}
+    """What differs between two sets of a model's outputs, if anything does.
+
+    Each output's bound follows from the element types that it is itself computed from.
+    """
     for name, wanted in expected.items():
-        got = actual[name]
+        got, dtypes = actual[name], source_dtypes[name]
         if got.shape != wanted.shape:
             return f"the output {name!r} has the shape {got.shape}, not {wanted.shape}"
         if wanted.dtype.kind == "f":

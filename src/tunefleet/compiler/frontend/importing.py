@@ -35,7 +35,8 @@ def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
         importer = _Importer(reading.default_opset(model), inputs, weights)
         names = [value.name for value in model.graph.output]
         importer.graph.outputs = dict(zip(names, importer.visit(model.graph), strict=True))
-        return simplify(importer.graph.prune())
+        dtypes = {name: importer.dtypes_behind(at) for name, at in importer.graph.outputs.items()}
+        return replace(simplify(importer.graph.prune()), source_dtypes=dtypes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -52,6 +53,7 @@ class _Importer:
         }
         for name, tensor in graph.inputs.items():
             graph.origins[tensor] = NodeOrigin((), _text(name), graph.shape(tensor))
+        self._source_dtypes: dict[str, set[str]] = {}
         self._tensors = {"": "", **graph.inputs}
         self._tensors.update({name: graph.constant(value) for name, value in weights.items()})
 
@@ -66,6 +68,10 @@ class _Importer:
             inputs = [self._tensor(name) for name in node.input]
             results = self._convert(node, inputs)
             self._record_origins(node, inputs, results)
+            if node.op_type not in operators.TYPE_READING:
+                dtypes = set().union(*map(self.dtypes_behind, filter(None, inputs)))
+                for result in results:
+                    self._source_dtypes.setdefault(result, set()).update(dtypes)
             if used.intersection(filter(None, node.output[len(results) :])):
                 raise InputError(
                     f"only the first output of {support.describe(node)} is supported. "
@@ -73,6 +79,10 @@ class _Importer:
                 )
             self._tensors.update({n: r for n, r in zip(node.output, results, strict=False) if n})
         return [self._tensor(name) for name in outputs]
+
+    def dtypes_behind(self, tensor: str) -> set[str]:
+        """The element types of a tensor and of all that it is computed from."""
+        return {self.graph.types[tensor].dtype, *self._source_dtypes.get(tensor, ())}
 
     def _record_origins(self, node: onnx.NodeProto, inputs: list[str], results: list[str]) -> None:
         graph = self.graph

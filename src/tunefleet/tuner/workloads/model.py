@@ -57,10 +57,13 @@ class ModelWorkload(Workload):
         answers = await asyncio.to_thread(model_answers, self._path, self.inputs)
         self._answers = dict(zip(self._graph.outputs, answers, strict=True))
         model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes)
+        self._source_dtypes = self._graph.source_dtypes
         del self._graph
         self._refuse_missing_floats(model, target)
         if self.precision == "float16":
             model = await asyncio.to_thread(store_in_halves, model)
+            for dtypes in self._source_dtypes.values():
+                dtypes.update(["float16"] if "float32" in dtypes else [])
         self._model = model
         self.weights_bytes = sum(value.nbytes for value in model.graph.constants.values())
         self.target = target.for_weights(model.anchor_weight_bytes)
@@ -125,7 +128,7 @@ class ModelWorkload(Workload):
         return link_model(self._model, kernels, self.target)
 
     def disagreement(self, outputs: Mapping[str, Array]) -> str | None:
-        return model_disagreement(self._model.graph, outputs, self._answers)
+        return model_disagreement(self._source_dtypes, outputs, self._answers)
 
     def relative_error(self, outputs: Mapping[str, Array]) -> float | None:
         return relative_error(outputs, self._answers)
