@@ -9,6 +9,8 @@ from support.rack import URL
 
 import tunefleet
 
+pytestmark = pytest.mark.slow
+
 
 def log_of(folder):
     return (folder / "tune.log").read_text()

@@ -129,6 +129,7 @@ def damaged(data, draw):
 
 @settings(max_examples=400)
 @given(st.data())
+@pytest.mark.slow
 def test_damaged_requests_leave_the_runner_working(sanitized, program, data):
     assert sanitized.wait(sanitized.device.run(program, ONCE)).verdict == Verdict.OK
     commands = [runner.start(program, ONCE), runner.survey(["/none"]), *runner.put(Blob(b"abc"))]

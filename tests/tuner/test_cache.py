@@ -10,6 +10,8 @@ from tunefleet.compiler.builder.jobs import Build
 from tunefleet.compiler.recipes import Untuned
 from tunefleet.tuner.store.winners import Winner
 
+pytestmark = pytest.mark.slow
+
 
 def schedules(result):
     return [kernel.schedule for kernel in result.kernels]

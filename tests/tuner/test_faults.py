@@ -29,6 +29,8 @@ from tunefleet.device.device import Device
 from tunefleet.measure.reference import model_answers
 from tunefleet.tuner.report.summary import summary_lines
 
+pytestmark = pytest.mark.slow
+
 OUTCOMES = {FAST_AND_WRONG: "wrong", CRASHING: "crashed", ENDLESS: "timed_out"}
 
 

@@ -35,6 +35,7 @@ def test_random_shapes_and_knobs(executor, tmp_path, lanes, registers, threads):
         bench.check(random_recipes(bench, path, chance))
 
 
+@pytest.mark.slow
 def test_every_fallback_and_untuned_kernel(bench, tmp_path):
     m = Builder()
     x = m.input(64, 5, 48)

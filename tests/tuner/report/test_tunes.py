@@ -17,6 +17,7 @@ from tunefleet.tuner.report.tunes import _outlook, read_tune
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 
+@pytest.mark.slow
 def test_a_troubled_tune_during_and_after(executor, rack, small_model, tmp_path):
     out, during = tmp_path / "out 1?#%", []
     flaky = rack.add(HOSTILE)

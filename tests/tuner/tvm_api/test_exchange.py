@@ -16,6 +16,8 @@ import tunefleet
 from tunefleet.measure.reference import model_answers
 from tunefleet.tuner.store.stock import RECORDS, WORKLOADS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stock_database(matmul, tmp_path):

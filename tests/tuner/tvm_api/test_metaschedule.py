@@ -22,6 +22,8 @@ from tunefleet.compiler.recipes import Kernel
 from tunefleet.measure.reference import model_answers
 from tunefleet.tuner.tvm_api import builder as building
 
+pytestmark = pytest.mark.slow
+
 
 def tune(function, folder, runner, builder=None, target=None, trials=6):
     database = ms.tune_tir(
@@ -80,7 +82,6 @@ def test_tune_relax(small_model, tmp_path):
     np.testing.assert_allclose(y.numpy(), model_answers(small_model, {"x": x})[0], atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stock", ["builder", "runner"])
 def test_either_works_beside_the_stock_other(matmul, tmp_path, stock):
     ours = tunefleet.Runner()

@@ -9,6 +9,8 @@ from tvm import te
 
 import tunefleet
 
+pytestmark = pytest.mark.slow
+
 A, B = (
     np.random.default_rng(0).random((24, 32), "f"),
     np.random.default_rng(1).random((32, 48), "f"),
