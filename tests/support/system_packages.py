@@ -4,6 +4,7 @@ It runs before there is a virtual environment, so it imports only the standard l
 """
 
 import os
+import platform
 import shutil
 import subprocess
 
@@ -21,6 +22,7 @@ NEEDS = {
     },
     "opencl": {
         "pocl-opencl-icd": "/etc/OpenCL/vendors/pocl.icd",
+        "ocl-icd-libopencl1": f"/usr/lib/{platform.machine()}-linux-gnu/libOpenCL.so.1",
         "opencl-c-headers": "/usr/include/CL/cl.h",
     },
     "chromium": {
