@@ -48,6 +48,8 @@ bench: $(READY) system-packages
 checks: $(READY) system-packages
 	$(BIN)/python checks/onnx_suite.py operators
 	$(BIN)/python checks/onnx_suite.py models
+	PYTHONPATH=tests:benchmarks $(BIN)/python checks/operator_sweep.py
+	PYTHONPATH=benchmarks $(BIN)/python checks/planted_faults.py
 	$(BIN)/python checks/limits.py
 	$(BIN)/pytest tests/device/test_emulated.py --static-runners
 	prlimit --data=2000000000 $(BIN)/pytest tests/fleet/test_admission.py tests/fleet/test_page.py -k "not follows_the_fleet"

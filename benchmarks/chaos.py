@@ -26,8 +26,8 @@ from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.compiler.recipes import Recipe
 from tunefleet.measure.latency import time_in_turns
+from tunefleet.measure.made_up_samples import model_inputs
 from tunefleet.measure.policy import candidate_timing
-from tunefleet.measure.samples import model_inputs
 from tunefleet.runtime.formats.runner import Verdict
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -29,7 +29,7 @@ from tunefleet.compiler.schedules.gpu.fallback import GpuFallback
 from tunefleet.compiler.tasks import extract_tasks
 from tunefleet.core.hardware import derive_target
 from tunefleet.measure.latency import time_in_turns
-from tunefleet.measure.samples import model_inputs
+from tunefleet.measure.made_up_samples import model_inputs
 from tunefleet.measure.tolerance import relative_error
 from tunefleet.runtime.model import Model
 from tunefleet.tuner.store.database import last_profile
@@ -72,7 +72,7 @@ def against_pytorch(path, graph, out, kernels_s):
         function = gpu_peers.network(*models.as_plain_data(path))
     graphed = gpu_peers.Graphed(function, arrays)
     if path.stem != "minilm":
-        error = relative_error({"": ours.run(inputs)[0]}, {"": graphed(arrays)})
+        error = relative_error([(ours.run(inputs)[0], graphed(arrays))])
         print(f"  the answers differ from PyTorch's by {error}")
     peers = partial(gpu_peers.call, function, arrays), partial(graphed, arrays)
     call_s, eager_s, graphed_s = time_in_turns([partial(ours.run, inputs), *peers], 8, 0.03)

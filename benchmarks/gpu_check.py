@@ -26,9 +26,9 @@ from tunefleet.compiler.tasks import extract_tasks
 from tunefleet.core.hardware import Gpu, Profile, derive_target
 from tunefleet.core.platforms import ARCHITECTURES
 from tunefleet.core.tensors import ceil_div
+from tunefleet.measure.made_up_samples import model_inputs
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import model_answers
-from tunefleet.measure.samples import model_inputs
 from tunefleet.runtime.binaries import binaries_for
 from tunefleet.runtime.formats.runner import Blob, Output, Program
 from tunefleet.tuner.search.profiling_run import profiling_run

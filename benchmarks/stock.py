@@ -31,8 +31,8 @@ def main(path, trials, result):
 
     from tunefleet.compiler.frontend.importing import import_model
     from tunefleet.measure.latency import time_in_turns
+    from tunefleet.measure.made_up_samples import model_inputs
     from tunefleet.measure.reference import Reference
-    from tunefleet.measure.samples import model_inputs
 
     curve, best, measured = [], {}, []
 

@@ -29,8 +29,8 @@ from tunefleet.device.device import Device
 from tunefleet.device.transports import transport_for
 from tunefleet.device.urls import parse_url
 from tunefleet.measure.latency import time_in_turns
+from tunefleet.measure.made_up_samples import model_inputs
 from tunefleet.measure.reference import Reference
-from tunefleet.measure.samples import model_inputs
 from tunefleet.runtime.formats.runner import Timing
 from tunefleet.tuner.search.profiling_run import profiling_run
 from tunefleet.tuner.store.database import Origin
@@ -85,6 +85,8 @@ class Runs:
         shutil.rmtree(out, ignore_errors=True)
         started_at = time.time()
         command = [sys.executable, "-m", "tunefleet", "tune", path, "-o", out, *flags]
+        if known:
+            settle_winners(self.folder / "cache")
         wall_s, peak = watch(command, XDG_CACHE_HOME=str(self.folder / "cache"))
         report = json.loads((out / "result.json").read_text())
         graph = import_model(path, {k: parse_shape(v) for k, v in shapes.items()})
@@ -96,6 +98,13 @@ class Runs:
         if known:
             facts["sum_in_turns"] = asyncio.run(sum_over_model(out, graph))
         result.write_text(json.dumps(facts | {"curve": best_so_far(out, graph, started_at)}))
+
+
+def settle_winners(cache):
+    """Only the winner of a search that stalled is known, and a short budget may end one sooner."""
+    for path in cache.glob("tunefleet/winners-*/*/*.msgpack"):
+        winner = msgspec.msgpack.decode(path.read_bytes())
+        path.write_bytes(msgspec.msgpack.encode(winner | {"has_stalled": True}))
 
 
 def best_so_far(out, graph, started_at):

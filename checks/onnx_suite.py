@@ -28,6 +28,7 @@ import tunefleet
 from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.compiler.operators import SETTINGS
 from tunefleet.measure.reference import model_answers
+from tunefleet.tuner.final_timing import FinalTiming
 from tunefleet.tuner.options import read_options
 from tunefleet.tuner.report.progress import Progress
 from tunefleet.tuner.store.folder import OutputFolder
@@ -90,9 +91,13 @@ def executor():
     return LocalExecutor(1)
 
 
+async def untimed(*_):
+    return FinalTiming()
+
+
 def tune(path, out, trials):
     options = read_options(out, None, 20 * trials, trials)
-    with OutputFolder(out) as folder, patch.object(Tuning, "_time_here", lambda *_: []):
+    with OutputFolder(out) as folder, patch("tunefleet.tuner.tuning.time_finished_model", untimed):
         tuning = Tuning(
             ModelWorkload(path, {}), options, Progress(quiet=True), False, time.monotonic()
         )
@@ -115,7 +120,8 @@ def judge(case):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "m.onnx")).write_bytes(content)
         try:
-            if not (result := tune(path, out := Path(folder, "out"), trials)).verified:
+            result = tune(path, out := Path(folder, "out"), trials)
+            if not (result.verified or result.unexercised_outputs):
                 return name, "WRONG", result.unverified_reason
             inputs = {key: np.asarray(value) for key, value in inputs.items()}
             pairs = zip(tunefleet.load(out).run(inputs), model_answers(path, inputs), strict=True)

@@ -20,6 +20,8 @@ from support.processes import TUNEFLEET, family, free_port, is_alive, tunefleet,
 
 from tunefleet import InputError
 from tunefleet.compiler import schedules
+from tunefleet.compiler.frontend import rewriting
+from tunefleet.compiler.passes import layout
 from tunefleet.compiler.recipes import Templated, recipe_text
 from tunefleet.measure.reference import model_answers
 
@@ -192,7 +194,10 @@ def test_run_needs_a_tuned_folder(tmp_path):
     assert (refused.returncode, "holds no tuned model" in refused.stderr) == (2, True)
 
 
-def test_what_tvm_cannot_express_is_refused_first(executor, tmp_path):
+def test_what_tvm_cannot_express_is_refused_first(executor, tmp_path, monkeypatch):
+    """The frontend's rule for the form is taken away, as no such form is known."""
+    monkeypatch.delitem(rewriting._RULES, "ConvTranspose")
+    monkeypatch.setattr(layout._Layout, "_conv_transpose", lambda *_: None)
     m = Builder()
     x, weights = m.input(1, 2, 3, 3), m.normal(2, 2, 2, 2)
     spread = m.op("ConvTranspose", x, weights, strides=[2, 2], output_shape=[7, 7])

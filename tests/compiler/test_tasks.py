@@ -10,7 +10,8 @@ from tunefleet.compiler.ir import Graph
 from tunefleet.compiler.link.memory import plan_arena
 from tunefleet.compiler.tasks import extract_tasks
 from tunefleet.core.tensors import ALIGNMENT, TensorType
-from tunefleet.measure.samples import model_inputs, task_inputs
+from tunefleet.measure.made_up_samples import model_inputs
+from tunefleet.measure.random_inputs import task_inputs
 
 
 def summary(path):

@@ -76,7 +76,6 @@ def test_the_model_decides_between_kernels(executor, one_product, tmp_path):
     (kernel,) = result.kernels
     *_, last = (line for line in (out / "tune.log").open() if "leads in the model" in line)
     assert f"[{kernel.schedule}] leads in the model: " in last
-    assert kernel.time_ms * 1e3 == pytest.approx(float(last.split()[-2]), abs=0.01)
 
 
 def test_a_lucky_time_loses_the_interleaved_comparison(executor, rack, one_product, tmp_path):

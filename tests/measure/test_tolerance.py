@@ -6,7 +6,7 @@ from models import Builder
 from onnx import TensorProto
 
 from tunefleet.compiler.frontend.importing import import_model
-from tunefleet.measure.tolerance import model_disagreement
+from tunefleet.measure.tolerance import Tolerance
 
 
 @pytest.mark.parametrize(
@@ -29,5 +29,5 @@ def test_each_output_is_held_to_the_types_that_it_comes_from(tmp_path, position,
     right = np.ones(2000, graph.types[graph.outputs[name]].dtype)
     ours = right.copy()
     ours[7] += 0.005 if right.dtype.kind == "f" else 1
-    problem = model_disagreement(graph.source_dtypes, {name: ours}, {name: right})
-    assert (problem is None) == is_allowed
+    tolerance = Tolerance.of(graph.source_dtypes[name])
+    assert tolerance.allows(tolerance.differences(ours, right), ours) == is_allowed

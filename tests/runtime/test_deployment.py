@@ -15,8 +15,8 @@ from support.arrays import assert_same_outputs
 
 import tunefleet
 from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.measure.made_up_samples import model_inputs
 from tunefleet.measure.reference import model_answers
-from tunefleet.measure.samples import model_inputs
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_model.c"
 

@@ -110,6 +110,7 @@ def tune_with(
     beside=None,
     use_cache=False,
     backend=None,
+    samples=(),
     **recovery_settings,
 ):
     """`beside` is a coroutine function that is given the tune, and runs while that does."""
@@ -125,7 +126,8 @@ def tune_with(
 
     async def tune():
         with OutputFolder(output) as folder:
-            tuning = Tuning(ModelWorkload(model, {}), options, Progress(), False, time.monotonic())
+            workload = ModelWorkload(model, {}, samples=samples)
+            tuning = Tuning(workload, options, Progress(), False, time.monotonic())
             companions = [beside(tuning)] if beside else []
             return (await asyncio.gather(tuning.run(executor, folder), *companions))[0]
 

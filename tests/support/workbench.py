@@ -14,12 +14,12 @@ from tunefleet.core.hardware import derive_target
 from tunefleet.device.device import Device
 from tunefleet.device.transports import transport_for
 from tunefleet.device.urls import parse_url
+from tunefleet.measure.made_up_samples import model_inputs
 from tunefleet.measure.models import run_model
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import model_answers
 from tunefleet.measure.requests import Measured
-from tunefleet.measure.samples import model_inputs
-from tunefleet.runtime.formats.runner import Timing, Verdict
+from tunefleet.runtime.formats.runner import Blob, Timing, Verdict
 
 ONCE = Timing(deadline_s=60)
 
@@ -67,18 +67,28 @@ class Workbench:
         template = next(c for c in templates_for(task, self.target).values() if c.ranked())
         return Templated(template.name, template.ranked()[0])
 
-    def link(self, model):
-        pairs = [(task, self.first_recipe(task)) for task in model.tasks.values()]
+    def link(self, model, choose=None):
+        pairs = [(task, (choose or self.first_recipe)(task)) for task in model.tasks.values()]
         kernels = [built.kernel for built in self.check(pairs)]
         return link_model(model, dict(zip(model.tasks, kernels, strict=True)), self.target)
 
-    def compare(self, path, shapes=None):
+    def compile(self, graph, choose=None):
+        """A function from the model's inputs to its outputs. `choose` gives a task's recipe."""
+        model = self._convert(extract_tasks(graph, self.target.lanes))
+        library = Blob(self.link(model, choose))
+        description = describe_model(model.graph, self.target)
+
+        def run(inputs):
+            ran = run_model(self, library, description, list(inputs.values()), ONCE)
+            return list(self.wait(ran).outputs.values())
+
+        return run
+
+    def compare(self, path, shapes=None, inputs=None):
         """Our outputs and ONNX Runtime's, for the same inputs."""
         graph = import_model(path, shapes or {})
-        inputs, model = model_inputs(graph), self._convert(extract_tasks(graph, self.target.lanes))
-        description = describe_model(model.graph, self.target)
-        ran = run_model(self, self.link(model), description, list(inputs.values()), ONCE)
-        return list(self.wait(ran).outputs.values()), model_answers(path, inputs)
+        inputs = inputs or model_inputs(graph)
+        return self.compile(graph)(inputs), model_answers(path, inputs)
 
     async def run(self, request, patience_s):
         """Stands in for a fleet of one."""

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 import pytest
 from models import Builder
+from onnx.numpy_helper import to_array
 from support.arrays import assert_same_outputs
 from support.browser import open_page
 from support.planting import (
@@ -24,6 +25,7 @@ from support.processes import tunefleet as command
 
 import tunefleet
 from tunefleet.compiler.builder.jobs import Build, JobError
+from tunefleet.compiler.frontend import reading
 from tunefleet.compiler.recipes import Templated
 from tunefleet.device.device import Device
 from tunefleet.measure.reference import model_answers
@@ -32,6 +34,10 @@ from tunefleet.tuner.report.summary import summary_lines
 pytestmark = pytest.mark.slow
 
 OUTCOMES = {FAST_AND_WRONG: "wrong", CRASHING: "crashed", ENDLESS: "timed_out"}
+
+
+def misread_weights(monkeypatch):
+    monkeypatch.setattr(reading, "read_tensor", lambda tensor: to_array(tensor) + np.float32(1))
 
 
 def assert_right(folder, model, x):
@@ -90,9 +96,7 @@ def test_a_kernel_that_is_wrong_only_in_the_model_is_found(executor, tmp_path, m
 def test_a_model_that_no_kernel_can_mend_is_not_verified(
     executor, one_product, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(
-        "tunefleet.tuner.workloads.model.model_answers", lambda *a: [model_answers(*a)[0] + 1]
-    )
+    misread_weights(monkeypatch)
     result = tune_with(executor, one_product, out := tmp_path / "out", trials=1)
     assert not result.verified
     assert "values of the output 'matmul0' differ" in result.unverified_reason
@@ -112,9 +116,7 @@ def test_an_unverified_run_leaves_the_verified_model(executor, one_product, tmp_
     tune_with(executor, one_product, out := tmp_path / "out", trials=1)
     before = files()
     with monkeypatch.context() as disagreeing:
-        disagreeing.setattr(
-            "tunefleet.tuner.workloads.model.model_answers", lambda *a: [model_answers(*a)[0] + 1]
-        )
+        misread_weights(disagreeing)
         result = tune_with(executor, one_product, out, trials=2)
     after = files()
     assert {name: after.pop(name) for name in before} == before

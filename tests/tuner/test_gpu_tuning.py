@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import gpu_check
 import gpu_faults
@@ -14,6 +15,7 @@ from support.arrays import assert_same_outputs
 from support.networks import depthwise_network, two_layers
 from support.planting import outcomes, plant, read_result, stored_trials, tune_with, until
 from support.processes import tunefleet
+from support.system_packages import NEEDS
 
 from tunefleet.measure.reference import model_answers
 
@@ -179,3 +181,26 @@ def test_the_packed_check_needs_only_python(executor, cuda, tmp_path):
     assert checked.returncode == 0, checked.stdout + checked.stderr
     assert "ok     a kernel ends TIMED_OUT\nok     and the next is right" in checked.stdout
     assert "32 cubed product: 0.061 ms" in checked.stdout
+
+
+@pytest.mark.parametrize("is_stopped", [True, False])
+@pytest.mark.needs("opencl", "cc")
+def test_a_timer_that_stands_still_is_not_believed(one_product, tmp_path, monkeypatch, is_stopped):
+    """PoCL, behind a library that gives every event the same times, as Mesa's rusticl does."""
+    if is_stopped:
+        (source := tmp_path / "stopped.c").write_text(
+            "int clGetEventProfilingInfo(void *event, unsigned what, unsigned long size,"
+            " unsigned long *time, void *unused) { *time = what & 3; return 0; }"
+        )
+        loader = Path(NEEDS["opencl"]["ocl-icd-libopencl1"])
+        content = loader.read_bytes().replace(b"libOpenCL.so.1", b"libRealCL.so.1")
+        (real := tmp_path / "libRealCL.so.1").write_bytes(content)
+        build = ["cc", "-shared", "-fPIC", source, "-Wl,--no-as-needed", real]
+        subprocess.run([*build, "-o", tmp_path / "libOpenCL.so.1"], check=True)
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    out = tmp_path / "out"
+    done = tunefleet("tune", one_product, "-o", out, "--backend", "opencl", "--trials", 1)
+    assert done.returncode == 0, done.stderr
+    assert ("the GPU's timer is wrong" in done.stderr) == is_stopped
+    assert min(row["measured_s"] for row in stored_trials(out).values()) > 1e-7
+    assert read_result(out)["kernels"][0]["time_ms"] > 1e-4

@@ -14,7 +14,11 @@ def run(
     device: Annotated[str, Option(metavar="URL", help="Where to run it.")] = "local",
     inputs: Annotated[
         list[str] | None,
-        Option("--input", metavar="NAME=FILE.npy", help="Repeatable. Default: made-up inputs."),
+        Option(
+            "--input",
+            metavar="FILE",
+            help="An .npz of all inputs, or NAME=FILE.npy for each. Default: made-up inputs.",
+        ),
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Save the outputs by name.")

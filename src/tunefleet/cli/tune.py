@@ -37,6 +37,13 @@ def tune(
         list[str] | None,
         Option(metavar="NAME=1x3x224x224", help="Fix an input's symbolic dimensions. Repeatable."),
     ] = None,
+    samples: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATH",
+            help="Real inputs to verify on: an .npz, or a folder of them. Repeatable.",
+        ),
+    ] = None,
     backend: Backend = None,
     precision: Annotated[
         str, Option(metavar="TYPE", help="float16 halves the weights and activations on a GPU.")
@@ -82,7 +89,8 @@ def tune(
     from tunefleet.tuner.supervision import model_workload, supervise
 
     check_precision(precision, backend)
-    workload = model_workload(model, parse_assignments("--shape", shape or ()), precision)
+    shapes = parse_assignments("--shape", shape or ())
+    workload = model_workload(model, shapes, precision, samples or ())
     options = read_options(
         output,
         device,

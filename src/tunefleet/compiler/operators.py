@@ -34,20 +34,20 @@ ROW_NORMALISING = _names("LayerNormalization Softmax")
 # Each result of these depends on many inputs, or on where it lies.
 COMPOUND = _names(
     "AveragePool Conv ConvTranspose CumSum DepthToSpace Einsum GlobalLpPool GridSample "
-    "GroupNormalization Hardmax InstanceNormalization LayerNormalization LogSoftmax LpPool LRN "
-    "MatMul MaxPool Resize RMSNormalization ScatterElements "
-    "ScatterND Softmax SpaceToDepth"
+    "LayerNormalization LogSoftmax LpPool LRN MatMul MaxPool Resize ScatterElements ScatterND "
+    "Softmax SpaceToDepth"
 )
 RESHAPING = _names("Dropout Flatten Identity Reshape Squeeze Unsqueeze")
 # The frontend lowers these to other operators.
 REWRITTEN = _names(
-    "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool LpNormalization Mean OneHot "
+    "BatchNormalization CastLike Gemm GlobalAveragePool GlobalMaxPool GroupNormalization Hardmax "
+    "InstanceNormalization LpNormalization Mean MeanVarianceNormalization OneHot RMSNormalization "
     "Split Sum"
 )
-# Upgrading the opset replaces these.
+# Newer opsets have other names for these.
 RETIRED = _names("Scatter Upsample")
 # ONNX itself defines these in terms of others.
-EXPANDED = _names("Attention Celu MeanVarianceNormalization RotaryEmbedding Swish")
+EXPANDED = _names("Attention Celu RotaryEmbedding Swish")
 SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN | EXPANDED
 
 # Only the type of their input matters, so they always fold into constants.
@@ -77,7 +77,6 @@ SETTINGS: Mapping[str, tuple[int, ...]] = {
 # Attributes that TVM's importer would ignore, with the one value for which that is right.
 IGNORED_ATTRIBUTES: Mapping[str, Mapping[str, int]] = {
     "BatchNormalization": {"training_mode": 0},
-    "Resize": {"antialias": 0},
 }
 
 DTYPES = _names("bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64")

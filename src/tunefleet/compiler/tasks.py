@@ -189,7 +189,10 @@ def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
             value = source.constants.get(name)
             is_setting = position in operators.SETTINGS.get(node.op, ())
             is_operand = position < 2 and is_anchor(node, source)
-            if value is not None and (is_setting or (value.size == 1 and not is_operand)):
+            is_literal = value is not None and value.size == 1 and not is_operand
+            # TVM would simplify a product with zero, though that is NaN for an infinity.
+            is_simplified = is_literal and node.op in ("Div", "Mul") and not np.any(value)
+            if value is not None and (is_setting or (is_literal and not is_simplified)):
                 inputs.append(graph.constant(np.array(value)))
                 continue
             if name not in renamed:

@@ -52,6 +52,7 @@ class Device:
         self.sensors: list[str] = []
         self.processor = runner.CPU
         self.sibling_gpus: list[int] = []  # the machine's other GPUs of the same kind
+        self.by_host_clock: bool | None = None  # for a GPU, once its own timer has been tested
         self._unsent = b""  # commands to send together with the next request
         self._answered_at = 0.0
         self._exchange: asyncio.Future[bytes] | None = None
@@ -121,7 +122,8 @@ class Device:
         if any(blob.id not in self._kept for blob in program.blobs):
             await self.upload(program)
         deadline_s = timing.deadline_s + (_GPU_GRACE_S if self.profile.gpu else 0)
-        return await self._start_and_wait(runner.start(program, timing, self.processor), deadline_s)
+        command = runner.start(program, timing, self.processor, bool(self.by_host_clock))
+        return await self._start_and_wait(command, deadline_s)
 
     async def reset(self) -> None:
         """Stops what a cancelled `run` left, and drops all blobs, since one may be half sent."""

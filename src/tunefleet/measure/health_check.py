@@ -22,7 +22,7 @@ from tunefleet.core.tensors import TensorType
 from tunefleet.device.device import Device
 from tunefleet.measure.policy import describe_failure
 from tunefleet.measure.programs import ProgramMaker
-from tunefleet.runtime.formats.runner import Program, Timing, Verdict
+from tunefleet.runtime.formats.runner import Ended, Program, Timing, Verdict
 
 _GPU_KNOBS = {"rows": 2, "vectors": 1, "down": 4, "across": 4, "depth": 1, "splits": 1, "slices": 1}
 GPU_RECIPE = Templated("direct", _GPU_KNOBS)
@@ -30,6 +30,8 @@ RECIPE = Templated(
     "matmul", {"rows": 4, "vectors": 2, "chunks": 1, "slices": 1, "unroll": 1, "ahead": 0}
 )
 _TIMING = Timing(deadline_s=10, window_s=0.012, long_window_s=0.012)
+_LAUNCH_ALLOWANCE = 20  # the host's clock also counts the launch, which can outlast the kernel
+WRONG_TIMER = "the GPU's timer is wrong, so kernels are timed by its host's clock, less exactly"
 
 
 class UnhealthyError(DeviceError):
@@ -57,7 +59,7 @@ async def check_health(
         hop.detail = f"{sum(len(blob.data) for blob in health_check.blobs) >> 10} KiB"
     with checks.hop("run"):
         ended = await device.run(health_check, _TIMING if timed else Timing(_TIMING.deadline_s))
-    failure = f"{device.name} failed the health check: {describe_failure(ended, _TIMING)}"
+    failure = _failure(device, ended)
     with checks.hop("load") as hop:
         if ended.verdict == Verdict.NOT_LOADED:
             raise UnhealthyError(failure)
@@ -74,6 +76,28 @@ async def check_health(
             raise UnhealthyError(failure)
         hop.detail = "it matches ONNX Runtime"
     return statistics.fmean(ended.seconds)
+
+
+async def check_gpu_timer(device: Device, health_check: Program, checks: Checks) -> None:
+    """Has a GPU timed by the clock of its host, if its own timer tells another story.
+
+    Some drivers give every event the same time, and some count in another unit.
+    """
+    with checks.hop("timer") as hop:
+        times = []
+        for by_host_clock in (True, False):
+            device.by_host_clock = by_host_clock
+            ended = await device.run(health_check, _TIMING)
+            if ended.verdict != Verdict.OK:
+                raise UnhealthyError(_failure(device, ended))
+            times.append(min(ended.seconds))
+        host_s, own_s = times
+        device.by_host_clock = not host_s / _LAUNCH_ALLOWANCE < own_s < host_s * _LAUNCH_ALLOWANCE
+        hop.detail = WRONG_TIMER if device.by_host_clock else "it agrees with the host's clock"
+
+
+def _failure(device: Device, ended: Ended) -> str:
+    return f"{device.name} failed the health check: {describe_failure(ended, _TIMING)}"
 
 
 async def build_health_check(

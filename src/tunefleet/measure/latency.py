@@ -12,6 +12,13 @@ def time_in_turns(
     functions: Sequence[Callable[[], object]], rounds: int, turn_s: float
 ) -> list[float]:
     """The median seconds of a call to each function. Each runs for `turn_s` in every round."""
+    return [statistics.median(taken) for taken in sample_in_turns(functions, rounds, turn_s)]
+
+
+def sample_in_turns(
+    functions: Sequence[Callable[[], object]], rounds: int, turn_s: float
+) -> list[list[float]]:
+    """The seconds of every call that `time_in_turns` makes, for each function."""
     samples: list[list[float]] = [[] for _ in functions]
     for _ in range(rounds):
         for function, taken in zip(functions, samples, strict=True):
@@ -21,4 +28,4 @@ def time_in_turns(
             while (started := time.perf_counter()) < turn_ends:
                 function()
                 taken.append(time.perf_counter() - started)
-    return [statistics.median(taken) for taken in samples]
+    return samples

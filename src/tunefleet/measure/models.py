@@ -28,13 +28,20 @@ class ModelRun:
     device: str
 
 
+def model_program(library: Blob, description: Any, inputs: Sequence[Array]) -> Program:
+    outputs = [Output(kind.nbytes) for kind in _output_types(description).values()]
+    return Program(library, [Blob(array.tobytes()) for array in inputs], outputs)
+
+
+def _output_types(description: Any) -> dict[str, TensorType]:
+    return {e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]}
+
+
 async def run_model(
-    pool: DevicePool, library: bytes, description: Any, inputs: Sequence[Array], timing: Timing
+    pool: DevicePool, library: Blob, description: Any, inputs: Sequence[Array], timing: Timing
 ) -> ModelRun:
     """Runs the library on a device of the pool. `description` is what it says about itself."""
-    kinds = {e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]}
-    blobs = [Blob(array.tobytes()) for array in inputs]
-    program = Program(Blob(library), blobs, [Output(kind.nbytes) for kind in kinds.values()])
+    kinds, program = _output_types(description), model_program(library, description, inputs)
     measured = await pool.run(Request([(program, timing)], compared=False), _PATIENCE_S)
     (ended,), device = measured.runs, measured.device
     if ended.verdict != Verdict.OK:

@@ -21,7 +21,12 @@ from tunefleet.device.urls import DeviceUrl
 from tunefleet.measure.calibration import Calibration, ReferenceSpeed
 from tunefleet.measure.condition import Condition
 from tunefleet.measure.device_worker import DeviceWorker
-from tunefleet.measure.health_check import UnhealthyError, check_health
+from tunefleet.measure.health_check import (
+    WRONG_TIMER,
+    UnhealthyError,
+    check_gpu_timer,
+    check_health,
+)
 from tunefleet.measure.requests import Measured, PoolError, Request, RequestQueue
 from tunefleet.measure.timing_lock import TimingLock
 from tunefleet.runtime.formats.runner import Program
@@ -73,7 +78,7 @@ class DevicePool:
         self._counts: dict[DeviceUrl, int] = {}
         self._first: dict[DeviceUrl, Device] = {}
         self._tasks: list[asyncio.Task[None]] = []
-        self._health_check: Program | None = None
+        self.health_check: Program | None = None
         self._present: set[str] = set()  # those that the user was last told are in use
 
     @property
@@ -139,7 +144,7 @@ class DevicePool:
 
     async def require_health_check(self, health_check: Program | None) -> None:
         """Checks one device of each URL. Every later device must also pass before it gets work."""
-        self._health_check = health_check
+        self.health_check = health_check
         for url in list(self._transports):
             await self._find(url, self._check, _QUIET_WAIT_S)
             if url.gpu is None and not url.is_queued:
@@ -235,8 +240,12 @@ class DevicePool:
         """This takes no timing lock, since a few milliseconds of work spoil no timing."""
         await self._check_kind(device)
         self._machines.add(device.machine)
-        if self._health_check:
-            await check_health(device, self._health_check, timed=False)
+        if self.health_check:
+            await check_health(device, self.health_check, timed=False)
+            if device.profile.gpu:
+                await check_gpu_timer(device, self.health_check, Checks())
+            if device.by_host_clock:
+                self._log.note(f"On {device.name}, {WRONG_TIMER}", once=True)
 
     def _add_siblings(self, url: DeviceUrl) -> None:
         """Adds the machine's other GPUs of the same kind, each with a runner of its own.
@@ -323,7 +332,7 @@ class DevicePool:
         calibration = self._calibrations.setdefault(identity, Calibration(self.reference_speed))
         lock, condition = self._locks[device.unit], self.conditions[device.name]
         # An emulator's times mean nothing, so it is not calibrated.
-        health_check = None if device.profile.is_emulated else self._health_check
+        health_check = None if device.profile.is_emulated else self.health_check
         self._workers[identity] = DeviceWorker(
             device, self._queue, lock, calibration, condition, health_check, self._log
         )

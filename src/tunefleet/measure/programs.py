@@ -12,8 +12,8 @@ from tunefleet.compiler.recipes import InputOperand, Operand
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 from tunefleet.core.tensors import Array, TensorType
+from tunefleet.measure.random_inputs import task_inputs
 from tunefleet.measure.reference import task_answer
-from tunefleet.measure.samples import task_inputs
 from tunefleet.measure.tolerance import expected_output
 from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
 from tunefleet.runtime.formats.runner import Blob, Output, Program
@@ -90,7 +90,10 @@ class ProgramMaker:
     def _answer(self, task: Task) -> tuple[tuple[TensorType, Output], int]:
         answer = task.as_stored(-1, task_answer(task, self._inputs(task)))
         kind = TensorType(task.output_type.shape, answer.dtype.name)
-        return (kind, expected_output(answer, task.reduction_length)), answer.nbytes
+        made = (task.graph.types[node.output] for node in task.graph.nodes)
+        narrowest = min((each.dtype for each in made if each.is_float), default=None)
+        expected = expected_output(answer, task.reduction_length, narrowest=narrowest)
+        return (kind, expected), answer.nbytes
 
     def _operand(self, task: Task, operand: Operand) -> tuple[TensorType, Blob]:
         if not isinstance(operand, InputOperand):

@@ -1,6 +1,7 @@
 """Runs models and tasks in ONNX Runtime, whose outputs are taken as the right answers."""
 
 import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,39 +15,47 @@ from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError
 from tunefleet.core.tensors import Array
 
-_OLDEST_RUNNABLE_OPSET = 7
 _FATAL_ONLY = 4
+_WEIGHTS_FILE_SETTING = "session.optimized_model_external_initializers_file_name"
 _NEWEST_RUNNABLE_OPSET = re.compile(r"domain ai\.onnx is till opset (\d+)")
 
 
 class Reference:
     """An ONNX Runtime session on the CPU."""
 
-    def __init__(self, model: Path | bytes, threads: int, optimise: bool = True) -> None:
+    def __init__(
+        self, model: Path | bytes, threads: int, optimise: bool = True, save_to: Path | None = None
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _FATAL_ONLY
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if save_to:
+            options.optimized_model_filepath = str(save_to)
+            options.add_session_config_entry(_WEIGHTS_FILE_SETTING, "weights")
         source = model if isinstance(model, bytes) else str(model)
         self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
     @classmethod
-    def of_model(cls, path: Path, threads: int, optimise: bool = True) -> "Reference":
+    def of_model(
+        cls, path: Path, threads: int, optimise: bool = True, save_to: Path | None = None
+    ) -> "Reference":
         header = onnx.load(path, format="protobuf", load_external_data=False)
-        if reading.default_opset(header) < _OLDEST_RUNNABLE_OPSET:
-            upgraded = reading.upgrade(reading.read_model(path))
-            return cls(upgraded.SerializeToString(), threads, optimise)
+        if reading.default_opset(header) < reading.OLDEST_RUNNABLE_OPSET:
+            upgraded = reading.runnable(reading.read_model(path))
+            return cls(upgraded.SerializeToString(), threads, optimise, save_to)
         del header
-        return cls(path, threads, optimise)
+        return cls(path, threads, optimise, save_to)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         return [np.asarray(output) for output in self._session.run(None, dict(inputs))]
 
 
-def model_answers(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
+def model_reference(path: Path) -> Reference:
+    """The model as it is written, with none of ONNX Runtime's rewrites."""
     try:
-        return Reference.of_model(path, threads=1, optimise=False).run(inputs)
+        return Reference.of_model(path, threads=1, optimise=False)
     except Exception as error:
         cause = f"{error}\nCheck --shape, or export the model again"
         if newest := _NEWEST_RUNNABLE_OPSET.search(str(error)):
@@ -54,6 +63,17 @@ def model_answers(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
         raise InputError(
             f"ONNX Runtime cannot run {path}, so no result could be verified: {cause}"
         ) from None
+
+
+def model_answers(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
+    return model_reference(path).run(inputs)
+
+
+def loaded_model(path: Path) -> onnx.ModelProto:
+    """The model as ONNX Runtime loads it, with its functions inlined and its nodes in order."""
+    with tempfile.TemporaryDirectory() as folder:
+        Reference.of_model(path, 1, optimise=False, save_to=(saved := Path(folder, "model.onnx")))
+        return onnx.load(saved)
 
 
 def _too_new(model: onnx.ModelProto, newest: int) -> str:

@@ -1,7 +1,8 @@
 """How far a kernel's or a model's output may lie from the right answer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +16,10 @@ _MODEL_TOLERANCE = 2e-4
 _HALF_MODEL_TOLERANCE = 1e-2
 # A class or a mask that is computed from floats can flip at a near tie.
 _FLIPPED_SHARE = 1e-3
+# How far rounding may move one result. In float32 that covers a long sum. float16 is only stored.
+_NOISE, _HALF_NOISE = 2.0**-19, 2.0**-10
+_NOISE_MARGIN = 2
+_FLUSHED = 1e-37  # smaller values may become zero
 
 
 def _scale(expected: Array) -> float:
@@ -22,11 +27,15 @@ def _scale(expected: Array) -> float:
 
 
 def expected_output(
-    expected: Array, reduction_length: int, summed_in: DTypeLike = np.float32
+    expected: Array,
+    reduction_length: int,
+    summed_in: DTypeLike = np.float32,
+    narrowest: str | None = None,
 ) -> Output:
     """A kernel's right answer, with the tolerance within which the runner is to accept it.
 
     The rounding error of a sum grows as the square root of its length, in whichever order it adds.
+    `narrowest` is a less exact type to which the kernel rounds on its way, if there is one.
     """
     blob = Blob(expected.tobytes())
     if expected.dtype.kind != "f":
@@ -34,44 +43,65 @@ def expected_output(
     root = math.sqrt(reduction_length)
     computed_in = np.promote_types(expected.dtype, summed_in)
     error = float(np.finfo(computed_in).eps) * (32 + 8 * root)
+    if narrowest and np.finfo(narrowest).eps > np.finfo(expected.dtype).eps:
+        error += 2 * float(np.finfo(narrowest).eps)
     relative = error + 2 * float(np.finfo(expected.dtype).eps)
     absolute = error * max(_scale(expected), 1 / root) + float(np.finfo(expected.dtype).tiny)
     return Output(expected.nbytes, blob, expected.itemsize * 8, relative, absolute)
 
 
-def model_disagreement(
-    source_dtypes: Mapping[str, set[str]],
-    actual: Mapping[str, Array],
-    expected: Mapping[str, Array],
-) -> str | None:
-    """What differs between two sets of a model's outputs, if anything does.
+@dataclass(frozen=True)
+class Tolerance:
+    """The error allowed in one of a model's outputs. `largest` is the greatest float on its way."""
 
-    Each output's bound follows from the element types that it is itself computed from.
-    """
-    for name, wanted in expected.items():
-        got, dtypes = actual[name], source_dtypes[name]
-        if got.shape != wanted.shape:
-            return f"the output {name!r} has the shape {got.shape}, not {wanted.shape}"
-        if wanted.dtype.kind == "f":
-            tolerance = _HALF_MODEL_TOLERANCE if "float16" in dtypes else _MODEL_TOLERANCE
-            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-            floor = tolerance * _scale(wanted) + 1e-7
-            differs, allowed = ~np.isclose(got, wanted, tolerance, floor, equal_nan=True), 0.0
-        else:
-            from_floats = any(dtype.startswith("float") for dtype in dtypes)
-            differs, allowed = got != wanted, _FLIPPED_SHARE * wanted.size * from_floats
-        if differs.sum() > allowed:
-            return output_disagreement(name, got, wanted, differs)
-    return None
+    share: float
+    flipped_share: float
+    rounding_noise: float
+    largest: float
+
+    @classmethod
+    def of(cls, source_dtypes: Collection[str]) -> "Tolerance":
+        """It follows from the element types that the output is itself computed from."""
+        floats = [dtype for dtype in source_dtypes if dtype.startswith("float")]
+        largest = float(np.finfo(min(floats, default="float64")).max)
+        if "float16" in floats:
+            return cls(_HALF_MODEL_TOLERANCE, _FLIPPED_SHARE, _HALF_NOISE, largest)
+        return cls(_MODEL_TOLERANCE, _FLIPPED_SHARE * bool(floats), _NOISE, largest)
+
+    def differences(self, got: Array, wanted: Array) -> Array:
+        """Marks the values that are too far from the wanted ones."""
+        if wanted.dtype.kind != "f":
+            return np.asarray(got != wanted)
+        floor = self.share * _scale(wanted) + max(_FLUSHED, np.spacing(got.dtype.type(0)))
+        with np.errstate(all="ignore"):
+            wanted = wanted.astype(got.dtype).astype(np.float64)
+            is_close = np.isclose(got.astype(np.float64), wanted, self.share, floor, equal_nan=True)
+        return np.asarray(~is_close)
+
+    def allows(self, differences: Array, got: Array) -> bool:
+        return bool(differences.sum() <= self.flipped_share * got.size * (got.dtype.kind != "f"))
+
+    def is_within_noise(self, got: Array, exact: Array, noisy: Sequence[Array]) -> bool:
+        """Whether no more values stray, and no further, than in evaluations with rounding noise."""
+
+        def straying(values: Array) -> tuple[int, float]:
+            differs = self.differences(values, exact)
+            with np.errstate(all="ignore"):
+                gaps = np.abs(values[differs].astype(np.float64) - exact[differs])
+            return len(gaps), float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+
+        (count, gap), others = straying(got), [straying(each) for each in noisy]
+        widest = max((each for _, each in others), default=0)
+        return count <= sum(each for each, _ in others) and gap <= _NOISE_MARGIN * widest
 
 
-def relative_error(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float | None:
-    """The largest error in any float output, as a share of that output's largest value."""
+def relative_error(pairs: Iterable[tuple[Array, Array]]) -> float | None:
+    """The largest error among float outputs, as a share of the right answer's largest value."""
     errors = []
-    for name, wanted in expected.items():
-        if wanted.dtype.kind == "f" and actual[name].shape == wanted.shape and _scale(wanted):
+    for got, wanted in pairs:
+        if wanted.dtype.kind == "f" and got.shape == wanted.shape and _scale(wanted):
             finite = np.isfinite(wanted)
-            gaps = np.abs(actual[name][finite].astype(np.float64) - wanted[finite])
+            gaps = np.abs(got[finite].astype(np.float64) - wanted[finite])
             errors.append(gaps.max() / _scale(wanted))
     return float(f"{max(errors):.2g}") if errors and np.isfinite(errors).all() else None
 

@@ -11,7 +11,8 @@ Read `tuning.py` first. It takes a tune through these stages:
 4. Select (`search/`). It times each task's best kernels again, inside the whole model if it can.
 5. Verify (`verification/`). It links `model.so`, runs it on a device and checks its outputs. A
    kernel that makes the model wrong is replaced.
-6. Write. It writes the library, its wrappers, the result and the report (`report/`).
+6. Write. It writes the library and its wrappers, times the model (`final_timing.py`), and writes
+   the result (`outcome.py`) and the report (`report/`).
 
 Around that:
 

@@ -1,9 +1,10 @@
 """The functions behind `tunefleet.tune` and `tunefleet.load`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunefleet.core.samples import SampleSource
 from tunefleet.device.urls import read_recovery_settings
 from tunefleet.runtime.model import Model
 from tunefleet.tuner.options import PathLike, check_precision, read_options
@@ -20,6 +21,7 @@ def tune(
     budget: str | float | None = None,
     trials: int | None = None,
     shapes: Mapping[str, str | Sequence[int]] | None = None,
+    samples: SampleSource | Iterable[SampleSource] | None = None,
     backend: str | None = None,
     precision: str = "float32",
     threads: int | None = None,
@@ -56,7 +58,8 @@ def tune(
         backend=backend,
         ray=ray,
     )
-    return supervise_for_caller(model_workload(model, shapes or {}, precision), options, progress)
+    workload = model_workload(model, shapes or {}, precision, () if samples is None else samples)
+    return supervise_for_caller(workload, options, progress)
 
 
 def load(folder: PathLike, *, gpu: int = 0) -> Model:

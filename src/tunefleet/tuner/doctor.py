@@ -15,7 +15,7 @@ from tunefleet.core.hardware import derive_target
 from tunefleet.device.device import Device
 from tunefleet.device.transports import transport_for
 from tunefleet.device.urls import DeviceUrl
-from tunefleet.measure.health_check import build_health_check, check_health
+from tunefleet.measure.health_check import build_health_check, check_gpu_timer, check_health
 from tunefleet.tuner.install_check import check_install
 
 _PATIENCE_S, _PATIENCE_FOR_MORE_S = 5, 1
@@ -65,11 +65,10 @@ async def _walk(
             if (device.name, device.machine) in seen:
                 return
             seen.add((device.name, device.machine))
-            await check_health(
-                device,
-                await build_health_check(derive_target(device.profile), executor, checks),
-                checks,
-            )
+            health_check = await build_health_check(derive_target(device.profile), executor, checks)
+            await check_health(device, health_check, checks)
+            if device.profile.gpu:
+                await check_gpu_timer(device, health_check, checks)
             if url.gpu is None and not url.is_queued:
                 for sibling in device.sibling_gpus:
                     await _walk(replace(url, gpu=sibling), executor, show, note)

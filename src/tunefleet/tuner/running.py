@@ -17,7 +17,8 @@ from tunefleet.core.checks import Checks
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import write_for_user
 from tunefleet.core.log import Log
-from tunefleet.core.tensors import Array
+from tunefleet.core.samples import is_archive, read_array, read_samples
+from tunefleet.core.tensors import Array, TensorType
 from tunefleet.device.device import Device
 from tunefleet.device.transports import transport_for
 from tunefleet.device.urls import DeviceUrl
@@ -25,6 +26,7 @@ from tunefleet.measure import policy
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.models import ModelFailure, ModelRun, run_model
 from tunefleet.measure.pool import DevicePool
+from tunefleet.runtime.formats.runner import Blob
 from tunefleet.runtime.model import Model, check_processor, conform, describe
 from tunefleet.tuner.store.folder import RESULT, reading_model
 
@@ -108,7 +110,7 @@ def run_remotely(
                 raise InputError(f"{url}: {error}") from None
             pool.engage(every_device=False)
             timing = policy.model_timing(expected_s, timed)
-            return await run_model(pool, library, description, arrays, timing)
+            return await run_model(pool, Blob(library), description, arrays, timing)
         finally:
             await pool.release()
 
@@ -132,22 +134,20 @@ def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
 
 def _gather_inputs(description: Any, files: Mapping[str, str], log: Log) -> dict[str, Array]:
     entries = description["inputs"]
-    if files:
+    paths = {name: Path(file).expanduser() for name, file in files.items()}
+    if archives := [path for path in paths.values() if is_archive(path)]:
+        if list(paths) != [""]:
+            raise InputError(
+                f"{archives[0]} holds all the inputs", f"Give just --input {archives[0]}"
+            )
+        types = {each["name"]: TensorType(tuple(each["shape"]), each["dtype"]) for each in entries}
+        return dict(read_samples(archives)[0].conformed(types).inputs)
+    if paths:
         only = entries[0]["name"] if len(entries) == 1 else ""
-        return {name or only: _read_array(Path(file).expanduser()) for name, file in files.items()}
+        return {name or only: read_array(path) for name, path in paths.items()}
     log.note("No --input given: using random floats, and ones for integers")
     random = np.random.default_rng(0)
     return {
         entry["name"]: (random.random if "float" in entry["dtype"] else np.ones)(entry["shape"])
         for entry in entries
     }
-
-
-def _read_array(path: Path) -> Array:
-    try:
-        with path.open("rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except OSError as error:
-        raise InputError(f"cannot read the input {path}: {error.strerror}") from None
-    except (ValueError, MemoryError) as error:
-        raise InputError(f"{path} is not a .npy array ({error}). Save it with numpy.save") from None

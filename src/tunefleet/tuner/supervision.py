@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ from tunefleet.tuner.report.result import Result
 from tunefleet.tuner.store.folder import OutputFolder
 
 if TYPE_CHECKING:
+    from tunefleet.core.samples import SampleSource
     from tunefleet.tuner.workloads.base import Workload
 
 _SIGNAL_CHECK_S = 0.1
@@ -41,14 +42,17 @@ class Ending:
 
 
 def model_workload(
-    model: PathLike, shapes: Mapping[str, str | Sequence[int]], precision: str
+    model: PathLike,
+    shapes: Mapping[str, str | Sequence[int]],
+    precision: str,
+    samples: "SampleSource | Iterable[SampleSource]",
 ) -> WorkloadMaker:
     parsed = {name: parse_shape(shape) for name, shape in shapes.items()}
 
     def make() -> "Workload":
         from tunefleet.tuner.workloads.model import ModelWorkload
 
-        return ModelWorkload(Path(model).expanduser(), parsed, precision)
+        return ModelWorkload(Path(model).expanduser(), parsed, precision, samples)
 
     return make
 

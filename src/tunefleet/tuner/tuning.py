@@ -8,7 +8,7 @@ import asyncio
 import math
 import sqlite3
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from importlib.metadata import version
@@ -23,20 +23,23 @@ from tunefleet.core.checks import Checks
 from tunefleet.core.hardware import Target, derive_target
 from tunefleet.core.log import Log, printable
 from tunefleet.core.quantities import counted, format_duration
-from tunefleet.measure import policy
 from tunefleet.measure.blame import LOSSES_TO_BAN
 from tunefleet.measure.health_check import build_health_check
-from tunefleet.measure.latency import time_in_turns
+from tunefleet.measure.models import model_program
 from tunefleet.measure.pool import DevicePool
+from tunefleet.measure.requests import PoolError
 from tunefleet.net.tasks import Background
 from tunefleet.runtime import model as wrapper
+from tunefleet.runtime.formats.runner import Blob, Program
 from tunefleet.tuner import install_check
+from tunefleet.tuner.final_timing import FinalTiming, time_finished_model
 from tunefleet.tuner.options import DEFAULT_BUDGET_S, Options
+from tunefleet.tuner.outcome import tune_result
 from tunefleet.tuner.report import result
 from tunefleet.tuner.report.kernels import kernel_result
 from tunefleet.tuner.report.page import report_page
 from tunefleet.tuner.report.progress import Progress, Status
-from tunefleet.tuner.report.result import DeviceResult, Result, milliseconds
+from tunefleet.tuner.report.result import Result
 from tunefleet.tuner.report.sections import origin_note, sections_of
 from tunefleet.tuner.report.tunes import Snapshot, read_tune
 from tunefleet.tuner.search import exchange
@@ -50,9 +53,9 @@ from tunefleet.tuner.verification.assembler import Assembler, Assembly
 from tunefleet.tuner.workloads.base import Workload
 
 _PROGRESS_PERIOD_S, _SNAPSHOT_PERIOD_S = 0.5, 2
-_LATENCY_ROUNDS = 4
 _LEAST_PATIENCE_S = 10
 _CHOOSING_SHARE = 0.17  # of the budget, at most, for choosing among each task's best
+_SEARCHING = "Searching"
 _OUTDATED_RECIPES = 3  # of each task, to try again after the compiler has changed
 
 
@@ -75,6 +78,7 @@ class Tuning:
         self._options = options
         self._progress = progress
         self._started = started
+        self._stage = "Reading the model"
         self._log = Log(progress.note, started, verbose)
         self._pool = DevicePool(options.devices, self._log, self._rescale)
         self._budget_s = options.budget_s or (math.inf if options.trials else DEFAULT_BUDGET_S)
@@ -90,6 +94,9 @@ class Tuning:
             log.note(f"Using the default budget of {format_duration(DEFAULT_BUDGET_S)}")
         imported = options.import_database and exchange.read_database(options.import_database)
         async with AsyncExitStack() as stack:
+            stack.callback(self._progress.close)
+            stack.push_async_callback((showing := Background()).cancel)
+            showing.start(self._show_progress())
             stack.push_async_callback(pool.release)
             await self._prepare(executor, database)
 
@@ -114,14 +121,18 @@ class Tuning:
             trials_left = (options.trials or math.inf) - workload.trials_done(store)
             stops_stalled = options.use_cache and not options.trials
             loop = SearchLoop(searches, trials, trials_left, self._search_s, stops_stalled)
-            await self._search(loop)
+            self._stage = _SEARCHING
+            self._progress.update(self._status())
+            await loop.run()
+            self._stage = "Choosing among the best kernels"
+            self._progress.update(self._status(), final=True)
             executor.abandon_jobs()
             if not pool.profile.is_emulated:
                 await workload.choose(searches, trials, self._choosing_s)
 
+            self._stage = "Linking and verifying the model"
             with log.phase("assemble"):
                 assembly = await Assembler(workload, self._searches, trials).assemble()
-                await pool.release()
                 await writers.cancel()
                 outcome = await self._write(assembly, output)
                 await workload.conclude(trials, {k: c.recipe for k, c in assembly.choices.items()})
@@ -136,6 +147,7 @@ class Tuning:
         install_check.check_install(Checks())
         with log.phase("import"):
             await asyncio.to_thread(workload.read)
+        self._stage = "Reaching the devices"
         with log.phase("connect"):
             await pool.connect(patience_s, last_profile(database))
             if options.backend is None:
@@ -145,6 +157,7 @@ class Tuning:
                 target, executor, Checks(), bool(options.target)
             )
             await pool.require_health_check(health_check)
+        self._stage = "Preparing the tasks and their right answers"
         async with pool.host.working():
             pool.engage()
             with log.phase("import"):
@@ -189,7 +202,9 @@ class Tuning:
     def _finishing_s(self) -> float:
         """The time to link, check and time the model."""
         model_s = model_seconds(self._searches.values()) or 0
-        return min(3 + self._workload.weights_bytes / 40e6 + 30 * model_s, self._budget_s / 4)
+        weights_bytes, samples = self._workload.weights_bytes, len(self._workload.samples)
+        checking_s = samples * (0.02 + weights_bytes / 1e9 + 2 * model_s)
+        return min(4 + weights_bytes / 40e6 + 30 * model_s, self._budget_s / 4) + checking_s
 
     def _choosing_s(self) -> float:
         return self._seconds_left() - self._finishing_s()
@@ -198,20 +213,14 @@ class Tuning:
         wanted_s = self._workload.choosing_seconds(self._searches.values())
         return self._choosing_s() - min(wanted_s, _CHOOSING_SHARE * self._budget_s)
 
-    async def _search(self, loop: SearchLoop) -> None:
-        async def show_progress() -> None:
-            while True:
-                async with self._pool.host.working():
+    async def _show_progress(self) -> None:
+        while True:
+            async with self._pool.host.working():
+                if self._stage == _SEARCHING:
                     self._progress.update(self._status())
-                await asyncio.sleep(_PROGRESS_PERIOD_S)
-
-        showing = asyncio.create_task(show_progress())
-        try:
-            await loop.run()
-            self._progress.update(self._status(), final=True)
-        finally:
-            showing.cancel()
-            self._progress.close()
+                else:
+                    self._progress.show_stage(self._stage, self._seconds_left())
+            await asyncio.sleep(_PROGRESS_PERIOD_S)
 
     async def _keep_snapshot(self) -> None:
         while True:
@@ -234,12 +243,13 @@ class Tuning:
 
     def _status(self) -> Status:
         searches = self._searches.values()
+        kernels = [
+            kernel_result(search, next(search.shippable()), self._workload.origins(key))
+            for key, search in self._searches.items()
+        ]
         return Status(
-            [
-                kernel_result(search, next(search.shippable()), self._workload.origins(key))
-                for key, search in self._searches.items()
-            ],
-            milliseconds(model_seconds(searches)),
+            kernels,
+            result.total_ms(kernels),
             sum(search.trial_count for search in searches),
             self._options.trials,
             self._seconds_left(),
@@ -251,67 +261,44 @@ class Tuning:
         output.write(folder.LIBRARY, assembly.library)
         output.write(folder.HEADER, header_text(self._workload.describe()).encode())
         output.write(folder.WRAPPER, Path(wrapper.__file__).read_bytes())
-        output.write(folder.RESULT, self._result(assembly).to_json())
-        outcome = self._result(assembly, *await asyncio.to_thread(self._time_here, assembly))
+        timing = FinalTiming([assembly.run.seconds] if assembly.run else [])
+        output.write(folder.RESULT, self._result(assembly, timing).to_json())
+        self._stage = "Timing the model"
+        if not (assembly.problem or self._pool.profile.is_emulated):
+            with suppress(PoolError):  # the time of the verifying run must do
+                final = await self._time_finished_model(assembly, timing.model[0])
+                timing = final if final.model else timing
+        await self._pool.release()
+        outcome = self._result(assembly, timing)
         output.write(folder.RESULT, outcome.to_json())
         self._take_snapshot(outcome)
         page = report_page(sections_of(read_tune(output.path / folder.DATABASE)))
         output.write(folder.REPORT, page.encode(errors="replace"))
         return outcome
 
-    def _time_here(self, assembly: Assembly) -> list[float]:
-        """Our latency and ONNX Runtime's, as a caller in this process sees them."""
-        if assembly.problem or not self._options.is_local or not (peers := self._workload.peers()):
-            return []
-        ours = wrapper.load(self._options.output, self._options.devices[0].gpu or 0).run
-        runs = [partial(run, self._workload.inputs) for run in (ours, *peers)]
-        slow = assembly.run is not None and assembly.run.seconds > policy.PEER_TURN_S
-        return time_in_turns(runs, 1 if slow else _LATENCY_ROUNDS, policy.PEER_TURN_S)
+    async def _time_finished_model(self, assembly: Assembly, expected_s: float) -> FinalTiming:
+        workload, options = self._workload, self._options
+        kernels = {key: choice.kernel for key, choice in assembly.choices.items()}
+        inputs = workload.samples[0].inputs
 
-    def _result(
-        self, assembly: Assembly, seconds: float | None = None, reference_s: float | None = None
-    ) -> Result:
-        pool, profile = self._pool, self._pool.profile
+        def runs() -> Program | list[Callable[[], object]]:
+            """A local model is timed as a caller in this process sees it, beside its peer."""
+            if not (options.is_local and (peers := workload.peers())):
+                return model_program(
+                    Blob(assembly.library), workload.describe(), [*inputs.values()]
+                )
+            ours = wrapper.load(options.output, options.devices[0].gpu or 0).run
+            return [partial(run, inputs) for run in (ours, *peers)]
+
+        model, profiling_run = await asyncio.gather(
+            asyncio.to_thread(runs), asyncio.to_thread(workload.profiling_run, kernels)
+        )
+        return await time_finished_model(self._pool, model, profiling_run, kernels, expected_s)
+
+    def _result(self, assembly: Assembly, timing: FinalTiming) -> Result:
         phases = self._log.seconds_by_phase()
-        return Result(
-            format=result.FORMAT,
-            verified=assembly.problem is None,
-            latency_ms=milliseconds(seconds or (assembly.run.seconds if assembly.run else None)),
-            untuned_latency_ms=milliseconds(model_seconds(self._searches.values(), untuned=True)),
-            onnxruntime_latency_ms=milliseconds(reference_s),
-            wall_s=round(sum(phases.values()), 2),
-            backend=profile.backend,
-            precision=self._workload.precision,
-            relative_error=self._workload.relative_error(assembly.run.outputs)
-            if assembly.run
-            else None,
-            threads=self._workload.target.threads,
-            trials=self._store.outcome_counts(),
-            device_losses=self._store.device_losses(),
-            unverified_reason=assembly.problem,
-            kernels=[
-                kernel_result(
-                    search,
-                    assembly.choices[key].recipe,
-                    self._workload.origins(key),
-                    assembly.fallbacks.get(key),
-                )
-                for key, search in self._searches.items()
-            ],
-            devices=[
-                DeviceResult(
-                    name,
-                    profile.cpu,
-                    profile.architecture,
-                    count,
-                    profile.is_emulated,
-                    pool.conditions[name].peak_c,
-                    pool.conditions[name].least_percent,
-                    profile.gpu.name if profile.gpu else None,
-                )
-                for name, count in pool.programs_run.items()
-            ],
-            seconds_by_phase=phases,
+        return tune_result(
+            self._workload, self._searches, assembly, timing, self._pool, self._store, phases
         )
 
 

@@ -155,21 +155,15 @@ def test_second_outputs(tmp_path):
     assert "first output of MaxPool" in refusal(m.save(tmp_path / "m.onnx", *outputs))
 
 
-def test_attributes_that_tvm_would_ignore(tmp_path):
+def test_a_form_that_onnx_runtime_refuses(tmp_path):
     m = Builder(opset=18)
     halved = m.op("Resize", m.input(1, 1, 4, 4), "", np.float32([1, 1, 0.5, 0.5]), antialias=1)
-    assert "Resize with antialias (x1)" in refusal(m.save(tmp_path / "m.onnx", halved))
+    assert "Resize 'resize0' cannot take" in refusal(m.save(tmp_path / "m.onnx", halved))
 
 
-@pytest.mark.parametrize(
-    ("op", "settings", "attributes"),
-    [
-        ("Dropout", [0.5, np.bool_(True)], {}),
-        ("Pad", [[0, 0, -1, 0, 0, 2]], {"mode": "wrap"}),
-        ("AveragePool", [], {"kernel_shape": [2], "dilations": [2], "auto_pad": "SAME_UPPER"}),
-    ],
-)
-def test_forms_that_would_give_another_answer(tmp_path, op, settings, attributes):
-    m = Builder(opset=19)
-    result = m.op(op, m.input(1, 1, 5), *settings, **attributes)
-    assert f"{op} " in refusal(m.save(tmp_path / "m.onnx", result))
+def test_training_mode(tmp_path):
+    m, ones = Builder(opset=19), np.ones(2, "float32")
+    dropped = m.op("Dropout", m.input(1, 2, 5), 0.5, np.bool_(True))
+    assert "Dropout in training mode" in refusal(m.save(tmp_path / "m.onnx", dropped))
+    normal, *_ = m.op("BatchNormalization", "x", *[ones] * 4, training_mode=1, outputs=3)
+    assert "with training_mode (x1)" in refusal(m.save(tmp_path / "m.onnx", normal))

@@ -38,10 +38,10 @@ def test_a_troubled_tune_during_and_after(executor, rack, small_model, tmp_path)
     failures = {(each["cause"], each["count"]) for each in report["failures"]}
     assert failures == {("killed by SIGSEGV", 2), ("wrong answer", 2)}
     assert [loss["device"] for loss in report["losses"]] == [HOSTILE]
-    assert {time_ms for _, time_ms in report["curve"]} == {2}
+    assert {time_ms for _, time_ms in report["curve"]} == {1}  # as the rack times any program
 
     text = tunefleet("report", out / "tune.log", "--html", tmp_path / "page.html").stdout
-    assert re.search(r"matmul_relu 24x64>96 +50.0% +1 +1.00 ms +1.0x +0.3 ", text)
+    assert re.search(r"matmul_relu 24x64>96 +50.0% +1 +500 us +1.0x +0.6 ", text)
     assert "\n      computes matmul0, relu1\n" in text
     assert "2 x crashed: killed by SIGSEGV\n      For example matmul" in text
     assert (tmp_path / "page.html").read_text() == (out / "report.html").read_text()
@@ -57,7 +57,7 @@ def test_a_troubled_tune_during_and_after(executor, rack, small_model, tmp_path)
 @pytest.mark.parametrize(
     ("trials", "time_ms", "curve", "words"),
     [
-        (0, None, [], "will pay: there is no time yet for 1 of 1 kernel."),
+        (0, None, [], "will pay: the search has not yet reached 1 of 1 kernel."),
         (3, 1, [(0, 9), (10, 9)], "likely to pay: the kernels that take the time have had about 3"),
         (50, 1, [(0, 20), (4, 10), (9, 8), (10, 8)], "is likely to pay: the second half"),
         (50, 1, [(0, 20), (4, 10), (9, 9.7), (10, 9.7)], "may gain a little"),

@@ -14,6 +14,7 @@ bindings that a GPU needs.
 - `user_knobs.py`, `automatic.py`: the knobs of `tune_kernel`, from a user's template or from
   MetaSchedule's space.
 - `vector_math.py`: exp, erf and tanh in a form that vectorises.
+- `ieee.py`: keeps NaN and infinity through maxima, minima and comparisons.
 - `gpu/`: from scheduled TIR to OpenCL C or PTX.
 
 This package may import the rest of `compiler` and the packages below it. It loads TVM, so only the

@@ -11,7 +11,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.builder import jobs, ranking
-from tunefleet.compiler.codegen import lowering, metaschedule, records, vector_math
+from tunefleet.compiler.codegen import ieee, lowering, metaschedule, records, vector_math
 from tunefleet.compiler.codegen.gpu.fallback import bind_remaining_stages
 from tunefleet.compiler.codegen.gpu.launches import lower_for_gpu
 from tunefleet.compiler.codegen.gpu.objects import gpu_object
@@ -35,6 +35,7 @@ def prepare_process() -> None:
     """Changes TVM's global state, so it belongs in our own processes only."""
     metaschedule.skip_tensor_intrinsics()
     vector_math.register()
+    ieee.register()
 
 
 class Compiler:
@@ -103,7 +104,9 @@ class Compiler:
         if gpu:
             if not template and (isinstance(task, Task) or recipe == Untuned()):
                 function = bind_remaining_stages(function)
-            lowered = lower_for_gpu(function, gpu, _halves(task, operands), bool(template))
+            lowered = lower_for_gpu(
+                function, gpu, _halves(task, operands), bool(template), isinstance(task, Task)
+            )
             symbol, code = gpu_object(lowered, job.target.profile, task.key, self._scratch)
         else:
             symbol, code = self._code_object(function, subject, job, bool(template))
@@ -115,14 +118,17 @@ class Compiler:
         key = job.task.key
         module = tvm.IRModule({f"task_{key}": function.with_attr("global_symbol", f"task_{key}")})
         # A user's schedule must be timed as their own TVM will compile it.
-        fast_math = isinstance(job.task, Task) and job.recipe != Untuned()
+        is_task = isinstance(job.task, Task)
+        fast_math = is_task and job.recipe != Untuned()
         with tvm.transform.PassContext(
             config={**_QUICK_PASSES, "tirx.enable_fast_math": fast_math}
         ):
             if from_loop_template:
                 compiled = _compile_template_tir(module, job.target)
             else:
-                compiled = tirx.build(module, subject.tvm_target)
+                compiled = tirx.build(
+                    module, subject.tvm_target, ieee.PIPELINE if is_task else "default"
+                )
         # The symbol is a hash of the code, so that a task's kernels can be linked together.
         code = self._object_code(compiled)
         digest = hashlib.shake_128(code).hexdigest(len(key))[: len(key)]
@@ -152,6 +158,7 @@ def _compile_template_tir(module: Any, target: Target) -> Any:
     llvm = tvm.target.Target({"opt-level": 1, **target.llvm})
     llvm, passes = llvm.with_host(llvm), tirx.transform
     for step in (
+        ieee.keep_special_values,
         passes.BindTarget(llvm),
         passes.AnnotateEntryFunc(),
         passes.MakePackedAPI(),

@@ -8,6 +8,7 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.relax.frontend.onnx import from_onnx
 
+from tunefleet.compiler.codegen.ieee import pad_with_infinity
 from tunefleet.compiler.frontend.exporting import task_to_onnx
 from tunefleet.compiler.recipes import InputOperand, Operand, Packing, TableOperand
 from tunefleet.compiler.schedules.epilogue import apply_epilogue
@@ -88,7 +89,7 @@ def _define_through_relax(task: Task) -> Definition:
     call = module["caller"].body.blocks[0].bindings[0].value
     position = {argument.name: index for index, argument in enumerate(arguments)}
     used = tuple(operands[position[argument.name]] for argument in call.args[1].fields)
-    return Definition(module[call.args[0]], used)
+    return Definition(pad_with_infinity(module[call.args[0]]), used)
 
 
 @relax.expr_functor.mutator

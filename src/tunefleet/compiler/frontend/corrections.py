@@ -1,5 +1,6 @@
 """Replaces the forms of operators for which TVM's result would differ from ONNX Runtime's."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,9 +11,8 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from tunefleet.compiler import operators
-from tunefleet.compiler.frontend.resizing import resize
+from tunefleet.compiler.frontend.steps import cast, negate, number, optional_input
 from tunefleet.compiler.ir import Graph, Node, type_proto
-from tunefleet.core.errors import InputError
 from tunefleet.core.tensors import TensorType
 
 
@@ -31,16 +31,43 @@ def _apply(graph: Graph, op: str, *inputs: str, **attributes: Any) -> str:
     return graph.constant(np.asarray(value))
 
 
-def _clamp_indices(graph: Graph, node: Node, kind: TensorType) -> str | None:
+def _indexing(graph: Graph, node: Node, kind: TensorType) -> str:
     """Compiled code checks no bounds, and a bad index must not crash the caller's program."""
-    data, indices, *rest = node.inputs
-    if indices in graph.constants:
-        return None
-    limits = operators.index_limits(node, graph.types)
-    with graph.originating(replace(graph.origin(node.output), part="indices")):
-        indices = graph.apply("Min", indices, graph.constant(np.asarray(limits - 1)))
-        indices = graph.apply("Max", indices, graph.constant(np.asarray(-limits)))
-    return graph.append(node.op, [data, indices, *rest], kind, **node.attributes)
+    (data, indices, *updates), attributes = node.inputs, dict(node.attributes)
+    limits = np.asarray(operators.index_limits(node, graph.types))
+    if indices not in graph.constants:
+        with graph.originating(replace(graph.origin(node.output), part="indices")):
+            indices = graph.apply("Min", indices, graph.constant(np.asarray(limits - 1)))
+            indices = graph.apply("Max", indices, graph.constant(np.asarray(-limits)))
+    if kind.dtype == "bool" and (reduction := attributes.get("reduction", "none")) != "none":
+        attributes["reduction"] = {"add": "max", "mul": "min"}.get(reduction, reduction)
+        data, *updates = (cast(graph, name, "int32") for name in (data, *updates))
+    if node.op == "ScatterElements":
+        result = _scatter_elements(graph, data, indices, updates[0], attributes)
+    else:
+        stored = TensorType(kind.shape, graph.types[data].dtype)
+        result = graph.append(node.op, [data, indices, *updates], stored, **attributes)
+    return cast(graph, result, kind.dtype)
+
+
+def _scatter_elements(
+    graph: Graph, data: str, indices: str, updates: str, attributes: dict[str, Any]
+) -> str:
+    """TVM's needs the indices to span every other axis, so others scatter into the flat data."""
+    shape, picks = graph.shape(data), graph.shape(indices)
+    axis, apply = attributes.get("axis", 0) % len(shape), partial(_apply, graph)
+    if (shape[:axis], shape[axis + 1 :]) == (picks[:axis], picks[axis + 1 :]):
+        return graph.append(
+            "ScatterElements", [data, indices, updates], graph.types[data], **attributes
+        )
+    places = list(np.indices(picks))
+    places[axis] = np.zeros(picks, np.int64)
+    wide = cast(graph, indices, "int64")
+    size, step = (graph.constant(np.array(n)) for n in (shape[axis], math.prod(shape[axis + 1 :])))
+    along = apply("Mul", apply("Mod", apply("Add", wide, size), size), step)
+    flat = apply("Add", along, graph.constant(np.ravel_multi_index(places, shape).astype(np.int64)))
+    inputs = (graph.view(name, (graph.types[name].size,)) for name in (data, flat, updates))
+    return graph.view(graph.apply("ScatterElements", *inputs, **attributes | {"axis": 0}), shape)
 
 
 def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
@@ -56,22 +83,26 @@ def _bit_shift(graph: Graph, node: Node, kind: TensorType) -> str:
     return graph.apply("Mul", shifted, apply("Cast", fits, to=element))
 
 
-def _extreme_of_booleans(graph: Graph, node: Node, kind: TensorType) -> str | None:
-    """TVM knows no least or greatest boolean to start from."""
-    if kind.dtype != "bool":
-        return None
-    numbers = graph.apply("Cast", node.inputs[0], to=TensorProto.INT32)
-    extreme = graph.apply(node.op, numbers, *node.inputs[1:], **node.attributes)
-    return graph.apply("Greater", extreme, graph.constant(np.zeros((), np.int32)))
+def _equal(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM cannot compare booleans, and takes NaN to equal itself."""
+    left, right = node.inputs
+    if graph.types[left].dtype == "bool":
+        return negate(graph, graph.apply("Xor", left, right))
+    if left == right and graph.types[left].is_float:
+        return negate(graph, graph.apply("IsNaN", left))
+    return None
 
 
-def _in_a_batch(graph: Graph, node: Node, kind: TensorType) -> str | None:
-    """TVM cannot normalise over every axis."""
-    if node.attributes.get("axis", -1) % len(kind.shape):
+def _grid_sample(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM divides by zero to reflect an axis of one pixel. Two equal pixels sample the same."""
+    data, grid = node.inputs
+    shape = graph.shape(data)
+    if node.attributes.get("padding_mode") != "reflection" or 1 not in shape[2:]:
         return None
-    batch = graph.view(node.inputs[0], (1, *kind.shape))
-    result = graph.apply(node.op, batch, *node.inputs[1:], **node.attributes | {"axis": 1})
-    return graph.view(result, kind.shape)
+    doubled = graph.integers([*shape[:2], *(max(2, size) for size in shape[2:])])
+    return graph.append(
+        node.op, [_apply(graph, "Expand", data, doubled), grid], kind, **node.attributes
+    )
 
 
 def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str | None:
@@ -95,9 +126,51 @@ def _modulo(graph: Graph, node: Node, kind: TensorType) -> str | None:
     return graph.apply("Where", opposed, graph.apply("Add", rest, divisor), rest)
 
 
-def _pad(graph: Graph, node: Node, kind: TensorType) -> None:
-    if node.attributes.get("mode") == "wrap" and (graph.constants[node.inputs[1]] < 0).any():
-        raise InputError("Pad that both wraps and crops is unsupported. Crop with Slice instead")
+def _pad(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM wraps only in new opsets, and does not crop before it copies values into the margins."""
+    data, mode = node.inputs[0], node.attributes.get("mode", "constant")
+    margins = graph.constants[node.inputs[1]].reshape(2, -1)
+    if mode == "constant" or (mode != "wrap" and (margins >= 0).all()):
+        return None
+    axes = graph.constants.get(optional_input(node, 3), np.arange(len(kind.shape)))
+    for axis, (head, tail) in zip(axes.tolist(), margins.T, strict=True):
+        if head or tail:
+            kept = np.arange(max(0, -head), graph.shape(data)[axis] + min(0, tail))
+            indices = np.pad(kept, (max(0, head), max(0, tail)), mode)
+            data = graph.apply("Gather", data, graph.constant(indices), axis=axis)
+    return data
+
+
+def _parametric_relu(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM's takes neither scalars nor integers."""
+    if kind.shape and kind.is_float:
+        return None
+    data = node.inputs[0]
+    is_negative = graph.apply("Less", data, number(graph, 0, data))
+    return graph.apply("Where", is_negative, graph.apply("Mul", *node.inputs), data)
+
+
+def _shrink(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM would round the attributes to an integer input's type."""
+    if kind.is_float:
+        return None
+    shrunk = graph.apply(node.op, cast(graph, node.inputs[0], "float32"), **node.attributes)
+    return cast(graph, cast(graph, shrunk, "int64"), kind.dtype)
+
+
+def _sign(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM's makes zero of NaN, and takes no unsigned type."""
+    data = node.inputs[0]
+    if kind.is_float:
+        return graph.apply("Where", graph.apply("IsNaN", data), data, graph.apply("Sign", data))
+    return cast(graph, cast(graph, data, "bool"), kind.dtype) if kind.dtype[0] == "u" else None
+
+
+def _thresholded_relu(graph: Graph, node: Node, kind: TensorType) -> str:
+    """TVM's multiplies by a mask, which makes NaN of an infinity below the threshold."""
+    data = node.inputs[0]
+    passes = graph.apply("Greater", data, number(graph, node.attributes.get("alpha", 1), data))
+    return graph.apply("Where", passes, data, number(graph, 0, data))
 
 
 def _space_to_depth(graph: Graph, node: Node, kind: TensorType) -> str | None:
@@ -111,13 +184,17 @@ def _space_to_depth(graph: Graph, node: Node, kind: TensorType) -> str | None:
 
 
 _RULES: dict[str, Callable[[Graph, Node, TensorType], str | None]] = {
-    **dict.fromkeys(operators.INDEXING, _clamp_indices),
-    **dict.fromkeys(("ReduceMax", "ReduceMin"), _extreme_of_booleans),
+    **dict.fromkeys(operators.INDEXING, _indexing),
     "BitShift": _bit_shift,
+    "Equal": _equal,
+    "GridSample": _grid_sample,
     "IsInf": _is_infinite,
     "Mod": _modulo,
+    "Not": lambda graph, node, _: negate(graph, node.inputs[0]),
     "Pad": _pad,
-    "Resize": resize,
-    "RMSNormalization": _in_a_batch,
+    "PRelu": _parametric_relu,
+    "Shrink": _shrink,
+    "Sign": _sign,
     "SpaceToDepth": _space_to_depth,
+    "ThresholdedRelu": _thresholded_relu,
 }

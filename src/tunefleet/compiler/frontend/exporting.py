@@ -1,8 +1,10 @@
 """Writes a task as a standard ONNX model, for TVM to compile and ONNX Runtime to check."""
 
 import onnx
+from msgspec.structs import replace
 from onnx import helper, numpy_helper
 
+from tunefleet.compiler.frontend.steps import number
 from tunefleet.compiler.ir import (
     BLOCKED_CONV,
     OPERAND_ORDERS,
@@ -24,6 +26,8 @@ def task_to_onnx(task: Task) -> onnx.ModelProto:
             _spell_out_conv(graph, node)
         elif node.op == "MatMul" and node.attributes:
             _spell_out_product(graph, node)
+        elif node.op == "LayerNormalization":
+            _spell_out_layer_norm(graph, node)
         else:
             graph.nodes.append(node)
     nodes = [
@@ -40,6 +44,20 @@ def task_to_onnx(task: Task) -> onnx.ModelProto:
     body = helper.make_graph([node.to_onnx() for node in nodes], "task", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", graph.opset)]
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def _spell_out_layer_norm(graph: Graph, node: Node) -> None:
+    """Subtracts each row's first value before its mean, as the schedule templates do."""
+    (data, scale, bias), last = (*node.inputs, "")[:3], graph.integers([-1])
+    shifted = graph.apply("Sub", data, graph.slice(data, -1, 0, 1))
+    centred = graph.apply("Sub", shifted, graph.apply("ReduceMean", shifted, last))
+    variance = graph.apply("ReduceMean", graph.apply("Mul", centred, centred), last)
+    padded = graph.apply("Add", variance, number(graph, node.attributes.get("epsilon", 1e-5), data))
+    factor = graph.apply("Div", number(graph, 1, data), graph.apply("Sqrt", padded))
+    scaled = graph.apply("Mul", graph.apply("Mul", centred, factor), scale)
+    if bias:
+        graph.apply("Add", scaled, bias)
+    graph.nodes[-1] = replace(graph.nodes[-1], output=node.output)
 
 
 def _spell_out_product(graph: Graph, node: Node) -> None:

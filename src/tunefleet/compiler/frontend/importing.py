@@ -1,6 +1,6 @@
 """Turns an ONNX model into a `Graph`, inferring shapes and folding constants node by node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,27 +12,34 @@ from onnx.reference import ReferenceEvaluator
 
 from tunefleet.compiler import operators
 from tunefleet.compiler.frontend import reading, support
+from tunefleet.compiler.frontend.evaluating import NodeSession
 from tunefleet.compiler.frontend.rewriting import simplify
 from tunefleet.compiler.frontend.shapes import bind_shapes
-from tunefleet.compiler.ir import Graph, infer_types, type_proto
+from tunefleet.compiler.frontend.steps import cast
+from tunefleet.compiler.frontend.upgrading import upgrade
+from tunefleet.compiler.ir import Graph, Node, infer_types, type_proto
 from tunefleet.compiler.origins import NodeOrigin, OnnxNode
 from tunefleet.core.errors import InputError
-from tunefleet.core.tensors import Array, Shape, TensorType, shape_text
+from tunefleet.core.samples import Sample
+from tunefleet.core.tensors import Shape, TensorType, shape_text
 
 MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 1
+# ONNX's shape inference fails on these, or differs from ONNX Runtime, so that is asked instead.
+_SIZED_BY_RUNNING = {
+    *("AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Upsample"),
+    *("GroupNormalization", "MeanVarianceNormalization"),
+}
 
 
-def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
-    """Reads, checks and simplifies a model. `shapes` fixes its inputs' symbolic dimensions."""
+def import_model(path: Path, shapes: Mapping[str, Shape], samples: Sequence[Sample] = ()) -> Graph:
+    """Reads, checks and simplifies a model. `shapes`, or else a sample, fixes its inputs' sizes."""
     model = reading.read_model(path)
     try:
         support.refuse_unsupported(model.graph)
-        inputs = bind_shapes(model, shapes)
-        weights = reading.detach_weights(model)
-        reading.name_nodes(model.graph)
-        model = reading.upgrade(model)
-        importer = _Importer(reading.default_opset(model), inputs, weights)
+        inputs = bind_shapes(model, shapes, samples)
+        model = reading.runnable(model)
+        importer = _Importer(reading.default_opset(model), inputs)
         names = [value.name for value in model.graph.output]
         importer.graph.outputs = dict(zip(names, importer.visit(model.graph), strict=True))
         dtypes = {name: importer.dtypes_behind(at) for name, at in importer.graph.outputs.items()}
@@ -44,10 +51,9 @@ def import_model(path: Path, shapes: Mapping[str, Shape]) -> Graph:
 class _Importer:
     """Builds the graph, and keeps the map from ONNX's tensor names to ours."""
 
-    def __init__(
-        self, opset: int, inputs: Mapping[str, TensorType], weights: Mapping[str, Array]
-    ) -> None:
-        self.graph = graph = Graph(opset)
+    def __init__(self, opset: int, inputs: Mapping[str, TensorType]) -> None:
+        self.graph = graph = Graph(max(opset, reading.OLDEST_OPSET))
+        self._opset = opset  # of the nodes that are being visited
         graph.inputs = {
             name: graph.tensor(_checked(kind, repr(name))) for name, kind in inputs.items()
         }
@@ -55,7 +61,6 @@ class _Importer:
             graph.origins[tensor] = NodeOrigin((), _text(name), graph.shape(tensor))
         self._source_dtypes: dict[str, set[str]] = {}
         self._tensors = {"": "", **graph.inputs}
-        self._tensors.update({name: graph.constant(value) for name, value in weights.items()})
 
     def visit(self, source: onnx.GraphProto) -> list[str]:
         """Imports a graph or a subgraph, and returns the tensors that are its outputs."""
@@ -66,8 +71,11 @@ class _Importer:
         used = set(outputs).union(*map(support.tensors_read, nodes))
         for node in nodes:
             inputs = [self._tensor(name) for name in node.input]
+            first = len(self.graph.nodes)
             results = self._convert(node, inputs)
             self._record_origins(node, inputs, results)
+            for added in self.graph.nodes[first:]:  # the steps on the way to a result
+                self.graph.origins.setdefault(added.output, self.graph.origin(results[0]))
             if node.op_type not in operators.TYPE_READING:
                 dtypes = set().union(*map(self.dtypes_behind, filter(None, inputs)))
                 for result in results:
@@ -86,10 +94,6 @@ class _Importer:
 
     def _record_origins(self, node: onnx.NodeProto, inputs: list[str], results: list[str]) -> None:
         graph = self.graph
-        if node.op_type == "Reshape" and not node.name:
-            # The opset upgrade flattens a Softmax, and adds this to restore the model's shape.
-            tensor, shape = _text(node.output[0]), graph.shape(results[0])
-            graph.origins[inputs[0]] = replace(graph.origin(inputs[0]), tensor=tensor, shape=shape)
         shapes = tuple(graph.shape(name) for name in inputs if name)
         strides = (size for each in node.attribute if each.name == "strides" for size in each.ints)
         label = _text(node.name or next(filter(None, node.output)))
@@ -115,30 +119,65 @@ class _Importer:
         if op == "If" and inputs[0] in graph.constants:
             taken = graph.constants[inputs[0]].item()
             return self.visit(attributes["then_branch" if taken else "else_branch"])
-        read = inputs[:1] if op == "CastLike" else inputs
-        if op in operators.TYPE_READING or all(n in graph.constants for n in read if n):
-            return self._fold(node, inputs)
-        if op not in operators.SUPPORTED:
+        is_known = op in operators.TYPE_READING or all(
+            name in graph.constants for name in inputs[: 1 if op == "CastLike" else None] if name
+        )
+        if not (is_known or op in operators.SUPPORTED | operators.RETIRED):
             raise InputError(
                 f"{support.describe(node)} is unsupported. Export the model without it"
             )
-
-        if op in operators.EXPANDED:
+        own = Node(op, tuple(inputs), "result", attributes)
+        if op in _SIZED_BY_RUNNING and not any(node.output[1:] if is_known else ()):
+            return [self._size_by_running(node, own, is_known)]
+        if op in operators.EXPANDED and not is_known:
             return self._expand(node, inputs)
-        kinds = self._infer(node, inputs)
-        if op == "Split":
-            axis, start, parts = attributes.get("axis", 0), 0, []
+
+        own = upgrade(graph, own, self._opset, len(node.output))
+        upgraded = helper.make_node(
+            own.op, own.inputs, [*map(_text, node.output)], _text(node.name)
+        )
+        upgraded.attribute.extend(_protos(own, node))
+        results = self._fold(upgraded) if is_known else self._append(upgraded, own)
+        if own.inputs[:1] != tuple(inputs[:1]):
+            results[0] = graph.view(results[0], graph.shape(inputs[0]))
+        return results
+
+    def _append(self, node: onnx.NodeProto, own: Node) -> list[str]:
+        graph, kinds = self.graph, self._infer(node)
+        if own.op == "Split":
+            axis, start, parts = own.attributes.get("axis", 0), 0, []
             for kind in kinds:
-                parts.append(graph.slice(inputs[0], axis, start, start + kind.shape[axis]))
+                parts.append(graph.slice(own.inputs[0], axis, start, start + kind.shape[axis]))
                 start += kind.shape[axis]
             return parts
         if kinds[0].size == 0:
             return [graph.constant(np.zeros(kinds[0].shape, kinds[0].dtype))]
-        return [graph.append(op, inputs, kinds[0], **attributes)]
+        return [graph.append(own.op, own.inputs, kinds[0], **own.attributes)]
+
+    def _size_by_running(self, node: onnx.NodeProto, own: Node, is_known: bool) -> str:
+        graph, is_resize = self.graph, own.op in ("Resize", "Upsample")
+        settings = (own.inputs[at] for at in operators.SETTINGS.get(own.op, ()) if own.inputs[at:])
+        if any(name and name not in graph.constants for name in settings):
+            raise InputError(support.data_dependent_shapes([support.describe(node)]))
+        try:
+            result = NodeSession(own, self._opset, graph.types).run(graph.constants)
+        except Exception as error:
+            raise self._misfit(node, own.inputs, error) from None
+        kind = _checked(TensorType.of(result), f"the output of {support.describe(node)}")
+        if is_known or not kind.size:
+            return graph.constant(result)
+        attributes = own.attributes | ({"opset": self._opset} if is_resize else {})
+        return graph.append(own.op, own.inputs, kind, **attributes)
 
     def _expand(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
         """Imports an operator as the subgraph by which ONNX defines it."""
-        graph, outer = self.graph, self._tensors
+        graph, outer, opset = self.graph, self._tensors, self._opset
+        # Its parts would each round to float16, where ONNX Runtime computes the whole in float32.
+        dtype = graph.types[inputs[0]].dtype
+        inputs = [
+            cast(graph, name, "float32") if name and graph.types[name].dtype == "float16" else name
+            for name in inputs
+        ]
         own = helper.make_node(node.op_type, inputs, node.output)
         own.attribute.extend(node.attribute)
         given = dict.fromkeys(filter(None, inputs))
@@ -148,7 +187,7 @@ class _Importer:
             [helper.make_value_info(name, type_proto(graph.types[name])) for name in given],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
-        self._tensors = {name: name for name in ("", *given)}
+        self._tensors, self._opset = {name: name for name in ("", *given)}, graph.opset
         try:
             if any(node.output[3:]):  # ONNX Runtime and the standard mask Attention's differently
                 raise InputError("its scores are unsupported as an output. Export it without them")
@@ -156,18 +195,16 @@ class _Importer:
             for part in body.node:  # The model knows the parts only by the name of the whole.
                 part.name = _text(node.name or node.output[0])
             results = iter(self.visit(body))
-            return [next(results) if name else "" for name in node.output]
+            return [cast(graph, next(results), dtype) if name else "" for name in node.output]
         except InputError as error:
             raise InputError(f"in {support.describe(node)}: {error}") from None
         finally:
-            self._tensors = outer
+            self._tensors, self._opset = outer, opset
 
-    def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> list[TensorType]:
-        graph = self.graph
-        renamed = helper.make_node(node.op_type, inputs, node.output)
-        renamed.attribute.extend(node.attribute)
+    def _infer(self, node: onnx.NodeProto) -> list[TensorType]:
+        graph, inputs = self.graph, node.input
         try:
-            kinds = infer_types(renamed, graph.opset, graph.types, graph.constants)
+            kinds = infer_types(node, graph.opset, graph.types, graph.constants)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise self._misfit(node, inputs, error) from None
         wanted = kinds if node.op_type == "Split" else kinds[:1]
@@ -180,14 +217,14 @@ class _Importer:
             raise self._misfit(node, inputs, f"it reshapes to {shape_text(static[0].shape)}")
         return static
 
-    def _fold(self, node: onnx.NodeProto, inputs: list[str]) -> list[str]:
+    def _fold(self, node: onnx.NodeProto) -> list[str]:
         """Evaluates a node at once. An input of which it reads only the type is given as zeros."""
         graph, feeds = self.graph, {}
-        for name, tensor in zip(node.input, inputs, strict=True):
-            if tensor in graph.constants:
-                feeds[name] = graph.constants[tensor]
-            elif tensor:
-                kind = graph.types[tensor]
+        for name in filter(None, node.input):
+            if name in graph.constants:
+                feeds[name] = graph.constants[name]
+            else:
+                kind = graph.types[name]
                 feeds[name] = np.broadcast_to(np.zeros((), kind.dtype), kind.shape)
         alone = helper.make_graph(
             [node],
@@ -200,14 +237,22 @@ class _Importer:
                 values = ReferenceEvaluator(alone, opsets={"": graph.opset}).run(None, feeds)
             return [graph.constant(np.asarray(value)) for value in values]
         except Exception as error:
-            raise self._misfit(node, inputs, error) from None
+            raise self._misfit(node, node.input, error) from None
 
-    def _misfit(self, node: onnx.NodeProto, inputs: list[str], cause: object) -> InputError:
+    def _misfit(self, node: onnx.NodeProto, inputs: Sequence[str], cause: object) -> InputError:
         shapes = ", ".join(shape_text(self.graph.shape(name)) for name in inputs if name)
         return InputError(
             f"{support.describe(node)} cannot take its inputs ({shapes}): {cause}\n"
             "Check --shape, or export the model again"
         )
+
+
+def _protos(node: Node, source: onnx.NodeProto) -> Iterator[onnx.AttributeProto]:
+    """The node's attributes. Those that it kept are the source's, whose types are not in doubt."""
+    given = {each.name: each for each in source.attribute}
+    for name, value in node.attributes.items():
+        is_kept = name in given and _attribute(given[name]) == value
+        yield given[name] if is_kept else helper.make_attribute(name, value)
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

@@ -1,4 +1,4 @@
-"""Opens an ONNX file and brings it to a known opset, or says what is wrong with it."""
+"""Opens an ONNX file, or says what is wrong with it."""
 
 from pathlib import Path
 
@@ -11,10 +11,10 @@ from tunefleet.compiler.frontend.normalising import normalise
 from tunefleet.core.errors import InputError
 from tunefleet.core.tensors import Array
 
-# Older models are upgraded, so that the rest of the code knows one spelling of each operator.
+# Older nodes are upgraded, so that the rest of the code knows one spelling of each operator.
 OLDEST_OPSET = 18
+OLDEST_RUNNABLE_OPSET = 7  # in ONNX Runtime
 _LARGEST_FILE = 2**31
-_SMALLEST_DETACHED_WEIGHT = 1024
 _LFS_POINTER = b"git-lfs"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export or unpack the ONNX model",
@@ -64,47 +64,18 @@ def read_tensor(tensor: onnx.TensorProto) -> Array:
         ) from None
 
 
-def detach_weights(model: onnx.ModelProto) -> dict[str, Array]:
-    """Turn large initializers into inputs, so that ONNX's own passes need not copy them."""
-    graph, weights = model.graph, {}
-    declared = {value.name for value in graph.input}
-    for position in reversed(range(len(graph.initializer))):
-        tensor = graph.initializer[position]
-        array = read_tensor(tensor)
-        if array.size >= _SMALLEST_DETACHED_WEIGHT:
-            weights[tensor.name] = array
-            if tensor.name not in declared:
-                value = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                graph.input.append(value)
-            del graph.initializer[position]
-    return weights
-
-
-def name_nodes(graph: onnx.GraphProto) -> None:
-    """Names each nameless node after its output, which upgrading the opset may rename."""
-    for node in graph.node:
-        if not node.name and node.output and isinstance(node.output[0], str):
-            node.name = node.output[0]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                name_nodes(attribute.g)
-
-
-def upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same model at `OLDEST_OPSET` or newer."""
-    opset = default_opset(model)
-    if opset >= OLDEST_OPSET:
+def runnable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same model in an opset that ONNX Runtime runs."""
+    if (opset := default_opset(model)) >= OLDEST_RUNNABLE_OPSET:
         return model
     try:
-        model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
+        model = onnx.version_converter.convert_version(model, OLDEST_RUNNABLE_OPSET)
     except Exception as error:
         raise InputError(
             f"cannot upgrade the model from opset {opset}: {error}\n"
             f"Export it again with opset {OLDEST_OPSET} or newer"
         ) from None
     model.ir_version = max(model.ir_version, 8)
-    if opset < 11:
-        _keep_old_resize_rules(model)
     return model
 
 
@@ -119,18 +90,6 @@ def spell_out(graph: onnx.GraphProto, opset: int) -> onnx.GraphProto:
     if any(node.op_type == op for node in spelt.graph.node):
         raise InputError("it is unsupported in this form. Export the model without it")
     return spelt.graph
-
-
-def _keep_old_resize_rules(model: onnx.ModelProto) -> None:
-    """Keeps how Resize sampled before opset 11. ONNX's converter would apply the new defaults."""
-    rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    for node in model.graph.node:
-        if node.op_type == "Resize":
-            kept = [attribute for attribute in node.attribute if attribute.name not in rules]
-            del node.attribute[:]
-            node.attribute.extend(
-                [*kept, *(helper.make_attribute(*rule) for rule in rules.items())]
-            )
 
 
 def _refuse_lfs_pointer(path: Path, start: bytes) -> None:

@@ -1,83 +1,150 @@
-"""Lowers the forms of Resize that TVM lacks to gathers and weighted sums.
+"""Lowers the forms of Resize that TVM lacks, or samples differently, to gathers and weighted sums.
 
-TVM resizes only the spatial axes of an image, and only by scales that give whole sizes.
+The node is as the model has it, with that model's opset as the attribute `opset`.
 """
 
+import math
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
-import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
+from msgspec.structs import replace
 
+from tunefleet.compiler.frontend.evaluating import NodeSession
+from tunefleet.compiler.frontend.steps import cast, number
 from tunefleet.compiler.ir import Graph, Node
-from tunefleet.core.tensors import Array, TensorType
+from tunefleet.core.tensors import Array, Shape, TensorType
 
 _PERIOD = 8  # wider than any mode's filter, so that a result samples one tooth of each comb
+_MOST_UNROLLED_TAPS = 8
+_USUAL_TRANSFORMATIONS = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
+_OLD_RULES = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
-def resize(graph: Graph, node: Node, kind: TensorType) -> str | None:
-    """Appends a replacement for the node and returns its result, or None to keep the node."""
-    attributes = {name: value for name, value in node.attributes.items() if name != "axes"}
-    transformation = attributes.get("coordinate_transformation_mode")
-    policy = attributes.get("keep_aspect_ratio_policy", "stretch")
-    if transformation == "tf_crop_and_resize" or policy != "stretch":
-        return None
-    data, rank = node.inputs[0], len(kind.shape)
-    given = graph.constants.get((*node.inputs, "", "")[2], np.array([]))
-    axes = [axis % rank for axis in node.attributes.get("axes", range(rank))]
-    scales = {axis: scale for axis, scale in zip(axes, given, strict=False) if scale != 1}
-    sizes = graph.shape(data)
-    whole = all(sizes[axis] * scale == kind.shape[axis] for axis, scale in scales.items())
-    if whole and 3 <= rank <= 5 and sizes[:2] == kind.shape[:2]:
-        if "axes" not in node.attributes:
-            return None
-        return graph.append(
-            "Resize", [data, "", "", graph.integers(kind.shape)], kind, **attributes
-        )
-    if not kind.is_float:
-        return None
-    for axis in axes:
-        if axis in scales or sizes[axis] != kind.shape[axis]:
-            taps = _taps(attributes, sizes[axis], kind.shape[axis], scales.get(axis))
-            data = _weighted_sum(graph, data, axis, taps)
-    return data
+def resize(graph: Graph, node: Node, kind: TensorType) -> str:
+    attributes, data = dict(node.attributes), node.inputs[0]
+    opset = attributes.pop("opset")
+    node = replace(node, attributes=attributes)
+    if graph.shape(data) == kind.shape:  # ONNX Runtime then copies, whatever else is asked for
+        return data
+    if not _suits_tvm(graph, node, opset, kind):
+        return _by_taps(graph, node, opset, kind)
+    known = {name: value for name, value in attributes.items() if name != "axes"}
+    inputs = [data, "", "", graph.integers(kind.shape)]
+    return graph.append("Resize", inputs, kind, **known | (_OLD_RULES if opset < 11 else {}))
 
 
-def _weighted_sum(graph: Graph, data: str, axis: int, taps: list[tuple[Array, Array]]) -> str:
-    kind, terms = graph.types[data], []
-    for indices, weights in taps:
-        term = graph.apply("Gather", data, graph.constant(indices), axis=axis)
-        spread = weights.astype(kind.dtype).reshape(-1, *[1] * (len(kind.shape) - axis - 1))
-        terms.append(graph.apply("Mul", term, graph.constant(spread)))
-    return reduce(partial(graph.apply, "Add"), terms)
+def _suits_tvm(graph: Graph, node: Node, opset: int, kind: TensorType) -> bool:
+    """TVM resizes an image's spatial axes by the ratio of their sizes, and rounds ties its way."""
+    attributes, sizes, rank = node.attributes, graph.shape(node.inputs[0]), len(kind.shape)
+    given = graph.constants.get((*node.inputs, "", "")[1 if opset < 11 else 2], np.array([]))
+    scales = zip(attributes.get("axes", range(rank)), attributes.get("scales", given), strict=False)
+    pairs = list(zip(sizes, kind.shape, strict=True))[2:]
+    transformation = attributes.get("coordinate_transformation_mode", "half_pixel")
+    is_nearest = attributes.get("mode", "nearest") == "nearest"
+    rounding = attributes.get("nearest_mode", "floor" if opset < 11 else "round")
+    has_no_ties = transformation != "align_corners" and (
+        rounding.startswith("round") or (rounding == "floor" and "half" not in transformation)
+    )
+    return (
+        kind.dtype == "float32"
+        and 3 <= rank <= 5
+        and sizes[:2] == kind.shape[:2]
+        and all(sizes[axis] * scale == kind.shape[axis] for axis, scale in scales)
+        and transformation in _USUAL_TRANSFORMATIONS
+        and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        and not attributes.get("antialias")
+        and all(results > 1 for _, results in pairs)
+        and not (is_nearest and any(results % size for size, results in pairs))
+        and (not is_nearest or opset < 11 or has_no_ties)
+    )
 
 
-def _taps(
-    attributes: dict[str, Any], size: int, results: int, scale: float | None
-) -> list[tuple[Array, Array]]:
-    """For one axis, the input positions that each result samples, and their weights.
+def _by_taps(graph: Graph, node: Node, opset: int, kind: TensorType) -> str:
+    probe, data = _Probe(graph, node, opset), node.inputs[0]
+    is_nearest = node.attributes.get("mode", "nearest") == "nearest"
+    if not (is_nearest or kind.is_float):
+        data = cast(graph, data, "float32")
+    for axis in reversed(range(len(kind.shape))):
+        if is_nearest:
+            indices = probe.positions(axis).round().astype(np.int64)
+            if not np.array_equal(indices, np.arange(graph.shape(data)[axis])):
+                data = graph.apply("Gather", data, graph.constant(indices), axis=axis)
+        elif not probe.keeps(axis):
+            data = _weighted_sum(graph, data, axis, *probe.taps(axis))
+            if not kind.is_float and node.attributes.get("antialias"):
+                limits = (number(graph, n, data) for n in _limits(kind.dtype))
+                data = graph.apply("Clip", graph.apply("Round", data), *limits)
+    data = cast(graph, data, kind.dtype)
+    if probe.inside.all():
+        return data
+    outside = number(graph, node.attributes.get("extrapolation_value", 0), data)
+    return graph.apply("Where", graph.constant(probe.inside), data, outside)
 
-    They are measured by having ONNX Runtime resize a probe, so they match it in every mode. A ramp
-    shows roughly where each result samples. Combs, which are 1 at every eighth position and 0
-    elsewhere, then show the weight of each position near there.
+
+def _limits(dtype: str) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _weighted_sum(graph: Graph, data: str, axis: int, indices: Array, weights: Array) -> str:
+    """`indices` and `weights` have a row for each tap, and a column for each result."""
+    kind = graph.types[data]
+
+    def term(places: Array, factors: Array) -> str:
+        picked = graph.apply("Gather", data, graph.constant(places), axis=axis)
+        spread = factors.reshape(*factors.shape, *[1] * (len(kind.shape) - axis - 1))
+        return graph.apply("Mul", picked, graph.constant(spread.astype(kind.dtype)))
+
+    if len(indices) > _MOST_UNROLLED_TAPS:
+        return graph.apply("ReduceSum", term(indices, weights), graph.integers([axis]), keepdims=0)
+    return reduce(partial(graph.apply, "Add"), map(term, indices, weights))
+
+
+class _Probe:
+    """Measures what each result samples, by having ONNX Runtime resize patterns along one axis.
+
+    So the lowering matches it in every mode. `inside` marks the results that sample anything.
     """
-    ramp = np.arange(size)
-    probe = np.column_stack([np.eye(_PERIOD)[ramp % _PERIOD], ramp]).astype(np.float32)
-    inputs = ["x", "", "to"] if scale else ["x", "", "", "to"]
-    to = np.array([scale, 1], np.float32) if scale else np.array([results, probe.shape[1]])
-    graph = helper.make_graph(
-        [helper.make_node("Resize", inputs, ["y"], **attributes)],
-        "probe",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, probe.shape)],
-        [helper.make_empty_tensor_value_info("y")],
-        [numpy_helper.from_array(to, "to")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
-    (seen,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": probe})
-    first = seen[:, -1].astype(np.int64) - _PERIOD // 2 + 1
-    taps = (
-        (indices.clip(0, size - 1), seen[np.arange(len(seen)), indices % _PERIOD])
-        for indices in (first + step for step in range(_PERIOD))
-    )
-    return [(indices, weights) for indices, weights in taps if weights.any()]
+
+    def __init__(self, graph: Graph, node: Node, opset: int) -> None:
+        self._data, self._constants = node.inputs[0], graph.constants
+        self._shape: Shape = graph.shape(self._data)
+        attributes = {n: value for n, value in node.attributes.items() if "extrapolation" not in n}
+        types = graph.types | {self._data: TensorType(self._shape, "float32")}
+        self._session = NodeSession(replace(node, attributes=attributes), opset, types)
+        self.inside = self._run(np.ones(self._shape, np.float32)) > 0.5
+        self._through = np.unravel_index(np.argmax(self.inside), self.inside.shape)
+
+    def positions(self, axis: int) -> Array:
+        """Where each result samples, on average."""
+        return self._along(axis, np.arange(self._shape[axis]))
+
+    def keeps(self, axis: int) -> bool:
+        places = np.arange(self._shape[axis])
+        return len(places) == self.inside.shape[axis] and all(
+            np.allclose(self._along(axis, pattern), pattern, rtol=1e-6, atol=1e-6)
+            for pattern in (places, places % 2)
+        )
+
+    def taps(self, axis: int) -> tuple[Array, Array]:
+        """Combs, which are 1 at every few places and 0 elsewhere, show each place's weight."""
+        size, results = self._shape[axis], self.inside.shape[axis]
+        period = min(size, _PERIOD * math.ceil(size / results))
+        combs = np.stack(
+            [self._along(axis, np.arange(size) % period == at) for at in range(period)]
+        )
+        first = (self.positions(axis).astype(np.int64) - period // 2 + 1).clip(0, size - period)
+        indices = first + np.arange(period)[:, None]
+        weights = combs[indices % period, np.arange(results)]
+        # Each result's own taps come first, so that the rows left over are all zero.
+        order = np.argsort(weights == 0, axis=0, kind="stable")
+        used = order[: max(1, np.count_nonzero(weights, axis=0).max())]
+        return np.take_along_axis(indices, used, 0), np.take_along_axis(weights, used, 0)
+
+    def _along(self, axis: int, pattern: Array) -> Array:
+        line = pattern.astype(np.float32).reshape(-1, *[1] * (len(self._shape) - axis - 1))
+        result = self._run(np.ascontiguousarray(np.broadcast_to(line, self._shape)))
+        others = self._through[:axis] + self._through[axis + 1 :]
+        return np.array(np.moveaxis(result, axis, -1)[others])
+
+    def _run(self, image: Array) -> Array:
+        return self._session.run({**self._constants, self._data: image})

@@ -1,8 +1,8 @@
-"""Fixes the symbolic dimensions of a model's inputs, from the shapes that the user gave."""
+"""Fixes the symbolic dimensions of a model's inputs, from the user's shapes and samples."""
 
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
 from onnx import helper
@@ -10,13 +10,16 @@ from onnx import helper
 from tunefleet.compiler.frontend.support import tensors_read
 from tunefleet.compiler.operators import DTYPES
 from tunefleet.core.errors import InputError
+from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Shape, TensorType, shape_text
 
 Dimensions = tuple[int | str, ...]
 _UNNAMED = "?"
 
 
-def bind_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str, TensorType]:
+def bind_shapes(
+    model: onnx.ModelProto, shapes: Mapping[str, Shape], samples: Sequence[Sample] = ()
+) -> dict[str, TensorType]:
     """Make every input static, and return their types. The empty name stands for the only input."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = {value.name: value for value in model.graph.input if value.name not in weights}
@@ -25,6 +28,11 @@ def bind_shapes(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> dict[str
              for name, shape in shapes.items()}  # fmt: skip
     for name, shape in given.items():
         _check_given(name, shape, declared)
+    for sample in samples[:1]:
+        for name, array in sample.named(declared).inputs.items():
+            if name not in given:
+                _check_given(name, array.shape, declared, f" in {sample.name}")
+                given[name] = array.shape
 
     named_sizes = defaultdict(set)
     for name, shape in given.items():
@@ -84,19 +92,25 @@ def _declared(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Dimensions 
     )
 
 
-def _check_given(name: str, shape: Shape, declared: Mapping[str, Dimensions | None]) -> None:
+def _check_given(
+    name: str, shape: Shape, declared: Mapping[str, Dimensions | None], source: str = ""
+) -> None:
     if name not in declared:
         problem = f"the model has no input named {name!r}" if name else "--shape needs a NAME="
         raise InputError(f"{problem}. Its inputs are: {', '.join(declared)}")
     dimensions = declared[name]
     if dimensions is None:
         return
-    if len(dimensions) != len(shape) or any(
-        isinstance(fixed, int) and fixed != size
-        for fixed, size in zip(dimensions, shape, strict=True)
+    if (
+        0 in shape
+        or len(dimensions) != len(shape)
+        or any(
+            isinstance(fixed, int) and fixed != size
+            for fixed, size in zip(dimensions, shape, strict=True)
+        )
     ):
         raise InputError(
-            f"the shape {shape_text(shape)} does not fit the input {name!r}, which is "
+            f"the shape {shape_text(shape)}{source} does not fit the input {name!r}, which is "
             f"{list(dimensions)}. Only its symbolic dimensions can be chosen"
         )
 
@@ -111,6 +125,6 @@ def _ask_for_shapes(unbound: Mapping[str, Dimensions | None]) -> str:
         [
             "these inputs have symbolic dimensions:",
             *lines,
-            "Give their sizes, as in " + " ".join(flags),
+            "Give their sizes, as in " + " ".join(flags) + ", or real inputs with --samples",
         ]
     )

@@ -113,7 +113,7 @@ class _Fuser:
 
     def _may_join(self, node: Node, readers: list[Node], group: list[Node]) -> bool:
         graph = self._graph
-        if node.op in (VIEW, JOIN) or len(group) >= _LARGEST_GROUP:
+        if node.op in (VIEW, JOIN, "CumSum") or len(group) >= _LARGEST_GROUP:
             return False
         if any(is_anchor(member, graph) for member in (node, *group)):
             return False

@@ -137,12 +137,11 @@ class _Layout:
         """
         graph, attributes, lanes = self.graph, node.attributes, self._lanes
         data, weights, bias = (*node.inputs, "")[:3]
-        usual = {"group": 1, "dilations": [1, 1], "auto_pad": "NOTSET", "output_shape": None}
-        if any(attributes.get(name, value) != value for name, value in usual.items()):
+        if attributes.get("group", 1) > 1 or attributes["dilations"] != [1, 1]:
             return None
         if any(name and name not in graph.constants for name in (weights, bias)):
             return None
-        strides, pads = attributes.get("strides", [1, 1]), attributes.get("pads", [0] * 4)
+        strides, pads = attributes["strides"], attributes["pads"]
         batch, channels, *results = graph.shape(node.output)
         sizes, blocks = graph.shape(data)[2:], ceil_div(channels, lanes)
         kernel = _patch_kernel(graph.constants[weights], strides, blocks * lanes)
@@ -216,9 +215,9 @@ class _Layout:
         return self._append(node.op, inputs, node.output, **node.attributes)
 
     def _resize(self, node: Node) -> str | None:
-        """Enlarging by whole factors to the nearest pixel repeats pixels, in any layout."""
+        """The frontend leaves nearest pixels only for whole factors, where they repeat."""
         graph, attributes = self.graph, node.attributes
-        before, after = graph.shape(node.inputs[0]), graph.shape(node.output)
+        after = graph.shape(node.output)
         sampling = (
             attributes.get("coordinate_transformation_mode", "half_pixel"),
             attributes.get("nearest_mode", "round_prefer_floor"),
@@ -226,11 +225,7 @@ class _Layout:
         repeats = sampling == ("asymmetric", "floor") or (
             sampling[0] == "half_pixel" and sampling[1].startswith("round")
         )
-        scales = graph.constants.get((*node.inputs, "", "")[2], np.array([]))
-        whole = not (after[2] % before[2] or after[3] % before[3] or (scales % 1).any())
-        if attributes.get("mode", "nearest") != "nearest" or before[:2] != after[:2]:
-            return None
-        if not (repeats and whole):
+        if attributes.get("mode", "nearest") != "nearest" or not repeats:
             return None
         batch, blocks, height, width, lanes = graph.shape(data := self.blocked(node.inputs[0]))
         spread = graph.view(data, (batch * blocks, height, 1, width, 1, lanes))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Expr = Any
 
+_FIRST_IN_ROW = "FirstInRow"
 _COSTLY = {"Erf", "Exp", "Gelu", "Sigmoid", "Tanh"}
 
 
@@ -37,7 +38,10 @@ def works_on_rows(graph: Graph) -> bool:
 
 def reduction_of(node: Node, code: "KernelWriter") -> tuple[float, Callable[[Expr, Expr], Expr]]:
     """A reduction's initial value, and the function that combines two values."""
-    return (-math.inf, code.max) if node.op == "ReduceMax" else (0, operator.add)
+    if node.op != "ReduceMax":
+        return 0, operator.add
+    # In a softmax, a NaN reaches the sum whether or not it reaches the maximum.
+    return -math.inf, code.larger if node.attributes.get("of_softmax") else code.max
 
 
 class Row:
@@ -81,6 +85,8 @@ class Row:
         if node is None:
             place = [(self._index, len(self._shape) - 1), (column, 1)]
             return code.load_input(name, self._shape, place, lanes)
+        if node.op == _FIRST_IN_ROW:
+            return code.named(self.value(node.inputs[0], 0, 1, {}))
         return code.apply(node, [self.value(each, column, lanes, known) for each in node.inputs])
 
 
@@ -98,10 +104,14 @@ def in_steps(source: Graph) -> Graph:
     for node in source.nodes:
         data, scale, bias = (*node.inputs, "", "")[:3]
         if node.op == "Softmax":
-            lowered = graph.append("Sub", [data, graph.append("ReduceMax", [data], narrow)], wide)
+            lowered = graph.append(
+                "Sub", [data, graph.append("ReduceMax", [data], narrow, of_softmax=1)], wide
+            )
             powers = graph.append("Exp", [lowered], wide)
             divide(powers, graph.append("ReduceSum", [powers], narrow))
         elif node.op == "LayerNormalization":
+            # A float32 mean of large values would round away a small spread among them.
+            data = graph.append("Sub", [data, graph.append(_FIRST_IN_ROW, [data], narrow)], wide)
             centred = graph.append("Sub", [data, graph.append("ReduceMean", [data], narrow)], wide)
             variance = graph.append(
                 "ReduceMean", [graph.append("Mul", [centred] * 2, wide)], narrow

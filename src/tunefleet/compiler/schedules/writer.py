@@ -66,6 +66,11 @@ class KernelWriter:
     def max(self, left: Expr, right: Expr) -> Expr:
         return tirx.max(self._index(left), self._index(right))
 
+    def larger(self, left: Expr, right: Expr) -> Expr:
+        """A cheaper maximum of two floats, which drops a NaN on the right."""
+        right = self.named(right)
+        return tirx.Select(right > left, right, left)
+
     def share(self, value: Expr) -> Expr:
         """Binds an expression to a name, so that it is computed once."""
         return value if isinstance(value, int) else builder.bind(value)

@@ -28,6 +28,7 @@ typedef struct {
     /* A run gives a sample for each kernel, of all its calls. The first output starts as zeros, the
      * others as small floats, and none is checked. */
     bool by_kernel;
+    bool by_host_clock; /* for a GPU whose own timer is wrong */
     const Region *image;
     Reader plan; /* over the inputs and then the outputs; empty if the image is a model.so */
     uint32_t kernel_count, input_count, output_count;

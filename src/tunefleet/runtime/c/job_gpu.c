@@ -20,7 +20,7 @@ static GpuPlan plan;
 static GpuSequence *sequences;
 static size_t sequence_count;
 static uint64_t sequence_repeats;
-static bool is_open;
+static bool is_open, by_host_clock;
 
 static bool say_why(void) {
     dprintf(STDERR_FILENO, "%s\n", gpu_error());
@@ -41,6 +41,7 @@ static bool mirror(const Job *job) {
 
 bool job_gpu_load(const Job *job, Report *report, const Kernel *kernels) {
     job_allow(report, OPEN_NS);
+    by_host_clock = job->by_host_clock;
     if (!is_open && !(is_open = gpu_open(job->backend, job->gpu_number) && gpu->enter())) return say_why();
     if (!mirror(job)) return say_why();
     uint64_t started = now_ns();
@@ -89,9 +90,20 @@ static bool prepare(const Plan *calls, uint64_t repeats, bool by_call) {
     return true;
 }
 
+/* By the host's clock, each sequence must end before the next is queued. */
+static bool measure(uint32_t count, double *seconds) {
+    if (!by_host_clock) return gpu->measure(sequences, count, seconds);
+    for (uint32_t index = 0; index < count; index++) {
+        uint64_t started = now_ns();
+        if (!gpu->measure(&sequences[index], 1, &seconds[index])) return false;
+        seconds[index] = (double)(now_ns() - started) * 1e-9;
+    }
+    return true;
+}
+
 bool job_gpu_run(const Plan *calls, uint64_t repeats, uint64_t *elapsed_ns) {
     double seconds;
-    if (!prepare(calls, repeats, false) || !gpu->measure(sequences, 1, &seconds)) return say_why();
+    if (!prepare(calls, repeats, false) || !measure(1, &seconds)) return say_why();
     *elapsed_ns = (uint64_t)(seconds * 1e9) + 1;
     return true;
 }
@@ -101,7 +113,7 @@ bool job_gpu_run(const Plan *calls, uint64_t repeats, uint64_t *elapsed_ns) {
 bool job_gpu_run_by_kernel(const Plan *calls, double *seconds) {
     uint32_t count = calls->call_count;
     double *whole = calloc(1 + count, sizeof *whole), total = 0;
-    bool ran = whole ? prepare(calls, 1, true) && gpu->measure(sequences, 1 + count, whole) : gpu_out_of_memory();
+    bool ran = whole ? prepare(calls, 1, true) && measure(1 + count, whole) : gpu_out_of_memory();
     for (uint32_t index = 0; ran && index < count; index++) total += whole[1 + index];
     for (uint32_t index = 0; ran && index < count; index++) {
         double taken = whole[1 + index], corrected = taken - (total - *whole) / count;

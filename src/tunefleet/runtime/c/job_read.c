@@ -35,7 +35,9 @@ const char *job_read(Job *job, Reader encoded) {
     job->long_window_ns = read_u64(&encoded);
     job->rival_ns = read_u64(&encoded);
     job->threads = read_u32(&encoded);
-    job->by_kernel = read_u32(&encoded);
+    uint32_t flags = read_u32(&encoded);
+    job->by_kernel = flags & 1;
+    job->by_host_clock = flags & 2;
     if ((job->backend = read_u32(&encoded)) >= BACKEND_COUNT) return "the job has an unknown back end";
     job->gpu_number = read_u32(&encoded);
     if (!(job->image = use_blob(job, read_u64(&encoded)))) return "the job's program is missing";

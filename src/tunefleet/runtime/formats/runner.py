@@ -164,11 +164,13 @@ def ping() -> bytes:
     return drop(0)
 
 
-def start(program: Program, timing: Timing, processor: Processor = CPU) -> bytes:
+def start(
+    program: Program, timing: Timing, processor: Processor = CPU, by_host_clock: bool = False
+) -> bytes:
     times = (timing.deadline_s, timing.window_s, timing.long_window_s, timing.rival_s)
     parts = [
         pack("4Q", *(round(time * 1e9) for time in times)),
-        pack("II", program.threads, program.by_kernel),
+        pack("II", program.threads, program.by_kernel | by_host_clock << 1),
         pack("IIQ", BACKENDS.index(processor.backend), processor.gpu_number, program.image.id),
         span(program.plan),
         pack("I", len(program.symbols)),

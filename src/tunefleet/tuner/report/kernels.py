@@ -1,4 +1,8 @@
-"""Turns the state of a task's search into its entry in the progress table and in result.json."""
+"""Turns the state of the searches into the kernels' entries in the progress table and result.json.
+
+The search compares times that are scaled to a reference speed. People see only times as they were
+measured: a kernel's own trial at first, and its part of the finished model at the end.
+"""
 
 from collections.abc import Sequence
 
@@ -10,10 +14,17 @@ from tunefleet.tuner.search.history import History
 
 
 def kernel_result(
-    search: History, recipe: Recipe, origins: Sequence[NodeOrigin] = (), reason: str | None = None
+    search: History,
+    recipe: Recipe,
+    origins: Sequence[NodeOrigin] = (),
+    reason: str | None = None,
+    seconds: float | None = None,
 ) -> KernelResult:
-    """Describes the task as built by `recipe`. `reason` says why a better one was not used."""
-    seconds = search.seconds(recipe)
+    """Describes the task as built by `recipe`. `reason` says why a better one was not used.
+
+    `seconds` is the time of one call in the finished model, once that is known.
+    """
+    seconds = seconds or search.measured_seconds(recipe)
     if recipe == Untuned() and not search.is_scheduled:
         reason = reason or "every schedule failed (see tune.log)"
     return KernelResult(
@@ -21,10 +32,21 @@ def kernel_result(
         calls=search.calls,
         trials=search.trial_count,
         time_ms=milliseconds(seconds),
-        untuned_time_ms=milliseconds(search.seconds(Untuned())),
+        untuned_time_ms=milliseconds(_untuned_seconds(search, recipe, seconds)),
         gflops=float(decimal(search.task.flops / seconds / 1e9, 2)) if seconds else None,
         schedule=search.label(recipe),
         fallback_reason=reason,
         nodes=node_names(origins),
         converts=converted_tensors(origins),
+        from_cache=search.is_from_cache(recipe),
     )
+
+
+def _untuned_seconds(search: History, recipe: Recipe, seconds: float | None) -> float | None:
+    """An untuned kernel is only timed alone. In the model it would lose what the tuned one does."""
+    untuned, tuned = search.untuned, search.trial(recipe)
+    alone_s = search.measured_seconds(Untuned())
+    if not (seconds and alone_s and untuned and untuned.seconds and tuned and tuned.seconds):
+        return alone_s
+    gain = untuned.seconds / tuned.seconds
+    return seconds + alone_s * (1 - 1 / gain) if gain > 1 else seconds * gain

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TextIO, cast
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
 from tunefleet.core.quantities import counted, format_duration, format_time
 from tunefleet.tuner.report.result import KernelResult
-from tunefleet.tuner.report.wording import decimal
+from tunefleet.tuner.report.wording import speed_text
 
-_LINE_PERIOD_S = 10
+_LINE_PERIOD_S, _SILENCE_S = 10, 5
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,21 @@ class Progress:
             file=cast(TextIO, _ForgivingStream(sys.stderr)), quiet=quiet, force_jupyter=False
         )
         self._live: Live | None = None
-        self._next_line = 0.0
+        self._next_line, self._last_note = 0.0, time.monotonic()
         self._printed: dict[int, float | None] = {}
 
     def note(self, text: str) -> None:
         self._console.print(Text(text), soft_wrap=True)
+        self._last_note = time.monotonic()
+
+    def show_stage(self, stage: str, seconds_left: float) -> None:
+        """Says what goes on outside the search. Without a terminal, it only breaks a silence."""
+        if 0 < seconds_left < math.inf:
+            stage += f", {format_duration(seconds_left)} left"
+        if self._console.is_interactive:
+            self._show_live(Text(stage, style="bold"), is_transient=True)
+        elif time.monotonic() >= self._last_note + _SILENCE_S:
+            self.note(stage)
 
     def update(self, status: Status, final: bool = False) -> None:
         if self._console.is_interactive:
@@ -103,15 +113,6 @@ class Progress:
         self.note(status.headline)
 
     def _draw(self, status: Status) -> None:
-        # It is drawn only when asked: a drawing thread would disturb the kernels being timed.
-        if self._live is None:
-            self._live = Live(
-                console=self._console,
-                auto_refresh=False,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._live.start()
         numbers = [
             Column(name, justify="right", no_wrap=True)
             for name in ("calls", "best", "GFLOP/s", "trials")
@@ -126,10 +127,22 @@ class Progress:
             table.add_row(*map(Text, _cells(kernel)))
         if len(kernels) > room:
             table.add_row(Text(f"and {len(kernels) - room} more", style="dim"))
-        self._live.update(Group(table, Text(status.headline, style="bold")), refresh=True)
+        self._show_live(Group(table, Text(status.headline, style="bold")), is_transient=False)
+
+    def _show_live(self, content: RenderableType, is_transient: bool) -> None:
+        # It is drawn only when asked: a drawing thread would disturb the kernels being timed.
+        if self._live is None:
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        self._live.transient = is_transient
+        self._live.update(content, refresh=True)
 
 
 def _cells(kernel: KernelResult) -> tuple[str, ...]:
     best = format_time(kernel.time_ms) if kernel.time_ms else ""
-    speed = decimal(kernel.gflops, 1) if kernel.gflops else ""
-    return kernel.name, str(kernel.calls), best, speed, str(kernel.trials)
+    return kernel.name, str(kernel.calls), best, speed_text(kernel), str(kernel.trials)

@@ -1,5 +1,7 @@
 """The contents of result.json. This is a public format: fields may be added, but not changed."""
 
+from collections.abc import Iterable
+
 import msgspec
 from msgspec import UNSET, UnsetType
 
@@ -17,9 +19,10 @@ class KernelResult(msgspec.Struct, frozen=True):
     gflops: float | None
     schedule: str
     fallback_reason: str | None = None
-    # Both are unset in a folder from a release that did not record them.
+    # These are unset in a folder from a release that did not record them.
     nodes: tuple[str, ...] | UnsetType = UNSET  # the ONNX nodes that it computes, over all calls
     converts: tuple[str, ...] | UnsetType = UNSET  # the tensors whose layout or type it changes
+    from_cache: bool | UnsetType = UNSET  # an earlier tune found it
 
     @property
     def total_ms(self) -> float:
@@ -58,6 +61,14 @@ class Result(msgspec.Struct, frozen=True):
     kernels: list[KernelResult]
     devices: list[DeviceResult]
     seconds_by_phase: dict[str, float]
+    # These are unset in a folder from a release that did not record them.
+    samples: int | UnsetType = UNSET  # of the user's, on which the model was checked
+    made_up_samples: int | UnsetType = UNSET
+    unexercised_outputs: list[str] | UnsetType = UNSET
+    outside_kernels_ms: float | UnsetType | None = UNSET  # the latency that no kernel accounts for
+    latency_spread_ms: tuple[float, float] | UnsetType | None = UNSET
+    onnxruntime_spread_ms: tuple[float, float] | UnsetType | None = UNSET
+    device_shared: bool | UnsetType = UNSET
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -65,3 +76,17 @@ class Result(msgspec.Struct, frozen=True):
 
 def milliseconds(seconds: float | None) -> float | None:
     return None if seconds is None else float(f"{seconds * 1e3:.5g}")
+
+
+def total_ms(kernels: Iterable[KernelResult], untuned: bool = False) -> float | None:
+    """The sum of the kernels' times over all their calls, or None if one is missing."""
+    times = [(each.calls, each.untuned_time_ms if untuned else each.time_ms) for each in kernels]
+    if any(time_ms is None for _, time_ms in times):
+        return None
+    return float(f"{sum(calls * (time_ms or 0) for calls, time_ms in times):.5g}")
+
+
+def outside_kernels_ms(latency_ms: float | None, kernels: Iterable[KernelResult]) -> float | None:
+    if latency_ms is None:
+        return None
+    return float(f"{max(0, latency_ms - sum(kernel.total_ms for kernel in kernels)):.4g}")

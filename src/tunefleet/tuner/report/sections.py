@@ -12,9 +12,9 @@ from tunefleet.core.quantities import counted, format_duration, format_time
 from tunefleet.tuner.report.log_records import META_SCHEDULE
 from tunefleet.tuner.report.logs import LogReport, Streak
 from tunefleet.tuner.report.result import KernelResult
-from tunefleet.tuner.report.summary import remarks
+from tunefleet.tuner.report.summary import evidence, remarks
 from tunefleet.tuner.report.tunes import TuneReport
-from tunefleet.tuner.report.wording import decimal, name_list
+from tunefleet.tuner.report.wording import decimal, name_list, speed_text
 
 _PHASES = {
     "import": "reading the model",
@@ -26,6 +26,11 @@ _PHASES = {
     "other": "all else, such as waiting",
 }
 _EXAMPLE_LINES = 4
+_WINOGRAD = (
+    "A * marks a Winograd kernel. It skips most of the operations that its GFLOP/s count, so that "
+    "figure can pass the processor's peak."
+)
+_OUTSIDE = "the call itself, copying inputs and outputs, and the noise between two measurements"
 
 
 class Note(NamedTuple):
@@ -67,19 +72,11 @@ def origin_note(kernel: KernelResult) -> Note:
 
 
 def _of_tune(report: TuneReport) -> list[Section]:
-    total_ms = sum(kernel.total_ms for kernel in report.kernels)
-    shares = [kernel.total_ms / (total_ms or 1) for kernel in report.kernels]
     phases = sorted(report.seconds_by_phase.items(), key=lambda phase: -phase[1])
     return [
-        Section(f"Tuning {report.model}", _overview(report, total_ms), warning=_warning(report)),
+        Section(f"Tuning {report.model}", _overview(report), warning=_warning(report)),
         Section("Would more tuning pay?", [report.outlook], curve=report.curve),
-        Section(
-            "Where the model's time goes",
-            titles=("kernel", ">share", ">calls", ">each", ">gain", ">GFLOP/s", ">trials"),
-            rows=list(map(_kernel_row, report.kernels, shares)),
-            shares=shares,
-            notes=list(map(origin_note, report.kernels)),
-        ),
+        _kernels(report),
         Section("What fell back", _fallbacks(report.kernels)),
         _failures(report),
         _losses(report),
@@ -97,13 +94,14 @@ def _warning(report: TuneReport) -> str:
     return f"NOT verified: {result.unverified_reason}" if result and not result.verified else ""
 
 
-def _overview(report: TuneReport, total_ms: float) -> list[str]:
+def _overview(report: TuneReport) -> list[str]:
+    total_ms = sum(kernel.total_ms for kernel in report.kernels)
     total = f"the kernels' times add up to {_time(total_ms)}" if total_ms else "no kernel is timed"
     sums = f"After {counted(report.trials, 'trial')}, {total}."
     if not (result := report.result):
         state = f"It is still running, or was stopped. This is as of {_moment(report.written_at)}."
         return [f"For {report.device}.", state, sums]
-    state = "verified" if result.verified else "not verified"
+    state = f"verified{evidence(result)}" if result.verified else "not verified"
     peers = {
         "Untuned, it": result.untuned_latency_ms,
         "ONNX Runtime": result.onnxruntime_latency_ms,
@@ -114,6 +112,20 @@ def _overview(report: TuneReport, total_ms: float) -> list[str]:
     return [f"For {report.device}.", " ".join(times), *remarks(result), sums]
 
 
+def _kernels(report: TuneReport) -> Section:
+    """The rows add up to the model's time."""
+    times, outside_ms = [kernel.total_ms for kernel in report.kernels], report.outside_kernels_ms
+    shares = [ms / (sum(times) + (outside_ms or 0) or 1) for ms in (*times, outside_ms or 0)]
+    rows = list(map(_kernel_row, report.kernels, shares))
+    notes = list(map(origin_note, report.kernels))
+    if outside_ms is not None:
+        rows.append(("outside any kernel", f"{shares[-1]:.1%}", "", _time(outside_ms), "", "", ""))
+        notes.append(Note(_OUTSIDE, _OUTSIDE))
+    titles = ("kernel", ">share", ">calls", ">each", ">gain", ">GFLOP/s", ">trials")
+    lines = [_WINOGRAD] * any("*" in speed_text(kernel) for kernel in report.kernels)
+    return Section("Where the model's time goes", lines, titles, rows, shares, notes=notes)
+
+
 def _kernel_row(kernel: KernelResult, share: float) -> tuple[str, ...]:
     time_ms, untuned_ms = kernel.time_ms, kernel.untuned_time_ms
     return (
@@ -122,8 +134,8 @@ def _kernel_row(kernel: KernelResult, share: float) -> tuple[str, ...]:
         str(kernel.calls),
         _time(time_ms),
         f"{decimal(untuned_ms / time_ms, 1)}x" if time_ms and untuned_ms else "",
-        decimal(kernel.gflops, 1) if kernel.gflops else "",
-        str(kernel.trials),
+        speed_text(kernel),
+        "cached" if kernel.from_cache and not kernel.trials else str(kernel.trials),
     )
 
 

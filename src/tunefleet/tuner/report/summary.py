@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tunefleet.core.quantities import format_duration, format_time
+from tunefleet.core.quantities import counted, format_duration, format_time
 from tunefleet.tuner.report.result import Result
-from tunefleet.tuner.report.wording import decimal
+from tunefleet.tuner.report.wording import decimal, unexercised_remark
 from tunefleet.tuner.store.folder import LIBRARY, latest_library
 
 
@@ -16,7 +16,8 @@ def _latency_lines(result: Result) -> list[str]:
     lines = []
     for label, time in rows:
         ratio = ""
-        if time and tuned and label != "Tuned":
+        # Other programs can slow one of two rivals far more than the other.
+        if time and tuned and label != "Tuned" and not result.device_shared:
             ratio = f"  {decimal(time / tuned, 2)}x the tuned time"
         lines.append(f"{label:<13}{format_time(time) if time else 'not measured':>12}{ratio}")
     return lines
@@ -25,6 +26,16 @@ def _latency_lines(result: Result) -> list[str]:
 def remarks(result: Result) -> list[str]:
     """Caveats about the times and the accuracy, for both the summary and the report."""
     lines = []
+    if result.device_shared and result.latency_spread_ms:
+        peer = result.onnxruntime_spread_ms
+        lines.append(
+            "The device was shared with other work, so these times are unsteady. Four runs in five "
+            f"took {_range(result.latency_spread_ms)}"
+            + (f", and ONNX Runtime's took {_range(peer)}." if peer else ".")
+        )
+    if cached := sum(kernel.from_cache is True for kernel in result.kernels):
+        share = f"{cached} of {counted(len(result.kernels), 'kernel')}"
+        lines.append(f"{share} came from the cache of earlier tunes.")
     if result.onnxruntime_latency_ms and result.backend != "cpu":
         lines.append("ONNX Runtime ran on the CPU.")
     if result.precision != "float32" and result.relative_error is not None:
@@ -34,7 +45,20 @@ def remarks(result: Result) -> list[str]:
         )
     if any(device.emulated for device in result.devices):
         lines.append("These times are an emulator's, and mean nothing.")
+    if result.unexercised_outputs:
+        lines.append(unexercised_remark(result.unexercised_outputs))
     return lines
+
+
+def _range(ends_ms: tuple[float, float]) -> str:
+    return " to ".join(map(format_time, ends_ms))
+
+
+def evidence(result: Result) -> str:
+    """Says what the model was checked on, in words that can follow `verified`."""
+    counts = {"sample": result.samples, "made-up input": result.made_up_samples}
+    listed = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    return listed and f" on {listed}"
 
 
 def summary_lines(result: Result, folder: Path) -> list[str]:
@@ -51,7 +75,7 @@ def summary_lines(result: Result, folder: Path) -> list[str]:
     ]
     library = latest_library(folder)
     if result.verified:
-        return [*lines, f"Wrote {library}, verified against ONNX Runtime."]
+        return [*lines, f"Wrote {library}, verified against ONNX Runtime{evidence(result)}."]
     if library.name != LIBRARY:
         lines.append(f"Kept {folder / LIBRARY}, which an earlier run verified.")
     return [*lines, f"Wrote {library}, NOT verified: {result.unverified_reason}"]

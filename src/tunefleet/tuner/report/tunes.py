@@ -8,7 +8,7 @@ import msgspec
 
 from tunefleet.compiler.recipes import Recipe, recipe_label
 from tunefleet.core.quantities import counted
-from tunefleet.tuner.report.result import KernelResult, Result, milliseconds
+from tunefleet.tuner.report.result import KernelResult, Result, milliseconds, outside_kernels_ms
 from tunefleet.tuner.search.causes import cause_of
 from tunefleet.tuner.store.database import Outcome
 from tunefleet.tuner.store.snapshots import StoredTrial, reading_snapshot
@@ -67,6 +67,10 @@ class TuneReport(msgspec.Struct, frozen=True, tag="tune", tag_field="kind"):
     wall_s: float
     seconds_by_phase: dict[str, float]
 
+    @property
+    def outside_kernels_ms(self) -> float | None:
+        return outside_kernels_ms(self.result.latency_ms if self.result else None, self.kernels)
+
 
 def read_tune(database: Path) -> TuneReport:
     with reading_snapshot(database) as reader:
@@ -74,7 +78,8 @@ def read_tune(database: Path) -> TuneReport:
         trials = [trial for trial in reader.trials() if trial.task in snapshot.kernels]
         losses = [Loss(*row) for row in reader.losses()]
     kernels = sorted(snapshot.kernels.values(), key=lambda each: -each.total_ms)
-    curve = _best_so_far(trials, snapshot.kernels)
+    latency_ms = snapshot.result.latency_ms if snapshot.result else None
+    curve = _best_so_far(trials, snapshot.kernels, outside_kernels_ms(latency_ms, kernels) or 0)
     return TuneReport(
         FORMAT,
         snapshot.model,
@@ -93,26 +98,39 @@ def read_tune(database: Path) -> TuneReport:
 
 
 def _best_so_far(
-    trials: Sequence[StoredTrial], kernels: dict[str, KernelResult]
+    trials: Sequence[StoredTrial], kernels: dict[str, KernelResult], outside_ms: float
 ) -> list[tuple[float, float]]:
-    """The tuning curve: seconds of searching, against the best kernels' total milliseconds."""
-    best, total, curve = dict.fromkeys(kernels, math.inf), math.inf, []
-    for trial in trials:
-        if trial.seconds and trial.seconds < best[trial.task] and not trial.is_baseline:
-            best[trial.task] = trial.seconds
-            total = sum(kernels[task].calls * seconds for task, seconds in best.items())
-        elif trial is not trials[-1]:
+    """The tuning curve: seconds of searching, against the model's milliseconds.
+
+    Trials give only how far a task's best then was from its last, so the curve ends at the total of
+    the kernels as they are reported.
+    """
+    timed = [trial for trial in trials if trial.seconds and not trial.is_baseline]
+    last: dict[str, float] = {}
+    for trial in timed:
+        last[trial.task] = min(last.get(trial.task, math.inf), trial.seconds or 0)
+    factors, curve = dict.fromkeys(last, math.inf), []
+    unsearched_ms = sum(kernel.total_ms for task, kernel in kernels.items() if task not in last)
+    for trial in timed:
+        factor = (trial.seconds or 0) / last[trial.task]
+        if factor >= factors[trial.task] and trial is not timed[-1]:
             continue
-        if total < math.inf:
-            curve.append((round(trial.at_s, 2), milliseconds(total) or 0))
+        factors[trial.task] = min(factor, factors[trial.task])
+        total_ms = sum(kernels[task].total_ms * each for task, each in factors.items())
+        if 0 < total_ms < math.inf:
+            total_ms += unsearched_ms + outside_ms
+            curve.append((round(trial.at_s, 2), milliseconds(total_ms / 1e3) or 0))
     return curve
 
 
 def _outlook(curve: Sequence[tuple[float, float]], kernels: Sequence[KernelResult]) -> str:
     """Says whether more tuning would pay, from the number of trials and the recent gains."""
-    if untimed := sum(kernel.time_ms is None for kernel in kernels):
-        share = f"{untimed} of {counted(len(kernels), 'kernel')}"
-        return f"More tuning will pay: there is no time yet for {share}."
+    if untried := sum(not (kernel.trials or kernel.from_cache) for kernel in kernels):
+        share = f"{untried} of {counted(len(kernels), 'kernel')}"
+        return f"More tuning will pay: the search has not yet reached {share}."
+    kernels = [kernel for kernel in kernels if not kernel.from_cache]
+    if not kernels:
+        return "More tuning is unlikely to pay: every kernel is the winner of an earlier search."
     total_ms = sum(kernel.total_ms for kernel in kernels)
     depth = sum(kernel.trials * kernel.total_ms / total_ms for kernel in kernels if total_ms)
     if depth < _TRIALS_TO_JUDGE or not curve:

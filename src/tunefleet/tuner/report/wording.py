@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tunefleet.core.log import printable
+from tunefleet.tuner.report.result import KernelResult
 
 _LONGEST_NAME = 80
 _LONGEST_LIST = 100
@@ -14,6 +15,13 @@ def decimal(value: float, places: int) -> str:
     if 0 < value < 10**-places:
         places = -math.floor(math.log10(value))
     return f"{value:.{places}f}"
+
+
+def speed_text(kernel: KernelResult) -> str:
+    """A kernel's GFLOP/s, with a star if it does not perform all the operations that they count."""
+    if not kernel.gflops:
+        return ""
+    return "*" * kernel.schedule.startswith("winograd") + decimal(kernel.gflops, 1)
 
 
 def name_list(names: Sequence[str], whole: bool = False) -> str:
@@ -31,3 +39,12 @@ def name_list(names: Sequence[str], whole: bool = False) -> str:
             return f"{', '.join(kept)} and {len(shown) - len(kept):,} more"
         kept.append(name)
     return ", ".join(kept)
+
+
+def unexercised_remark(outputs: Sequence[str]) -> str:
+    names = name_list([repr(name) for name in outputs])
+    subject, pronoun = ("the output", "it") if len(outputs) == 1 else ("the outputs", "each")
+    return (
+        f"No input exercised {subject} {names}: {pronoun} was always the same, or never finite. "
+        "Give real inputs with --samples."
+    )

@@ -38,11 +38,11 @@ def _priority(search: History) -> float:
     return search.calls * (search.best_seconds or 0) / (1 + fruitless / _PATIENCE)
 
 
-def model_seconds(searches: Iterable[History], untuned: bool = False) -> float | None:
-    """The sum of the best or the untuned kernels' times over all calls. None if one is missing."""
+def model_seconds(searches: Iterable[History]) -> float | None:
+    """The sum of the best kernels' times over all calls. None if one is missing."""
     total = 0.0
     for search in searches:
-        trial = search.untuned if untuned else search.best
+        trial = search.best
         if trial is None or trial.seconds is None:
             return None
         total += search.calls * trial.seconds

@@ -1,7 +1,5 @@
 """Shares results between a folder and the user's other tunes."""
 
-from collections.abc import Iterable
-
 from tunefleet.compiler.recipes import Kernel, Recipe, Templated, Untuned
 from tunefleet.tuner.search.task_search import TaskSearch
 from tunefleet.tuner.search.warm_start import WarmStart, sizes_of
@@ -23,31 +21,48 @@ class EarlierTunes:
                 warm_start.learn(key, winner.sizes, winner.recipe)
         return warm_start
 
-    def recall(self, keys: Iterable[str]) -> set[str]:
-        """Stores the cached winner of each task that has no trials yet, and returns those keys."""
-        known = set()
-        for key in keys:
-            if (winner := self._cache.get(key)) and not self._store.trials(key):
-                known.add(key)
-                trial = Trial(winner.recipe, Outcome.OK, winner.seconds, origin=Origin.EARLIER_TUNE)
-                self._store.add(key, trial, winner.kernel)
-                if winner.untuned_s:
-                    self._store.add(key, Trial(Untuned(), Outcome.OK, winner.untuned_s), None)
-        return known
+    def recall(self, search: TaskSearch) -> None:
+        """Gives a task that has no trials yet its cached winner, if it has one.
 
-    def keep(self, search: TaskSearch, recipe: Recipe, kernel: Kernel) -> None:
-        """Caches a task's winner, unless the cache has one from a longer search.
+        The winner of a search that had stalled is taken as it is. Any other is only tried first.
+        """
+        key = search.task.key
+        if not (winner := self._cache.get(key)) or self._store.trials(key):
+            return
+        self._cache.touch(key)
+        if not winner.has_stalled:
+            search.start_from([winner.recipe])
+            return
+        search.is_known = True
+        trials = [
+            (winner.recipe, winner.seconds, winner.kernel),
+            (Untuned(), winner.untuned_s, None),
+        ]
+        for recipe, seconds, kernel in trials:
+            if seconds:
+                trial = Trial(recipe, Outcome.OK, seconds, origin=Origin.EARLIER_TUNE)
+                self._store.add(key, trial, kernel)
+                search.record(trial)
+
+    def keep(self, search: TaskSearch, recipe: Recipe, kernel: Kernel, has_stalled: bool) -> None:
+        """Caches a task's winner, unless the cache has one from a longer search that it never met.
 
         Times from different days do not compare, so the number of trials decides. A cached winner
         that failed in this tune is dropped.
         """
-        key, earlier = search.task.key, self._cache.get(search.task.key)
+        key, earlier, count = search.task.key, self._cache.get(search.task.key), search.trial_count
         if earlier and search.has_failed(earlier.recipe):
             self._cache.forget(key)
-        elif earlier and (search.is_known or earlier.trials > search.trial_count):
+        elif earlier and search.trial(earlier.recipe) and count:
+            has_stalled |= earlier.has_stalled and recipe == earlier.recipe
+            count = max(count, earlier.trials)
+        elif earlier and earlier.trials > count:
             return
-        if recipe != Untuned() and (seconds := search.seconds(recipe)):
-            sizes, untuned_s = sizes_of(search.task), search.seconds(Untuned())
+        if recipe != Untuned() and (seconds := search.measured_seconds(recipe)):
+            sizes, untuned_s = sizes_of(search.task), search.measured_seconds(Untuned())
             self._cache.put(
-                key, Winner(recipe, kernel, seconds, sizes, search.trial_count, untuned_s)
+                key, Winner(recipe, kernel, seconds, sizes, count, untuned_s, has_stalled)
             )
+
+    def trim(self) -> None:
+        self._cache.trim()

@@ -46,6 +46,7 @@ class History(ABC):
         self._trials: dict[str, Trial] = {}
         self._ranking: list[Trial] = []  # those that ran right, the fastest first
         self._claimed: set[str] = set()
+        self._from_cache: set[str] = set()
         self._banned: list[Recipe] = []
         self._retimed: dict[str, float] = {}  # times from selection, by recipe
 
@@ -81,7 +82,7 @@ class History(ABC):
 
     @property
     def trial_count(self) -> int:
-        return len(self._trials) - (self.untuned is not None)
+        return len(self._trials) - (self.untuned is not None) - len(self._from_cache)
 
     @property
     def is_scheduled(self) -> bool:
@@ -115,8 +116,19 @@ class History(ABC):
         trial = self._trials.get(text := recipe_text(recipe))
         return self._retimed.get(text) or (trial.seconds if trial else None)
 
+    def trial(self, recipe: Recipe) -> Trial | None:
+        return self._trials.get(recipe_text(recipe))
+
+    def measured_seconds(self, recipe: Recipe) -> float | None:
+        """The time of the recipe's trial, not scaled, if the folder has that."""
+        trial = self.trial(recipe)
+        return (trial.measured_s or trial.seconds) if trial else None
+
+    def is_from_cache(self, recipe: Recipe) -> bool:
+        return recipe_text(recipe) in self._from_cache
+
     def has_failed(self, recipe: Recipe) -> bool:
-        trial = self._trials.get(recipe_text(recipe))
+        trial = self.trial(recipe)
         return trial is not None and trial.outcome != Outcome.OK
 
     def expected_seconds(self, recipe: Recipe) -> float:
@@ -199,6 +211,8 @@ class History(ABC):
         if not isinstance(trial.recipe, Untuned):
             self.trials_since_gain = 0 if gained else self.trials_since_gain + 1
         earlier, self._trials[text] = self._trials.get(text), trial
+        if trial.origin == Origin.EARLIER_TUNE and trial.recipe != Untuned():
+            self._from_cache.add(text)
         self._retimed.pop(text, None)
         if gained:
             self._retimed.clear()

@@ -89,7 +89,7 @@ class TaskSearch(History):
     def shippable(self) -> Iterator[Recipe]:
         if self.is_scheduled:
             yield from self.ranking()
-        for recipe in self._initial_recipes:
+        for recipe in (*self.starting_points, *self._initial_recipes):
             if recipe_text(recipe) not in self._trials and not self.is_blocked(recipe):
                 yield recipe
         yield Untuned()

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from tunefleet.compiler.builder.deadlines import (
     BUILD_DEADLINE_S,
     SAMPLE_DEADLINE_S,
@@ -128,7 +130,7 @@ class TrialRunner:
     def record(self, search: History, trial: Trial, kernel: Kernel | None = None) -> None:
         self.store.add(search.task.key, trial, kernel, self.pool.reference_speed.seconds)
         search.record(trial)
-        time = f" {trial.seconds * 1e6:.2f} us" if trial.seconds else ""
+        time = f" {trial.measured_s * 1e6:.2f} us" if trial.measured_s else ""
         place = f" on {trial.device}" if trial.device else ""
         headline = f"{search.task.name} [{search.label(trial.recipe)}] {trial.outcome.value}"
         self.log.write(f"{headline}{time}{place}\n{trial.detail}".strip())
@@ -168,7 +170,8 @@ class TrialRunner:
             if trial := await asyncio.shield(first):
                 seconds = search.seconds(trial.recipe) or trial.seconds  # it may have been rescaled
                 detail = _SAME_CODE if seconds else trial.detail
-                return Trial(recipe, trial.outcome, seconds, trial.device, detail, Origin.DUPLICATE)
+                changes = {"recipe": recipe, "seconds": seconds, "detail": detail}
+                return replace(trial, **changes, origin=Origin.DUPLICATE)
             return await self._measure(search, recipe, program)
         first = self._first_trials[identity] = asyncio.get_running_loop().create_future()
         trial = None
@@ -200,7 +203,7 @@ class TrialRunner:
 
 def trial_of(recipe: Recipe, measured: Measured, ended: Ended, timing: Timing) -> Trial:
     if ended.verdict == Verdict.OK:
-        seconds = policy.kernel_seconds(ended) * measured.scale
-        return Trial(recipe, Outcome.OK, seconds, measured.device)
+        taken = policy.kernel_seconds(ended)
+        return Trial(recipe, Outcome.OK, taken * measured.scale, measured.device, measured_s=taken)
     detail = policy.describe_failure(ended, timing)
     return Trial(recipe, _OUTCOMES[ended.verdict], None, measured.device, detail)

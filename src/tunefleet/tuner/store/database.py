@@ -45,6 +45,7 @@ class Trial(msgspec.Struct, frozen=True):
     device: str = ""
     detail: str = ""  # for people to read
     origin: Origin = Origin.SEARCH
+    measured_s: float | None = None  # as the device reported it
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -115,10 +116,11 @@ class Store:
         `standard_s` is the health check's time at the reference speed that the trial was scaled to.
         """
         self._database.execute(
-            "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+            "INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (context, task, recipe) DO UPDATE SET outcome = excluded.outcome, "
             "seconds = excluded.seconds, standard_s = excluded.standard_s, "
-            "detail = excluded.detail, kernel = excluded.kernel, origin = excluded.origin",
+            "detail = excluded.detail, kernel = excluded.kernel, origin = excluded.origin, "
+            "measured_s = excluded.measured_s",
             (
                 self._run,
                 *self._identify(task, trial.recipe),
@@ -130,6 +132,7 @@ class Store:
                 time.time(),
                 kernel and msgspec.msgpack.encode(kernel),
                 trial.origin.value,
+                trial.measured_s,
             ),
         )
 
@@ -148,13 +151,21 @@ class Store:
     def trials(self, task: str) -> list[Trial]:
         """The task's trials in order, with their times scaled to the speed of `standard_s`."""
         rows = self._database.execute(
-            "SELECT recipe, outcome, seconds * coalesce(? / standard_s, 1), device, detail, origin "
-            "FROM trials WHERE context = ? AND task = ? ORDER BY id",
+            "SELECT recipe, outcome, seconds * coalesce(? / standard_s, 1), device, detail, "
+            "origin, measured_s FROM trials WHERE context = ? AND task = ? ORDER BY id",
             (self.standard_s(), self._context, task),
         )
         return [
-            Trial(_RECIPES.decode(text), Outcome(outcome), seconds, device, detail, Origin(origin))
-            for text, outcome, seconds, device, detail, origin in rows
+            Trial(
+                _RECIPES.decode(text),
+                Outcome(outcome),
+                seconds,
+                device,
+                detail,
+                Origin(origin),
+                taken,
+            )
+            for text, outcome, seconds, device, detail, origin, taken in rows
         ]
 
     def outdated_best(self, task: str, count: int) -> list[Recipe]:

@@ -59,9 +59,10 @@ CREATE TABLE winners (
     PRIMARY KEY (context, task)
 ) WITHOUT ROWID;
 """
-# Format 1 told a trial's origin only in the words of its detail.
+# Format 1 told a trial's origin only in the words of its detail, and kept only scaled times.
 _FORMAT_2 = """
 ALTER TABLE trials ADD COLUMN origin TEXT NOT NULL DEFAULT 'search';
+ALTER TABLE trials ADD COLUMN measured_s REAL;
 UPDATE trials SET origin = 'earlier_tune', detail = '' WHERE detail = 'known from an earlier tune';
 UPDATE trials SET origin = 'duplicate'
     WHERE detail = 'the same code as an earlier trial, so not run again';

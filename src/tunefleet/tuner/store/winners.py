@@ -1,6 +1,7 @@
 """The best kernel of every task that this user has tuned. See docs/reference/formats.md."""
 
 import hashlib
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tunefleet.tuner.store.database import Context
 
 FORMAT = 1
 _MOST_BROWSED = 300
+MOST_BYTES = 256 << 20
 
 
 class Winner(msgspec.Struct, frozen=True):
@@ -23,6 +25,7 @@ class Winner(msgspec.Struct, frozen=True):
     sizes: Shape
     trials: int  # of the search that it won
     untuned_s: float | None
+    has_stalled: bool = False  # its search had stopped gaining, or had tried everything
 
 
 class WinnerCache:
@@ -52,6 +55,24 @@ class WinnerCache:
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             replace_file(self._path(key), msgspec.msgpack.encode(winner))
+
+    def touch(self, key: str) -> None:
+        """Marks a winner as used, so that it is among the last to go."""
+        with suppress(OSError):
+            os.utime(self._path(key))
+
+    def trim(self) -> None:
+        """Deletes the least recently used winners, of any context, that do not fit `MOST_BYTES`."""
+        files = []
+        for path in self._folder.parent.glob("*/*.msgpack"):
+            with suppress(OSError):  # another tune may be trimming too
+                files.append((path.stat(), path))
+        room = MOST_BYTES
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            if (room := room - status.st_size) < 0:
+                with suppress(OSError):
+                    path.unlink()
+                    path.parent.rmdir()
 
     def forget(self, key: str) -> None:
         with suppress(OSError):

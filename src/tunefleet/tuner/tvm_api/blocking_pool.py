@@ -22,8 +22,8 @@ from tunefleet.measure.blame import KilledDevicesError, Suspect
 from tunefleet.measure.health_check import build_health_check
 from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.programs import kernel_program
+from tunefleet.measure.random_inputs import function_argument
 from tunefleet.measure.requests import PoolError, Request
-from tunefleet.measure.samples import function_argument
 from tunefleet.runtime.formats.runner import Blob, Output, Program, Verdict
 from tunefleet.tuner.options import DEFAULT_BUDGET_S
 

@@ -17,7 +17,7 @@ from tvm import s_tir, te, tirx
 from tunefleet.compiler.builder.jobs import Function
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.tensors import TensorType
-from tunefleet.measure.samples import function_argument
+from tunefleet.measure.random_inputs import function_argument
 from tunefleet.runtime.model import conform
 from tunefleet.tuner.workloads.function import Argument
 

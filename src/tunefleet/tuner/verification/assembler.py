@@ -1,7 +1,7 @@
 """Chooses the kernels that ship, and checks the whole model against its right answers."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,13 +9,16 @@ from typing import Any, Protocol
 from tunefleet.compiler.builder.jobs import JobError
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
 from tunefleet.core.errors import TunefleetError
+from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array
 from tunefleet.measure import policy
 from tunefleet.measure.models import ModelFailure, ModelRun, run_model
 from tunefleet.measure.requests import PoolError
+from tunefleet.runtime.formats.runner import Blob
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.search.trials import TrialRunner
 from tunefleet.tuner.store.database import Outcome, Trial
+from tunefleet.tuner.verification.answers import Judgement
 from tunefleet.tuner.verification.culprits import find_culprit
 
 
@@ -31,7 +34,8 @@ class Assembly:
 
     library: bytes
     choices: dict[str, Choice]
-    run: ModelRun | None = None
+    run: ModelRun | None = None  # the timed one
+    judgement: Judgement = field(default_factory=Judgement)
     problem: str | None = None  # why it is not verified
     fallbacks: dict[str, str] = field(default_factory=dict)  # why a task lost its best kernel
 
@@ -39,13 +43,13 @@ class Assembly:
 class Linkable(Protocol):
     """The part of a `Workload` that is needed to link a model.so and check it."""
 
-    inputs: dict[str, Array]
+    samples: list[Sample]
 
     def describe(self) -> dict[str, Any]: ...
 
     def link(self, kernels: Mapping[str, Kernel]) -> bytes: ...
 
-    def disagreement(self, outputs: Mapping[str, Array]) -> str | None: ...
+    def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement: ...
 
 
 class Assembler:
@@ -76,6 +80,8 @@ class Assembler:
                 assembly.problem = str(error)
                 return assembly
             if assembly.problem is None:
+                if assembly.judgement.proves_nothing:
+                    assembly.problem = "no input exercised any of its outputs"
                 return assembly
             self._trials.log.note(f"The model is not right: {assembly.problem}")
             untuned = await self._for_each_task(untuned=True)
@@ -137,14 +143,19 @@ class Assembler:
             search.calls * search.expected_seconds(assembly.choices[key].recipe)
             for key, search in self._searches.items()
         )
-        try:
-            assembly.run = await run_model(
-                self._trials.pool,
-                assembly.library,
-                workload.describe(),
-                list(workload.inputs.values()),
-                policy.model_timing(seconds, timed),
-            )
-            assembly.problem = workload.disagreement(assembly.run.outputs)
-        except ModelFailure as error:
-            assembly.problem = str(error)
+        library = Blob(assembly.library)
+        outputs: list[dict[str, Array]] = []
+        for sample in workload.samples:
+            inputs = list(sample.inputs.values())
+            timing = policy.model_timing(seconds, timed and not outputs)
+            try:
+                run = await run_model(
+                    self._trials.pool, library, workload.describe(), inputs, timing
+                )
+            except ModelFailure as error:
+                assembly.problem = f"on {sample.name}, {error}"
+                return
+            assembly.run = assembly.run or run
+            outputs.append(run.outputs)
+        assembly.judgement = await asyncio.to_thread(workload.judge, outputs)
+        assembly.problem = assembly.judgement.disagreement

@@ -9,6 +9,7 @@ from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.recipes import Kernel, Recipe
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
+from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array
 from tunefleet.measure.pool import DevicePool
 from tunefleet.runtime.formats.runner import Program
@@ -20,6 +21,7 @@ from tunefleet.tuner.search.isolated_selection import (
 )
 from tunefleet.tuner.search.trials import TrialRunner
 from tunefleet.tuner.store.database import Store, Trial
+from tunefleet.tuner.verification.answers import Judgement
 
 
 class Workload(ABC):
@@ -31,7 +33,7 @@ class Workload(ABC):
 
     name: str
     target: Target  # from `prepare` on
-    inputs: dict[str, Array]  # for checking model.so
+    samples: list[Sample]  # for checking model.so, which is timed on the first
     weights_bytes = 0
     precision = "float32"
 
@@ -81,11 +83,11 @@ class Workload(ABC):
     def link(self, kernels: Mapping[str, Kernel]) -> bytes: ...
 
     @abstractmethod
-    def disagreement(self, outputs: Mapping[str, Array]) -> str | None:
-        """What is wrong with the outputs of model.so for `inputs`, if anything is."""
+    def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
+        """Decides whether model.so is right, from its outputs for each of `samples`."""
 
-    def relative_error(self, outputs: Mapping[str, Array]) -> float | None:
-        """How far the outputs of model.so for `inputs` are from the right ones."""
+    def profiling_run(self, kernels: Mapping[str, Kernel]) -> Program | None:
+        """A program that times these kernels where they run in the model, if there is a model."""
         return None
 
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:

@@ -24,6 +24,7 @@ from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
+from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.measure import policy
 from tunefleet.measure.models import split_returned
@@ -36,6 +37,7 @@ from tunefleet.tuner.options import Options
 from tunefleet.tuner.search.knob_search import KnobSearch
 from tunefleet.tuner.search.trials import TrialRunner, trial_of
 from tunefleet.tuner.store.database import Store, Trial
+from tunefleet.tuner.verification.answers import Judgement
 from tunefleet.tuner.workloads.base import Workload
 
 
@@ -108,12 +110,13 @@ class FunctionWorkload(Workload):
         over_zeros = (
             {} if second.verdict else split_returned(second.returned, kinds, measured.device)
         )
-        self.inputs = {
+        self._inputs = {
             each.name: each.sample
             for each in self.arguments
             if each.name not in over_zeros
             or over_zeros[each.name].tobytes() != self._answers[each.name].tobytes()
         }
+        self.samples = [Sample("its test inputs", self._inputs)]
         for name, answer in self._answers.items():
             terms = max(1, self._function.flops // max(1, answer.size))
             expected = expected_output(answer, terms, summed_in=answer.dtype)
@@ -151,7 +154,7 @@ class FunctionWorkload(Workload):
     def describe(self) -> dict[str, Any]:
         inputs, outputs = (
             {name: TensorType.of(array) for name, array in arrays.items()}
-            for arrays in (self.inputs, self._answers)
+            for arrays in (self._inputs, self._answers)
         )
         return describe_edges(inputs, outputs, self.target)
 
@@ -159,13 +162,13 @@ class FunctionWorkload(Workload):
         kinds = {each.name: TensorType.of(each.sample) for each in self.arguments}
         return link_function(kernels[self._function.key], kinds, self.describe())
 
-    def disagreement(self, outputs: Mapping[str, Array]) -> str | None:
+    def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
         for name, expected in self._outputs.items():
-            limits = expected.relative, expected.absolute
-            differs = ~np.isclose(outputs[name], self._answers[name], *limits, equal_nan=True)
+            got, right = outputs[0][name], self._answers[name]
+            differs = ~np.isclose(got, right, expected.relative, expected.absolute, equal_nan=True)
             if differs.any():
-                return output_disagreement(name, outputs[name], self._answers[name], differs)
-        return None
+                return Judgement(output_disagreement(name, got, right, differs))
+        return Judgement()
 
     async def conclude(self, trials: TrialRunner, shipped: Mapping[str, Recipe]) -> None:
         if not self.search.is_scheduled:

@@ -1,7 +1,7 @@
 """Tunes an ONNX model. ONNX Runtime supplies the right answers, for each task and the whole."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,15 +19,16 @@ from tunefleet.core.errors import InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
 from tunefleet.core.quantities import counted
+from tunefleet.core.samples import SampleSource, read_samples
 from tunefleet.core.tensors import Array, Shape
 from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
-from tunefleet.measure.reference import Reference, model_answers, task_reference
+from tunefleet.measure.reference import Reference, task_reference
 from tunefleet.measure.requests import PoolError
-from tunefleet.measure.samples import model_inputs
-from tunefleet.measure.tolerance import model_disagreement, relative_error
-from tunefleet.runtime.formats.runner import Program
+from tunefleet.runtime.formats.runner import MAX_KERNELS, Program
 from tunefleet.tuner.options import Options
+from tunefleet.tuner.report.wording import unexercised_remark
+from tunefleet.tuner.search.allocation import has_stalled, model_seconds
 from tunefleet.tuner.search.earlier_tunes import EarlierTunes
 from tunefleet.tuner.search.history import History
 from tunefleet.tuner.search.in_model_selection import in_model_selection_seconds, select_in_model
@@ -36,6 +37,7 @@ from tunefleet.tuner.search.task_search import TaskSearch
 from tunefleet.tuner.search.trials import TrialRunner
 from tunefleet.tuner.search.warm_start import WarmStart
 from tunefleet.tuner.store.database import Store
+from tunefleet.tuner.verification.answers import Answers, Judgement
 from tunefleet.tuner.workloads.base import Workload
 
 
@@ -44,26 +46,35 @@ class ModelWorkload(Workload):
 
     _searches: dict[str, TaskSearch]
 
-    def __init__(self, path: Path, shapes: Mapping[str, Shape], precision: str = "float32") -> None:
+    def __init__(
+        self,
+        path: Path,
+        shapes: Mapping[str, Shape],
+        precision: str = "float32",
+        samples: SampleSource | Iterable[SampleSource] = (),
+    ) -> None:
         self.name, self.precision = path.name, precision
-        self._path, self._shapes = path, dict(shapes)
+        self._path, self._shapes, self._sample_sources = path, dict(shapes), samples
 
     def read(self) -> None:
-        self._graph = import_model(self._path, self._shapes)
+        given = read_samples(self._sample_sources)
+        self._graph = graph = import_model(self._path, self._shapes, given)
+        types = {name: graph.types[tensor] for name, tensor in graph.inputs.items()}
+        self.samples = [sample.conformed(types) for sample in given]
 
     async def prepare(self, target: Target, executor: Executor, log: Log) -> None:
-        self._log = log
-        self.inputs = model_inputs(self._graph)
-        answers = await asyncio.to_thread(model_answers, self._path, self.inputs)
-        self._answers = dict(zip(self._graph.outputs, answers, strict=True))
+        self._log, in_halves = log, self.precision == "float16"
+        self._answers = await asyncio.to_thread(
+            Answers, self._path, self._graph, self.samples, in_halves, log
+        )
+        self.samples = self._answers.samples
+        if unexercised := self._answers.unexercised:
+            log.note(unexercised_remark(unexercised))
         model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes)
-        self._source_dtypes = self._graph.source_dtypes
         del self._graph
         self._refuse_missing_floats(model, target)
-        if self.precision == "float16":
+        if in_halves:
             model = await asyncio.to_thread(store_in_halves, model)
-            for dtypes in self._source_dtypes.values():
-                dtypes.update(["float16"] if "float32" in dtypes else [])
         self._model = model
         self.weights_bytes = sum(value.nbytes for value in model.graph.constants.values())
         self.target = target.for_weights(model.anchor_weight_bytes)
@@ -73,22 +84,25 @@ class ModelWorkload(Workload):
     def searches(self, store: Store, options: Options) -> dict[str, TaskSearch]:
         model, self._earlier_tunes = self._model, EarlierTunes(store)
         warm_start = self._earlier_tunes.warm_start() if options.use_cache else WarmStart()
-        known = self._earlier_tunes.recall(model.tasks) if options.use_cache else ()
         self._searches = {}
         for key, task in model.tasks.items():
             history = store.trials(key)
             search = TaskSearch(
                 task, model.calls[key], self.target, options.seed, history, warm_start
             )
-            self._searches[key], search.is_known = search, key in known
+            self._searches[key] = search
             if winner := store.winner(key):
                 search.set_winner(*winner)
-        if known:
+            if options.use_cache:
+                self._earlier_tunes.recall(search)
+        tasks, searches = counted(len(model.tasks), "task"), self._searches.values()
+        if known := sum(search.is_known for search in searches):
             self._log.note(
-                f"{len(known)} of {counted(len(model.tasks), 'task')} "
-                f"{'is' if len(known) == 1 else 'are'} known from earlier tunes. "
+                f"{known} of {tasks} {'is' if known == 1 else 'are'} known from earlier tunes. "
                 "To search further, run this command again"
             )
+        if begun := sum(bool(search.starting_points) for search in searches):
+            self._log.note(f"The search starts from earlier tunes' winners for {begun} of {tasks}")
         return self._searches
 
     def origins(self, key: str) -> Sequence[NodeOrigin]:
@@ -108,11 +122,17 @@ class ModelWorkload(Workload):
             await super().choose(searches, trials, seconds_left)
 
     async def conclude(self, trials: TrialRunner, shipped: Mapping[str, Recipe]) -> None:
+        model_s = model_seconds(self._searches.values())
         for key, recipe in shipped.items():
             search = self._searches[key]
             if recipe == next(search.ranking(), None) == Untuned():  # as it can be, if it is tiny
                 recipe = next(islice(search.ranking(), 1, None), recipe)
-            self._earlier_tunes.keep(search, recipe, await trials.kernel(search.task, recipe))
+            is_done = has_stalled(search, search.trial_count, model_s) or (
+                search.is_exhausted and not search.is_known
+            )
+            kernel = await trials.kernel(search.task, recipe)
+            self._earlier_tunes.keep(search, recipe, kernel, is_done)
+        self._earlier_tunes.trim()
 
     def trials_done(self, store: Store) -> int:
         return sum(store.outcome_counts().values())
@@ -127,11 +147,13 @@ class ModelWorkload(Workload):
     def link(self, kernels: Mapping[str, Kernel]) -> bytes:
         return link_model(self._model, kernels, self.target)
 
-    def disagreement(self, outputs: Mapping[str, Array]) -> str | None:
-        return model_disagreement(self._source_dtypes, outputs, self._answers)
+    def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
+        return self._answers.judge(outputs)
 
-    def relative_error(self, outputs: Mapping[str, Array]) -> float | None:
-        return relative_error(outputs, self._answers)
+    def profiling_run(self, kernels: Mapping[str, Kernel]) -> Program | None:
+        if not 0 < len(kernels) <= MAX_KERNELS:
+            return None
+        return profiling_run(self._model, [kernels], self.target.threads)
 
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
         threads = self.target.profile.cores if self.target.gpu else self.target.threads

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from tunefleet.compiler.codegen.gpu import source
 from tunefleet.compiler.codegen.gpu.objects import GpuCode
+from tunefleet.compiler.codegen.ieee import keep_special_values
 from tunefleet.core.hardware import Gpu
 from tunefleet.core.tensors import ALIGNMENT, ceil_div
 from tunefleet.runtime.formats.gpu import IN_SCRATCH, MAX_ARGUMENTS, Extents, Launch
@@ -31,14 +32,14 @@ class _WithoutHostCode:
 
 
 def lower_for_gpu(
-    function: Any, gpu: Gpu, halves: Collection[int], from_loop_template: bool
+    function: Any, gpu: Gpu, halves: Collection[int], from_loop_template: bool, is_task: bool
 ) -> GpuCode:
     """Gives the function's OpenCL C and its launches.
 
     `halves` are the parameters that are stored as float16. A loop template's TIR skips TVM's
-    optimising passes.
+    optimising passes. Only a model's task, and not a user's function, gets IEEE's maximum.
     """
-    module = _lower(function, from_loop_template)
+    module = _lower(function, from_loop_template, is_task)
     host = module["main"]
     places: dict[Any, Place] = {buffer: (number, 0) for number, buffer in enumerate(host.params)}
     launches: list[Launch] = []
@@ -60,7 +61,7 @@ def lower_for_gpu(
     return GpuCode(source.join(sources), launches, scratch_size)
 
 
-def _lower(function: Any, from_loop_template: bool) -> Any:
+def _lower(function: Any, from_loop_template: bool, is_task: bool) -> Any:
     passes = tirx.transform
     module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
     module = passes.BindTarget(tvm.target.Target(_OPENCL))(module)
@@ -69,6 +70,7 @@ def _lower(function: Any, from_loop_template: bool) -> Any:
     with tvm.transform.PassContext(config=config, instruments=[_WithoutHostCode()]):
         module = (passes.SplitHostDevice() if from_loop_template else pipeline)(module)
         kernels = passes.Filter(lambda each: "calling_conv" in each.attrs)(module)
+        kernels = keep_special_values(kernels) if is_task else kernels
         module.update((passes.LowerIntrin() if from_loop_template else finalise())(kernels))
     return module
 

@@ -1,4 +1,4 @@
-"""Valid random inputs, for checking a task or a whole model."""
+"""Valid random inputs, for checking a task or a user's function."""
 
 import numpy as np
 
@@ -37,32 +37,6 @@ def task_inputs(task: Task) -> list[Array]:
             lowest = 1 if positive else 0 if kind.dtype.startswith("u") else -4
             array = _integers(random, kind, lowest, 5)
         arrays.append(array)
-    return arrays
-
-
-def model_inputs(graph: Graph) -> dict[str, Array]:
-    """Random inputs for a whole model, the same on every call.
-
-    Integers that are used as indices stay in range. Others are taken for masks or flags, and are 0
-    or 1, but 8-bit ones are taken for pixels. In a model that divides by integers, those start from
-    1.
-    """
-    random, consumers, arrays = np.random.default_rng(0), graph.consumers(), {}
-    divides = any(
-        node.op in ("Div", "Mod")
-        and not graph.types[node.output].is_float
-        and not _divides_by_constant(node, graph)
-        for node in graph.nodes
-    )
-    for name, tensor in graph.inputs.items():
-        kind = graph.types[tensor]
-        if kind.is_float:
-            arrays[name] = _floats(random, kind, 0.0, 1.0)
-        elif (limits := _index_limits(tensor, graph, consumers)) is not None:
-            arrays[name] = random.integers(0, limits, kind.shape).astype(kind.dtype)
-        else:
-            highest = 128 if kind.dtype.endswith("int8") else 2
-            arrays[name] = _integers(random, kind, int(divides), highest + divides)
     return arrays
 
 

@@ -1,0 +1,157 @@
+"""Makes up samples for a whole model, to check it when the user has given none that do."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import VIEW, Graph, Node
+from tunefleet.core.samples import Sample
+from tunefleet.core.tensors import Array, Shape, TensorType
+
+_PASSES_INDICES = {VIEW, "Cast", "Concat", "Expand", "Max", "Min", "Slice", "Tile", "Transpose"}
+
+Draw = Callable[[np.random.Generator, Shape], Array]
+
+
+@dataclass(frozen=True)
+class _Distribution:
+    """How to draw a sample. `integers` bounds those that are neither indices nor pixels."""
+
+    name: str
+    floats: Draw
+    integers: tuple[int, int] = (0, 1)  # as for a mask or a flag
+    negative_indices: bool = False
+    is_plain: bool = False  # indices and pixels keep to `integers` too
+
+
+def _uniform(low: float, high: float) -> Draw:
+    return lambda random, shape: random.random(shape, np.float32) * (high - low) + low
+
+
+def _normal(scale: float) -> Draw:
+    return lambda random, shape: random.standard_normal(shape, np.float32) * scale
+
+
+def _among(*values: float) -> Draw:
+    return lambda random, shape: np.asarray(random.choice(values, shape))
+
+
+# Every model is checked on the first few. The others are for outputs that those leave unmoved.
+USUAL_COUNT = 4
+_DISTRIBUTIONS = (
+    _Distribution("between 0 and 1", _uniform(0, 1)),
+    _Distribution("of both signs", _normal(1), negative_indices=True),
+    _Distribution("that are large", _normal(30), (-100, 100)),
+    _Distribution("that are small", _normal(0.01), (1, 1)),
+    _Distribution("between 0 and 255", _uniform(0, 255), (0, 255)),
+    _Distribution("that are large and positive", _uniform(100, 1e4), (100, 10_000)),
+    _Distribution("that are large and negative", _uniform(-1e4, -100), (-10_000, -100)),
+    _Distribution("with many ties", _among(-1, 0, 1, 2), is_plain=True),
+    _Distribution("that are all zero", _among(0), (0, 0), is_plain=True),
+    _Distribution("that are not all finite", _among(np.nan, np.inf, -np.inf, 1)),
+)
+
+
+def made_up_samples(graph: Graph) -> Iterator[Sample]:
+    """Samples of many kinds, the same on every call. The model may refuse some of them."""
+    consumers = graph.consumers()
+    bounds = {name: _index_bounds(at, graph, consumers) for name, at in graph.inputs.items()}
+    # Dividing an integer by zero would kill the process.
+    divides = any(
+        node.op in ("Div", "Mod")
+        and not graph.types[node.output].is_float
+        and node.inputs[1] not in graph.constants
+        for node in graph.nodes
+    )
+    for seed, distribution in enumerate(_DISTRIBUTIONS):
+        random, inputs = np.random.default_rng(seed), {}
+        for name, tensor in graph.inputs.items():
+            kind = graph.types[tensor]
+            if kind.is_float:
+                values = distribution.floats(random, kind.shape)
+            elif (valid := bounds[name]) and not distribution.is_plain:
+                values = _indices(random, kind, *valid, distribution.negative_indices)
+            else:
+                values = _integers(random, kind, distribution, divides)
+            inputs[name] = np.asarray(values, kind.dtype)
+        yield Sample(f"made-up values {distribution.name}", inputs, is_made_up=True)
+
+
+def model_inputs(graph: Graph) -> dict[str, Array]:
+    """One set of ordinary inputs, on which to time a model."""
+    return dict(next(made_up_samples(graph)).inputs)
+
+
+def _integers(
+    random: np.random.Generator, kind: TensorType, distribution: _Distribution, divides: bool
+) -> Array:
+    low, high = distribution.integers
+    if kind.dtype.endswith("int8") and not distribution.is_plain:  # pixels or quantised values
+        low, high = _range_of(kind)
+    if divides:
+        low, high = max(low, 1), max(high, 2)
+    low, high = np.clip([low, high], *_range_of(kind))
+    return np.asarray(random.integers(low, high, kind.shape, endpoint=True))
+
+
+def _indices(
+    random: np.random.Generator, kind: TensorType, low: int, zero: int, high: int, negative: bool
+) -> Array:
+    """Both ends of the range are among them, where there is room."""
+    low = low if negative else max(low, zero, min(0, high))
+    low, high = np.clip([min(low, high), high], *_range_of(kind))
+    values = np.asarray(random.integers(low, high, kind.shape, endpoint=True))
+    if kind.size > 2:
+        values.flat[random.choice(kind.size, 2, replace=False)] = low, high
+    return values
+
+
+def _range_of(kind: TensorType) -> tuple[int, int]:
+    if kind.dtype == "bool":
+        return 0, 1
+    limits = np.iinfo(kind.dtype)
+    return limits.min, min(limits.max, np.iinfo(np.int64).max)
+
+
+def _index_bounds(
+    tensor: str, graph: Graph, consumers: dict[str, list[Node]]
+) -> tuple[int, int, int] | None:
+    """For a tensor that becomes indices: its least valid value, the least that gives no negative
+    index, and its greatest. Each node's bounds follow from those of the nodes that read it.
+    """
+    bounds: dict[str, tuple[int, int, int]] = {}
+    for current in (*(node.output for node in reversed(graph.nodes)), tensor):
+        found = []
+        for node in consumers.get(current, ()):
+            if node.op in operators.INDEXING and node.inputs[1] == current:
+                size = int(operators.index_limits(node, graph.types).min())
+                found.append((-size, 0, size - 1))
+            elif node.output in bounds:
+                found += filter(None, [_operand_bounds(node, current, bounds[node.output], graph)])
+        if found:
+            lows, zeros, highs = zip(*found, strict=True)
+            bounds[current] = max(lows), max(zeros), min(highs)
+    return bounds.get(tensor)
+
+
+def _operand_bounds(
+    node: Node, operand: str, result: tuple[int, int, int], graph: Graph
+) -> tuple[int, int, int] | None:
+    if node.op in _PASSES_INDICES or (node.op == "Where" and operand != node.inputs[0]):
+        return result
+    if node.op not in ("Add", "Sub", "Mul") or graph.types[node.output].is_float:
+        return None
+    (low, zero, high), is_first = result, operand == node.inputs[0]
+    other = graph.constants.get(node.inputs[is_first])
+    if other is None:  # the two operands share the range
+        return (-(-low // 2), -(-zero // 2), high // 2) if node.op == "Add" else None
+    least, most = int(other.min()), int(other.max())
+    if node.op == "Mul":
+        return (-(-low // most), -(-zero // most), high // most) if least > 0 else None
+    if node.op == "Add":
+        return low - least, zero - least, high - most
+    if is_first:
+        return low + most, zero + most, high + least
+    return most - high, most - high, least - zero

@@ -1,0 +1,102 @@
+"""Gathers what a tune found into its `Result`, with every time on the basis of the final timing."""
+
+from collections.abc import Mapping, Sequence
+
+from tunefleet.measure.pool import DevicePool
+from tunefleet.tuner.final_timing import FinalTiming, spread
+from tunefleet.tuner.report import result
+from tunefleet.tuner.report.kernels import kernel_result
+from tunefleet.tuner.report.result import DeviceResult, KernelResult, Result, milliseconds
+from tunefleet.tuner.search.history import History
+from tunefleet.tuner.store.database import Store
+from tunefleet.tuner.verification.assembler import Assembly
+from tunefleet.tuner.workloads.base import Workload
+
+
+def tune_result(
+    workload: Workload,
+    searches: Mapping[str, History],
+    assembly: Assembly,
+    timing: FinalTiming,
+    pool: DevicePool,
+    store: Store,
+    seconds_by_phase: dict[str, float],
+) -> Result:
+    kernels, latency_ms = (
+        _kernels(workload, searches, assembly, timing),
+        milliseconds(timing.model_s),
+    )
+    made_up = sum(sample.is_made_up for sample in workload.samples)
+    return Result(
+        format=result.FORMAT,
+        verified=assembly.problem is None,
+        latency_ms=latency_ms,
+        untuned_latency_ms=result.total_ms(kernels, untuned=True),
+        onnxruntime_latency_ms=milliseconds(timing.peer_s),
+        wall_s=round(sum(seconds_by_phase.values()), 2),
+        backend=pool.profile.backend,
+        precision=workload.precision,
+        relative_error=assembly.judgement.relative_error,
+        threads=workload.target.threads,
+        trials=store.outcome_counts(),
+        device_losses=store.device_losses(),
+        unverified_reason=assembly.problem,
+        kernels=kernels,
+        devices=_devices(pool),
+        seconds_by_phase=seconds_by_phase,
+        samples=len(workload.samples) - made_up,
+        made_up_samples=made_up,
+        unexercised_outputs=assembly.judgement.unexercised,
+        outside_kernels_ms=result.outside_kernels_ms(latency_ms, kernels),
+        latency_spread_ms=_spread_ms(timing.model),
+        onnxruntime_spread_ms=_spread_ms(timing.peer),
+        device_shared=timing.is_shared,
+    )
+
+
+def _kernels(
+    workload: Workload, searches: Mapping[str, History], assembly: Assembly, timing: FinalTiming
+) -> list[KernelResult]:
+    """Where kernels could not be timed in the model, their trials' times stand in.
+
+    Either way they are scaled down if noise has them add up to more than the model.
+    """
+    recipes = {key: choice.recipe for key, choice in assembly.choices.items()}
+    totals = {
+        key: timing.task_s(key) or search.calls * (search.measured_seconds(recipes[key]) or 0)
+        for key, search in searches.items()
+    }
+    together_s = sum(totals.values())
+    factor = min(1, timing.model_s / together_s) if timing.model_s and together_s else 1
+    return [
+        kernel_result(
+            search,
+            recipes[key],
+            workload.origins(key),
+            assembly.fallbacks.get(key),
+            factor * totals[key] / search.calls,
+        )
+        for key, search in searches.items()
+    ]
+
+
+def _devices(pool: DevicePool) -> list[DeviceResult]:
+    profile = pool.profile
+    return [
+        DeviceResult(
+            name,
+            profile.cpu,
+            profile.architecture,
+            count,
+            profile.is_emulated,
+            pool.conditions[name].peak_c,
+            pool.conditions[name].least_percent,
+            profile.gpu.name if profile.gpu else None,
+        )
+        for name, count in pool.programs_run.items()
+    ]
+
+
+def _spread_ms(runs: Sequence[float]) -> tuple[float, float] | None:
+    low, high = (milliseconds(end) for end in spread(runs)) if len(runs) > 1 else (None, None)
+    return (low, high) if low and high else None

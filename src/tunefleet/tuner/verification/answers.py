@@ -1,0 +1,176 @@
+"""Holds a model's right answers for its samples, and judges model.so's outputs by them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tunefleet.compiler.ir import Graph
+from tunefleet.core.errors import InputError, last_line
+from tunefleet.core.log import Log
+from tunefleet.core.samples import Sample
+from tunefleet.core.tensors import Array
+from tunefleet.measure.float64 import Evaluation, Float64Model
+from tunefleet.measure.made_up_samples import USUAL_COUNT, made_up_samples
+from tunefleet.measure.reference import loaded_model, model_reference
+from tunefleet.measure.tolerance import Tolerance, output_disagreement, relative_error
+
+Outputs = Mapping[str, Array]
+
+
+@dataclass
+class Judgement:
+    """What the samples show about a model.so."""
+
+    disagreement: str | None = None
+    relative_error: float | None = None
+    unexercised: list[str] = field(default_factory=list)  # outputs about which they show nothing
+    proves_nothing: bool = False  # as all that the model computes is among those
+
+
+class Answers:
+    """Chooses the samples on which a model is checked, and knows ONNX Runtime's outputs for them.
+
+    They are the user's samples, or else a few made-up ones. An output that is the same for all of
+    them, or never finite, would hide most faults. So more are made up until each output has moved.
+    """
+
+    def __init__(
+        self, path: Path, graph: Graph, given: Sequence[Sample], in_halves: bool, log: Log
+    ) -> None:
+        self.samples: list[Sample] = []
+        self._path, self._log = path, log
+        self._expected: list[Outputs] = []
+        self._evaluations: dict[tuple[int, float, float], Evaluation] = {}
+        self._tolerances = {
+            name: Tolerance.of(
+                dtypes | {"float16"} if in_halves and "float32" in dtypes else dtypes
+            )
+            for name, dtypes in graph.source_dtypes.items()
+        }
+        self._computed = [name for name, at in graph.outputs.items() if at not in graph.constants]
+        self._choose_samples(graph, given)
+
+    @property
+    def unexercised(self) -> list[str]:
+        return [n for n in self._computed if not self._is_exercised(n, range(len(self.samples)))]
+
+    def judge(self, actual: Sequence[Outputs]) -> Judgement:
+        """Takes model.so's outputs for each sample."""
+        telling: dict[str, list[int]] = {name: [] for name in self._tolerances}
+        errors: list[float] = []
+        for number, sample in enumerate(self.samples):
+            for name, got in actual[number].items():
+                try:
+                    right = self._confirm(number, name, got)
+                except _DisagreementError as error:
+                    return Judgement(f"on {sample.name}, {error}", relative_error([error.pair]))
+                if right is not None:
+                    telling[name].append(number)
+                    errors += filter(None, [relative_error([(got, right)])])
+        unexercised = [n for n in self._computed if not self._is_exercised(n, telling[n])]
+        is_any_float = any(each.dtype.kind == "f" for each in actual[0].values())
+        return Judgement(
+            None,
+            max(errors, default=0.0 if is_any_float else None),
+            unexercised,
+            bool(unexercised) and unexercised == self._computed,
+        )
+
+    def _choose_samples(self, graph: Graph, given: Sequence[Sample]) -> None:
+        reference, failures = model_reference(self._path), []
+
+        def answer(sample: Sample) -> Outputs | None:
+            try:
+                return dict(zip(graph.outputs, reference.run(sample.inputs), strict=True))
+            except Exception as error:  # ONNX Runtime's errors have no base of their own
+                failures.append(f"ONNX Runtime cannot run {self._path} on {sample.name}: {error}")
+                return None
+
+        for sample in given:
+            if (outputs := answer(sample)) is None:
+                raise InputError(failures[-1], "Correct that sample, or leave it out")
+            self.samples.append(sample)
+            self._expected.append(outputs)
+        for number, sample in enumerate(made_up_samples(graph)):
+            is_usual, unexercised = number < USUAL_COUNT and not given, self.unexercised
+            if self.samples and not (is_usual or unexercised):
+                break
+            if (outputs := answer(sample)) is None:
+                self._log.write(failures[-1])
+                continue
+            self.samples.append(sample)
+            self._expected.append(outputs)
+            if not is_usual and len(self.samples) > 1 and self.unexercised == unexercised:
+                del self.samples[-1], self._expected[-1]
+        if not self.samples:
+            raise InputError(
+                failures[0],
+                "So no result could be verified. Give real inputs with --samples, or check --shape",
+            )
+
+    def _is_exercised(self, name: str, numbers: Iterable[int]) -> bool:
+        """Whether the output took finite values that depend on the input, among those samples."""
+        first = None
+        for number in numbers:
+            values = self._expected[number][name]
+            finite = values[np.isfinite(values)]
+            if not self.samples[number].is_made_up and finite.size and finite.min() < finite.max():
+                return True
+            first = values if first is None else first
+            # That a value is no longer NaN shows something. That it has become NaN does not.
+            if (self._tolerances[name].differences(values, first) & np.isfinite(values)).any():
+                return True
+        return False
+
+    def _confirm(self, number: int, name: str, got: Array) -> Array | None:
+        """The right answer that the output agrees with, or None if the sample can show nothing."""
+        sample, tolerance = self.samples[number], self._tolerances[name]
+        expected = self._expected[number][name]
+        if got.shape != expected.shape:
+            problem = f"the output {name!r} has the shape {got.shape}, not {expected.shape}"
+            raise _DisagreementError(problem, got, expected)
+        differs = tolerance.differences(got, expected)
+        if sample.is_made_up:  # past a model's domain, libraries differ in what they give
+            differs &= np.isfinite(expected)
+        if tolerance.allows(differs, got):
+            return expected
+        try:
+            exact = self._evaluate(number, tolerance, 0)
+            differs = tolerance.differences(got, right := exact.outputs[name])
+            if tolerance.allows(differs, got):
+                self._log.write(f"On {sample.name}, float64 confirms the output {name!r}")
+                return right
+            if sample.is_made_up and name in exact.out_of_domain:
+                return None
+            noise = tolerance.rounding_noise
+            noisy = [self._evaluate(number, tolerance, n).outputs[name] for n in (noise, -noise)]
+        except Exception as error:
+            self._log.write(f"The model cannot be evaluated in float64: {last_line(error)}")
+            right, noisy = expected, []
+        if not tolerance.is_within_noise(got, right, noisy):
+            problem = output_disagreement(name, got, right, differs)
+            raise _DisagreementError(problem, got, right)
+        self._log.write(f"On {sample.name}, rounding alone can move the output {name!r} that far")
+        is_mostly_noise = any(tolerance.differences(each, right).mean() > 0.5 for each in noisy)
+        return None if is_mostly_noise and sample.is_made_up else right
+
+    def _evaluate(self, number: int, tolerance: Tolerance, noise: float) -> Evaluation:
+        """It is kept, because the search for a culprit asks again and again."""
+        if (key := (number, tolerance.largest, noise)) not in self._evaluations:
+            inputs = self.samples[number].inputs
+            self._evaluations[key] = self._float64.evaluate(inputs, tolerance.largest, noise)
+        return self._evaluations[key]
+
+    @cached_property
+    def _float64(self) -> Float64Model:
+        self._log.note("The model differs from ONNX Runtime: evaluating it in float64 to decide")
+        return Float64Model(loaded_model(self._path))
+
+
+class _DisagreementError(Exception):
+    def __init__(self, problem: str, got: Array, right: Array) -> None:
+        super().__init__(problem)
+        self.pair = got, right
