@@ -37,7 +37,7 @@ ACCUMULATING = (
     | {"Upsample"}
 ) - {"ArgMax", "ArgMin", "GlobalMaxPool", "Hardmax", "MaxPool", "ReduceMax", "ReduceMin", "Split"}
 # These may multiply by weights of zero, which spreads NaN and infinity as NaN.
-WEIGHTING = {"Attention", "Conv", "ConvTranspose", "GridSample", "LRN", "Resize", "Upsample"}
+WEIGHTING = {"Attention", "Conv", "ConvTranspose", "GridSample", "Resize", "Upsample"}
 # ONNX Runtime drops or keeps a NaN in these by where it lies. We always keep it.
 DROPPING_NAN = {"GlobalMaxPool", "LogSoftmax", "MaxPool", "Scatter", "ScatterElements", "ScatterND"}
 # Their integers are truncated from floats, so rounding can move them by one.
@@ -48,8 +48,8 @@ UNDEFINED = {
     "Attention": ("extremes",),  # rounding decides which of the tied scores wins
     "Hardmax": ("one NaN",),
     "LogSoftmax": ("one inf",),
-    "LRN": ("extremes",),  # its running sum of squares cancels to below zero
     "OneHot": _NOT_FINITE,  # as indices
+    "Shrink": ("lowest", "highest", "extremes"),  # it computes float64 in float32
 }
 _DRAWS_PER_FORM = 30
 
@@ -136,8 +136,12 @@ def problem_with(form, path, inputs, outputs, answers):
             is_right |= np.isinf(ours) & np.isnan(theirs)
         if form.op in DROPPING_NAN and any(np.isnan(x).any() for x in inputs.values()):
             is_right |= np.isnan(ours)
-        if form.op == "ReduceLogSum" and ours.dtype.kind == "i":
-            is_right |= theirs == np.iinfo(ours.dtype).min  # no integer is the logarithm
+        if form.op in ("Pow", "ReduceLogSum") and ours.dtype.kind == "i":
+            is_right |= theirs == np.iinfo(ours.dtype).min  # the result is not finite
+        if form.op == "MaxPool" and ours.dtype.kind == "f":
+            is_right |= np.isneginf(ours) & (theirs == np.finfo(ours.dtype).min)
+        if form.op == "Resize" and ours.dtype == np.int8:
+            is_right |= (ours < 0) & (theirs == 0)  # its antialiasing clamps them as if unsigned
         if not is_right.all():
             at = int(np.argmin(is_right))
             return f"{ours.flat[at]}, not {theirs.flat[at]} or in float64 {exact.flat[at]}"

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -24,9 +25,9 @@ from tunefleet.core.tensors import Array
 from tunefleet.measure.reference import Reference
 
 # The reference implementation takes minutes over these, or differs from ONNX Runtime in meaning.
-# They only take short weighted sums, so without a float64 kernel they stay in float32.
+# They only take maxima or short sums, so without a float64 kernel they stay in float32.
 _NOT_BY_REFERENCE = {
-    *("AveragePool", "ConvTranspose", "GlobalLpPool", "GridSample", "LpPool", "LRN"),
+    *("AveragePool", "ConvTranspose", "GlobalLpPool", "GridSample", "LpPool", "MaxPool"),
     *("Resize", "Upsample"),
 }
 # ONNX Runtime's kernels for these keep a NaN or drop it by where it lies.
@@ -84,6 +85,8 @@ class Float64Model:
         }
         if node.op_type == "Erf":  # both libraries compute it in float32 alone
             return [np.vectorize(math.erf, otypes=[np.float64])(*feeds.values())]
+        if node.op_type == "LRN":  # ONNX Runtime's running sum cancels
+            return [_local_response(node, *feeds.values())]
         is_flattening = node.op_type == "Hardmax" and default_opset(self._model) < 13
         is_trusted = node.op_type not in _BY_REFERENCE or is_flattening
         if is_trusted and (session := self._session(node, feeds)):
@@ -184,6 +187,15 @@ class _Run:
             return np.asarray(moved.clip(limits.min, limits.max), values.dtype)
         factors = 1 + self.noise * self.random.uniform(-1, 1, values.shape)
         return np.where(values == np.round(values), values, values * factors)
+
+
+def _local_response(node: onnx.NodeProto, image: Array) -> Array:
+    given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    size, squares = given["size"], np.moveaxis(image**2, 1, -1)
+    padded = np.pad(squares, [(0, 0)] * (image.ndim - 1) + [((size - 1) // 2, size // 2)])
+    means = np.moveaxis(sliding_window_view(padded, size, -1).mean(-1), -1, 1)
+    base = given.get("bias", 1) + given.get("alpha", 1e-4) * means
+    return np.asarray(image / base ** given.get("beta", 0.75))
 
 
 def _widened(array: Array) -> Array:

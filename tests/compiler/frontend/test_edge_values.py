@@ -138,6 +138,7 @@ FORMS = [
     (18, "Resize", "float32", ["", "", [1, 2, 1, 3]], {"mode": "cubic", "antialias": 1}),
     (19, "Pad", "float32", [[0, 0, -1, 0, 0, 0, 2, 1]], {"mode": "wrap"}),
     (7, "Pad", "float32", [], {"pads": [0, 0, 1, 1] * 2, "mode": "edge", "value": 1.0}),
+    (7, "Upsample", "float32", [], {"scales": [1.0, 1.0, 2.0, 3.0], "mode": "linear"}),
     (11, "Hardmax", "float32", [], {"axis": 2}),
     (18, "GroupNormalization", "float32", [np.float32([2])] * 2, {"num_groups": 1}),
     (16, "ScatterElements", "float32", [[[[[4, -2]]]], np.float32([[[[7, 8]]]])], {"axis": 2}),

@@ -28,7 +28,7 @@ def resize(graph: Graph, node: Node, kind: TensorType) -> str:
         return data
     if not _suits_tvm(graph, node, opset, kind):
         return _by_taps(graph, node, opset, kind)
-    known = {name: value for name, value in attributes.items() if name != "axes"}
+    known = {name: value for name, value in attributes.items() if name not in ("axes", "scales")}
     inputs = [data, "", "", graph.integers(kind.shape)]
     return graph.append("Resize", inputs, kind, **known | (_OLD_RULES if opset < 11 else {}))
 
