@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import select
 import socket
 
@@ -17,6 +18,18 @@ from tunefleet.net.admission import Admission
 from tunefleet.net.web import WebRules
 
 HOSTILE = '"><img/src=x/onerror=alert(1)>\\'
+BROKEN_WORDS = """() => {
+  const broken = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+  for (let text; (text = texts.nextNode()); ) {
+    if (text.data.includes("onerror")) continue;
+    for (const word of text.data.matchAll(/[a-z]+/gi)) {
+      const range = new Range();
+      range.setStart(text, word.index), range.setEnd(text, word.index + word[0].length);
+      if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+  }
+  return broken;
+}"""
 
 
 def start(processes, *flags, **options):
@@ -39,6 +52,7 @@ def test_the_page_follows_the_fleet_and_shows_devices_text_as_text(processes):
     url = f"http://127.0.0.1:{tracker.web_port}/"
     with open_page(url) as page:
         expect(page.locator("#summary")).to_have_text("0 devices, 0 free, 0 requests waiting")
+        expect(page.locator("#first-device")).to_contain_text(f"127.0.0.1:{tracker.port}")
         board = enrol(tracker, HOSTILE, HOSTILE)
         board.keep_beating(temperature_c=61.5, fault=HOSTILE, direct_client="10.1.2.3")
         (asker := RawPeer(tracker.port)).send([4, HOSTILE, "", 1])
@@ -53,11 +67,26 @@ def test_the_page_follows_the_fleet_and_shows_devices_text_as_text(processes):
             lambda: page.evaluate("document.querySelector('.use .held').getBBox().height"), "use"
         )
         assert page.locator("img").count() == 0
+        expect(page.locator("#first-device")).to_be_hidden()
+        expect(page.locator("#legend")).to_be_visible()
+
+        cells.first.select_text()
+        other = enrol(tracker, "pi ", "raspberrypi-12.lab.example:9090")
+        expect(page.locator(".key").last).to_have_js_property("textContent", "'pi '")
+        other.close()
+        expect(page.locator(".state").last).to_contain_text("offline")
+        assert page.evaluate("getSelection().toString()") == HOSTILE
+        for width in (667, 900):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate(BROKEN_WORDS) == []
         assert fits_a_phone(page)
         assert all(requested.startswith(url) for requested in page.requested)
         asker.close()
         processes.kill(tracker)
-        expect(page.get_by_role("alert")).to_contain_text("The tracker does not answer")
+        expect(page.get_by_role("alert")).to_contain_text(
+            re.compile(r"last said, at .*\d:\d\d.* ago")
+        )
+        expect(page.locator("#keys table").first).to_have_css("opacity", "1")
 
 
 def test_json_metrics_and_health(processes):

@@ -264,3 +264,18 @@ def test_watch_outlasts_the_tracker(processes, tracker):
 def test_bad_flags(flags, words):
     refused = tunefleet("serve", *flags, stdin=subprocess.DEVNULL)
     assert (refused.returncode, words in refused.stderr) == (2, True), refused.stderr
+
+
+@pytest.mark.slow
+def test_the_next_server_removes_only_a_killed_ones_folder(processes, tmp_path):
+    def start():
+        before = set(work.glob("*"))
+        server = start_server(processes, None, "--work-dir", work)
+        return server, wait_until(lambda: set(work.glob("*")) - before, "its folder")
+
+    work = tmp_path / "work"
+    (_, living), (victim, abandoned) = start(), start()
+    processes.kill(victim)
+    assert set(work.glob("*")) == living | abandoned
+    _, newest = start()
+    assert set(work.glob("*")) == living | newest

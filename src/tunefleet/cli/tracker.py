@@ -77,7 +77,8 @@ def tracker(
         if web and web_port:
             from tunefleet.fleet.tracker.web import FleetPage
 
-            duties.append(FleetPage(service.state, service.activity).serve(web))
+            page = FleetPage(service.state, service.activity, listener.address.port)
+            duties.append(page.serve(web))
             log.info("The fleet's page is at http://%s/", Address(host, web_port))
             if secret and not allow:
                 log.warning("A browser has no token, so the page needs --allow NETWORK")

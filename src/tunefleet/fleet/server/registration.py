@@ -63,8 +63,9 @@ class Registration:
     # Our tracker
 
     async def _stay_enrolled(self, client: TrackerClient) -> None:
+        board, identity = self._board, self._identity
         enrolment = fleet.Enrolment(
-            self._board.key, self._identity.name, self._identity.port, self._board.is_aside
+            board.key, identity.name, identity.port, board.is_aside, identity.custom_address
         )
         await client.ask_to_accept(Code.ENROL, enrolment)
         log.info("Registered with %s under the key %r", client.stream.name, self._board.key)

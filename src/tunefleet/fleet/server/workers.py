@@ -10,7 +10,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefleet.core.errors import InputError, TunefleetError
+from tunefleet.fleet.server.work_folder import WorkFolder
 from tunefleet.net.protocol.rpc import Generation
 from tunefleet.net.stream import Stream
 
@@ -117,14 +117,12 @@ class _ForkServer:
         self._numbers = itertools.count(1)
         self.is_alive = True
         try:
-            if settings.work_dir:
-                settings.work_dir.mkdir(parents=True, exist_ok=True)
-            self._root = Path(tempfile.mkdtemp(prefix="tunefleet-server-", dir=settings.work_dir))
+            self._folder = WorkFolder(settings.work_dir)
         except OSError as error:
             raise InputError(
                 f"cannot work in {error.filename}: {error.strerror}. Check --work-dir"
             ) from None
-        self._output = _Output()
+        self._root, self._output = self._folder.path, _Output()
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         script = Path(__file__).with_name("fork_server.py")
         try:
@@ -137,7 +135,7 @@ class _ForkServer:
                 start_new_session=True,
             )
         except OSError as error:
-            self._root.rmdir()
+            self._folder.remove()
             raise InputError(
                 f"cannot run {settings.python}: {error.strerror}. Check --python"
             ) from None
@@ -181,7 +179,7 @@ class _ForkServer:
             self._process.wait(_DEATH_WAIT_S if self._ready.result() else 0)
         self._process.kill()
         self._process.wait()
-        shutil.rmtree(self._root, ignore_errors=True)
+        self._folder.remove()
 
     def _read_message(self) -> None:
         packet = b""

@@ -40,9 +40,11 @@ class Activity:
     def __init__(self, now: float) -> None:
         self.uses: dict[Device, Use] = {}
         self.events: deque[tuple[float, str]] = deque(maxlen=_MOST_EVENTS)  # the latest first
+        self.event_count = 0
         self._sampled_at = now
 
     def note(self, text: str, now: float) -> None:
+        self.event_count += 1
         self.events.appendleft((now, text[:_LONGEST_EVENT]))
 
     def sample(self, tracker: Tracker, now: float) -> None:

@@ -54,6 +54,7 @@ class Device:
     lendable: bool = False  # its holder is idle, so a second client may borrow it
     is_aside: bool = False  # its server is setting it up, or bringing it back
     is_drained: bool = False
+    is_draining: bool = False  # it is drained, but its holder had not finished when last seen
 
     @property
     def is_held(self) -> bool:

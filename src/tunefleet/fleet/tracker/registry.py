@@ -16,13 +16,14 @@ _RECONNECT_GRACE_S = 15
 class Registry:
     """Every device that the tracker knows, including those that have lately gone offline.
 
-    A device that reconnects gets its old record back, so its history and its drain are kept.
+    A device that reconnects gets its old record back, even under another key, so its history and
+    its drain are kept.
     """
 
     def __init__(self, note: Callable[[str], None], protected_keys: Iterable[str]) -> None:
         self.protected_keys = set(protected_keys)  # those under which a token holder has served
         self._note = note
-        self._devices: dict[tuple[str, str, bool], list[Device]] = {}
+        self._devices: dict[tuple[str, bool], list[Device]] = {}  # by host and kind of server
         self._offline: dict[Device, None] = {}  # the oldest first
 
     def __iter__(self) -> Iterator[Device]:
@@ -41,36 +42,46 @@ class Registry:
         self.check_key(peer, key)
         if len(peer.devices) >= MAX_KEYS_PER_PEER:
             raise ProtocolError(f"it serves {MAX_KEYS_PER_PEER} keys, which is the limit")
-        alike = self._devices.setdefault((key, peer.host, ours), [])
+        alike = self._devices.setdefault((peer.host, ours), [])
         absent = [device for device in alike if device.peer is None]
-        known = [device for device in absent if device.name == str(name)] or (
-            [] if ours else absent
+        namesakes = [device for device in absent if device.name == str(name)]
+        known = (
+            [device for device in namesakes if device.key == key]
+            or [device for device in namesakes if not device.leases]
+            or [device for device in absent if device.key == key and not ours]
         )
         device = known[0] if known else Device(key, peer.host, str(name), ours)
         if not known:
             device.is_drained = any(d.is_drained and d.name == device.name for d in alike)
             alike.append(device)
-        if not device.unreported_loss:
+        if not device.unreported_loss or device.key != key:
             self._note(f"{name} joined under the key {key!r}")
         self._offline.pop(device, None)
-        device.name, device.peer, device.unreported_loss = str(name), peer, None
+        device.key, device.name, device.peer, device.unreported_loss = key, str(name), peer, None
         device.health, device.health_since = Health.RESPONSIVE, now
         peer.devices[key] = device
         return device
 
-    def detach(self, device: Device, fault: str, now: float) -> None:
+    def detach(self, device: Device, fault: str | None, now: float) -> None:
         """Marks a device as offline. A stock server's fault is recorded only after a delay."""
         device.peer, device.direct_holder, device.lendable = None, None, False
         device.temperature_c = None
         device.offers.clear()
         device.health, device.health_since = Health.OFFLINE, now
         self._offline[device] = None
-        if device.ours:
+        if not fault:
+            self._note(f"{device.name} is offline")
+        elif device.ours:
             self.blame(device, fault, now)
         else:
             device.unreported_loss = fault
-        alike = self._devices[device.key, device.host, device.ours]
-        successors = [other for other in alike if other.peer and other.name == device.name]
+        alike = self._devices[device.host, device.ours]
+        # The devices behind a proxy share its name, and differ in their keys.
+        successors = [
+            other
+            for other in alike
+            if other.peer and other.name == device.name and (other.ours or other.key == device.key)
+        ]
         if successors:  # it came back before its old connection was seen to be dead
             successors[0].last_fault = successors[0].last_fault or device.last_fault
             self._forget(device)
@@ -92,7 +103,7 @@ class Registry:
 
     def _forget(self, device: Device) -> None:
         del self._offline[device]
-        identity = (device.key, device.host, device.ours)
+        identity = (device.host, device.ours)
         self._devices[identity].remove(device)
         if not self._devices[identity]:
             del self._devices[identity]

@@ -25,10 +25,10 @@ from tunefleet.net.tokens import Token
 
 MAX_CONNECTIONS = 20_000
 _TICK_S = 0.2
+_STALL_S = 1.0
 _SECRET_BYTES = 16
 
 log = logging.getLogger("tunefleet")
-now = time.monotonic
 
 
 @dataclass
@@ -65,17 +65,26 @@ class TrackerService:
         self.state = Tracker(
             lambda: secrets.token_hex(_SECRET_BYTES), evict_idle_s, protected_keys.load(token)
         )
-        self.activity = Activity(now())
+        self._looked_at = time.monotonic()
+        self.activity = Activity(self._looked_at)
         self._streams: dict[Peer, Stream] = {}
         self._rendezvous: dict[Lease, _Rendezvous] = {}
 
     async def run(self) -> None:
         await race(self._listener.serve(self._handle_connection), self._tick_forever())
 
+    def _now(self) -> float:
+        """The time. It is read at every tick, so a long gap shows that this process stood still."""
+        now, before = time.monotonic(), self._looked_at
+        self._looked_at = now
+        if now - before > _STALL_S:
+            self.state.excuse_stall(now - before, now)
+        return now
+
     async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            self.state.tick(now())
+            self.state.tick(self._now())
             self._execute_instructions()
 
     def _execute_instructions(self) -> None:
@@ -92,11 +101,11 @@ class TrackerService:
                     self._rendezvous[lease].end(reason)
                 case Drop(peer, reason):
                     self._listener.log_drop(peer.host, reason)
-                    self.activity.note(f"Dropped {peer.host}: {reason}", now())
+                    self.activity.note(f"Dropped {peer.host}: {reason}", self._now())
                     self._streams[peer].abort()
                 case Note(text):
                     log.info("%s", text)
-                    self.activity.note(text, now())
+                    self.activity.note(text, self._now())
 
     def _own_address(self, stream: Stream) -> Address:
         """Returns the relay's address: `--advertise`, or else the one that this client reached."""
@@ -109,7 +118,7 @@ class TrackerService:
             stream.post(pack("i", tracker.MAGIC))
             return await self._serve_control_connection(incoming)
         take = self.state.acknowledge if greeting.role == "server" else self.state.redeem
-        if not (lease := take(greeting.key, incoming.trusted, now())):
+        if not (lease := take(greeting.key, incoming.trusted, self._now())):
             stream.post(pack("i", rpc.WRONG_KEY))
             raise ProtocolError(f"the {greeting.role}'s ticket is unknown, used or expired")
         if greeting.role == "server":
@@ -119,7 +128,7 @@ class TrackerService:
     # The control connection
 
     async def _serve_control_connection(self, incoming: IncomingConnection) -> None:
-        stream, peer = incoming.stream, Peer(incoming.host, incoming.trusted, now())
+        stream, peer = incoming.stream, Peer(incoming.host, incoming.trusted, self._now())
         self._streams[peer] = stream
         enrolled = False
         try:
@@ -127,7 +136,7 @@ class TrackerService:
                 stream.silence_limit_s = None
                 body = await stream.receive_sized("i", tracker.MAX_FRAME_BYTES)
                 if enrolled:
-                    self.state.beat(peer, fleet.decode(body, fleet.Beat), now())
+                    self.state.beat(peer, fleet.decode(body, fleet.Beat), self._now())
                     reply: Any = fleet.Beat()
                 else:
                     code, arguments = tracker.decode_message(body)
@@ -143,7 +152,7 @@ class TrackerService:
             stream.post(frame([Code.FAIL, str(error)]))  # TVM's clients show the text
             raise
         finally:
-            self.state.disconnect(peer, now())
+            self.state.disconnect(peer, self._now())
             self._execute_instructions()
             del self._streams[peer]
 
@@ -157,25 +166,25 @@ class TrackerService:
             case Code.SUMMARY:
                 return [Code.SUCCESS, views.summary(state)]
             case Code.STATUS:
-                return [Code.SUCCESS, views.status(state, now())]
+                return [Code.SUCCESS, views.status(state, self._now())]
             case Code.GET_PENDING_MATCHKEYS:
-                return state.poll(peer, now())
+                return state.poll(peer, self._now())
             case Code.REQUEST:
-                return state.request(peer, *tracker.read_request(arguments), now())
+                return state.request(peer, *tracker.read_request(arguments), self._now())
             case Code.PUT:
-                state.offer(peer, tracker.read_put(arguments), now())
+                state.offer(peer, tracker.read_put(arguments), self._now())
             case Code.UPDATE_INFO:
                 (info,) = tracker.convert(arguments, tuple[tracker.Info])
-                state.describe(peer, info, now())
+                state.describe(peer, info, self._now())
             case Code.DRAIN:
                 if self._token and not peer.trusted:
                     raise ProtocolError("only a holder of the token may drain a device")
                 (order,) = tracker.convert(arguments, tuple[fleet.Drain])
-                state.drain(order, now())
+                state.drain(order, self._now())
             case Code.ENROL:
                 known = len(state.registry.protected_keys)
                 (enrolment,) = tracker.convert(arguments, tuple[fleet.Enrolment])
-                state.enrol(peer, enrolment, now())
+                state.enrol(peer, enrolment, self._now())
                 if self._token and len(state.registry.protected_keys) > known:
                     protected_keys.save(self._token, state.registry.protected_keys)
             case _:
@@ -201,7 +210,9 @@ class TrackerService:
             server = server or await self._dial_stock(lease)
             key = lease.offer.matchkey if lease.offer else lease.device.key
             server.post(rpc.greeting(" ".join([f"client:{key}", *greeting.options])))
-            relay = Relay(client, server, lambda idle: self.state.set_idle(lease, idle, now()))
+            relay = Relay(
+                client, server, lambda idle: self.state.set_idle(lease, idle, self._now())
+            )
             if reason := await race(relay.run(), rendezvous.over):
                 relay.explain(reason)
         except DeviceError as error:
@@ -232,5 +243,5 @@ class TrackerService:
     def _finish(self, lease: Lease, fault: str | None = None) -> None:
         if rendezvous := self._rendezvous.pop(lease, None):
             rendezvous.end()
-        self.state.finish(lease, now(), fault)
+        self.state.finish(lease, self._now(), fault)
         self._execute_instructions()

@@ -14,6 +14,7 @@ A peer that breaks a rule or a limit causes a `ProtocolError`, and `service.py` 
 """
 
 import itertools
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -81,6 +82,7 @@ class Tracker:
         self._arrivals = itertools.count()
         self._requests_by_host: Counter[str] = Counter()
         self._request_count = 0
+        self._excused_until = -math.inf
 
     def take_instructions(self) -> list[Instruction]:
         instructions, self._outbox = self._outbox, []
@@ -124,8 +126,11 @@ class Tracker:
             self._end(lease)
             self._refresh(lease.device, now)
 
-    def disconnect(self, peer: Peer, now: float) -> None:
-        """Cancels a departed peer's requests, and marks its devices as offline."""
+    def disconnect(self, peer: Peer, now: float, cause: str | None = None) -> None:
+        """Cancels a departed peer's requests, and marks its devices as offline.
+
+        `cause` is why the tracker dropped it, if it did.
+        """
         devices, peer.devices = list(peer.devices.values()), {}
         self.servers.pop(peer, None)
         freed = []
@@ -141,7 +146,10 @@ class Tracker:
             holders = [lease.request.peer.host for lease in device.leases]
             holders += device.direct_holder[:1] if device.direct_holder else []
             held = f" while {holders[0]} held it" if holders else ""
-            self.registry.detach(device, f"its connection ended{held}", now)
+            # A server that had hung keeps that as its fault, and one that we kept waiting has none.
+            is_excused = device.health == Health.UNRESPONSIVE or now <= self._excused_until
+            fault = f"{cause or 'its connection ended'}{held}"
+            self.registry.detach(device, None if is_excused and not cause else fault, now)
             # A stock server may well finish its RPC session without the tracker.
             for lease in list(device.leases):
                 if device.ours or lease.stage != Stage.ACTIVE:
@@ -154,10 +162,18 @@ class Tracker:
     def drain(self, order: fleet.Drain, now: float) -> None:
         if not (devices := [device for device in self.registry if device.name == order.device]):
             raise ProtocolError(f"no device is named {order.device[:200]!r}")
-        self._outbox.append(Note(f"{order.device} is {'' if order.drained else 'un'}drained"))
         for device in devices:
-            device.is_drained = order.drained
+            was_drained, device.is_drained = device.is_drained, order.drained
+            if order.drained != was_drained:
+                device.is_draining = order.drained
+                if not order.drained:
+                    self._outbox.append(Note(f"{device.name} is undrained"))
+                elif device.peer and device.is_held and not (order.evicts and device.leases):
+                    self._outbox.append(Note(f"{device.name} is draining: its holder may finish"))
             for lease in list(device.leases) if order.evicts else ():
+                if lease.stage != Stage.SUMMONED:
+                    holder = lease.request.peer.host
+                    self._outbox.append(Note(f"Cut {holder} off from {device.name}, to drain it"))
                 self._revoke(
                     lease, f"the tracker closed this RPC session: {device.name} is drained"
                 )
@@ -180,6 +196,8 @@ class Tracker:
     def offer(self, peer: Peer, put: Put, now: float) -> None:
         """Handles PUT, in which a stock server offers to serve one client."""
         self.registry.check_key(peer, put.key)
+        if put.custom_address and peer.info:
+            peer.info = Info(peer.info.key, (put.custom_address, put.port))
         address = Address(put.custom_address or peer.host, put.port)
         device = peer.devices.get(put.key) or self.registry.attach(
             peer, put.key, address, False, now
@@ -210,7 +228,7 @@ class Tracker:
         key = enrolment.key
         device = self.registry.attach(peer, key, enrolment.name, True, now)
         device.is_aside = enrolment.aside
-        self.describe(peer, Info(f"server:{key}", (None, enrolment.port)), now)
+        self.describe(peer, Info(f"server:{key}", (enrolment.custom_address, enrolment.port)), now)
         if peer.trusted and key not in self.registry.protected_keys:
             self.registry.protected_keys.add(key)
             squatters = [
@@ -244,6 +262,18 @@ class Tracker:
         return lease
 
     # Time
+
+    def excuse_stall(self, seconds: float, now: float) -> None:
+        """The tracker itself has just stood still for that long, so that time counts for nobody."""
+        self._outbox.append(Note(f"The tracker stood still for {seconds:.0f} s"))
+        if seconds > _MISSED_BEATS_S:  # servers may have given up on it
+            self._excused_until = now + ACKNOWLEDGE_S
+        devices = list(self.registry)
+        for peer in {device.peer for device in devices if device.peer}:
+            peer.heard_at += seconds
+        for lease in (lease for device in devices for lease in device.leases):
+            lease.since += seconds * (lease.stage != Stage.ACTIVE)
+            lease.idle_since = lease.idle_since and lease.idle_since + seconds
 
     def tick(self, now: float) -> None:
         """Applies the timeouts: of leases, of heartbeats and polls, and of `--evict-idle`."""
@@ -394,7 +424,7 @@ class Tracker:
 
     def _drop(self, peer: Peer, reason: str, now: float) -> None:
         self._outbox.append(Drop(peer, reason))
-        self.disconnect(peer, now)
+        self.disconnect(peer, now, reason)
 
     def _refresh(self, device: Device, now: float) -> None:
         self._update_pool(device)
@@ -402,6 +432,9 @@ class Tracker:
 
     def _update_pool(self, device: Device) -> None:
         """Brings the pool's free and lendable sets into line with this device's state."""
+        if device.is_draining and not (device.leases or (device.peer and device.is_held)):
+            device.is_draining = False
+            self._outbox.append(Note(f"{device.name} is drained"))
         pool = self._pool(device.key)
         lends = (
             device.lendable

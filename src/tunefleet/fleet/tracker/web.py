@@ -35,8 +35,8 @@ _STATES = [state.value for state in DeviceState if state != DeviceState.UNKNOWN]
 class FleetPage:
     """The HTTP handlers of `--web-port`, and the collector that Prometheus's client calls."""
 
-    def __init__(self, tracker: Tracker, activity: Activity) -> None:
-        self._tracker, self._activity = tracker, activity
+    def __init__(self, tracker: Tracker, activity: Activity, port: int) -> None:
+        self._tracker, self._activity, self._port = tracker, activity, port
         self._json: bytes | None = None  # kept between samples, however many are watching
 
     async def serve(self, port: WebPort) -> None:
@@ -69,8 +69,12 @@ class FleetPage:
             msgspec.structs.asdict(shown) | {"use": uses.get(device, Use()).shares()}
             for device, shown in views.devices(self._tracker, now)
         ]
-        recent = [{"age_s": round(now - at, 1), "text": text} for at, text in events]
-        return described | {"use_period_s": PERIOD_S, "use_periods": PERIODS, "events": recent}
+        recent = [
+            {"number": self._activity.event_count - back, "age_s": round(now - at, 1), "text": text}
+            for back, (at, text) in enumerate(events)
+        ]
+        described |= {"use_period_s": PERIOD_S, "use_periods": PERIODS}
+        return described | {"events": recent, "port": self._port}
 
     def collect(self) -> Iterator[Metric]:
         """Yields the metrics. Devices with one name, as those behind a proxy, count as one."""

@@ -39,6 +39,7 @@ class Enrolment(msgspec.Struct):
     name: Key  # the same after a restart
     port: int
     aside: bool = False
+    custom_address: Key | None = None
 
 
 class Beat(msgspec.Struct, tag="beat"):
