@@ -32,7 +32,7 @@ def start_tvm_rpc(shell: Child, path: str, port: int) -> None:
 
 async def start_app(shell: Shell, port: int) -> None:
     """Wakes the phone and restarts the app, which works only in the foreground, screen unlocked."""
-    if not (await shell.run(f"pm path {_PACKAGE}")).output.startswith("package:"):
+    if not re.search(r"(?m)^package:/", (await shell.run(f"pm path {_PACKAGE}")).output):
         fix = "Install it, or give --server the path of a tvm_rpc there"
         raise InputError(f"{shell.url} does not have the app {_PACKAGE}", fix)
     if _LOCKED.search((await shell.run(_WAKE)).output):
@@ -42,6 +42,6 @@ async def start_app(shell: Shell, port: int) -> None:
     # Only root may start the first. The second goes by the settings that were saved in it.
     for activity in (f".RPCActivity {extras}", ".MainActivity"):
         started = await shell.run(f"am start -n {_PACKAGE}/{activity} 2>&1")
-        if not (started.failure or re.search("Exception|Error", started.output)):
+        if not (started.failure or re.search(r"Exception|(?m:^Error)", started.output)):
             return
     raise DeviceError(f"cannot start the app on {shell.url}: {started.output or started.failure}")
