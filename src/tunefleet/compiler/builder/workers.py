@@ -26,6 +26,7 @@ from tunefleet.core.files import check_room, tail
 _JOBS_PER_WORKER = 200
 _WORKER_BYTES = 600 << 20
 _MOST_SLOTS = 32
+_MOST_LOST_FORK_SERVERS = 3  # during one job
 _START_DEADLINE_S = 300
 _ANSWER_DEADLINE_S = 20
 _EXIT_DEADLINE_S = 3
@@ -37,7 +38,9 @@ class _Interrupted(JobError):
 
 
 class _ForkServerLost(TunefleetError):
-    pass
+    def __init__(self, fork_server: "_ForkServer") -> None:
+        super().__init__("the compiler's process keeps ending", "Check the machine's memory")
+        self.fork_server = fork_server
 
 
 class LocalExecutor:
@@ -76,13 +79,15 @@ class LocalExecutor:
 
     def _run(self, job: Job[Answer], deadline_s: float) -> Answer:
         """Runs a job, and once more in a fresh worker if the first attempt was `_Interrupted`."""
-        interrupted = False
+        interrupted, lost = False, set()
         while True:
-            fork_server = self._fork_server
             try:
-                return self._attempt(fork_server, job, deadline_s, fresh=interrupted)
-            except _ForkServerLost:
-                self._replace(fork_server)
+                return self._attempt(self._fork_server, job, deadline_s, fresh=interrupted)
+            except _ForkServerLost as error:  # it may be an earlier one, that of an idle worker
+                lost.add(error.fork_server)
+                if len(lost) > _MOST_LOST_FORK_SERVERS:
+                    raise
+                self._replace(error.fork_server)
             except JobError as error:
                 check_room(Path(tempfile.gettempdir()))
                 if interrupted or not isinstance(error, _Interrupted):
@@ -149,7 +154,7 @@ class _ForkServer:
                 self.has_started = True
                 self._control.settimeout(_ANSWER_DEADLINE_S)
                 return int(NUMBER.unpack(reply)[0])
-        raise _ForkServerLost("it did not answer")
+        raise _ForkServerLost(self)
 
     def stderr_tail(self) -> str:
         return tail(self._output, _KEPT_OUTPUT_BYTES)
