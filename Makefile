@@ -36,6 +36,7 @@ lint: $(READY)
 bench: $(READY) system-packages
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/long_history.py
@@ -50,6 +51,7 @@ checks: $(READY) system-packages
 	$(BIN)/python checks/onnx_suite.py models
 	PYTHONPATH=tests:benchmarks $(BIN)/python checks/operator_sweep.py
 	PYTHONPATH=benchmarks $(BIN)/python checks/planted_faults.py
+	PYTHONPATH=tests:benchmarks $(BIN)/python checks/oclgrind.py
 	$(BIN)/python checks/limits.py
 	$(BIN)/pytest tests/device/test_emulated.py --static-runners
 	prlimit --data=2000000000 $(BIN)/pytest tests/fleet/test_admission.py tests/fleet/test_page.py -k "not follows_the_fleet"

@@ -1,9 +1,10 @@
 """Tune convnet on three devices while servers, workers and tracker are killed, frozen or cut off.
 
-    python benchmarks/chaos.py [--faults 100] [--period 10] [--seed 0]
+    python benchmarks/chaos.py [--faults 300] [--period 6] [--seed 0]
 
-Run it on an idle machine. A calm run with the same budget follows, and the two models are then
-timed in turns. It prints a Markdown table, and exits 1 if a target is missed.
+Uploads are cut too. Run it on an idle machine.
+A calm run with the same budget follows, and the two models are then timed in turns.
+It prints a Markdown table, and exits 1 if a target is missed.
 """
 
 import argparse
@@ -96,8 +97,8 @@ def innocents(bench, model, out):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--period", type=float, default=10)
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--period", type=float, default=6)
     parser.add_argument("--seed", type=int, default=0)
     flags, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="tunefleet-chaos-"))
     print(f"The logs and the tunes stay in {folder}", file=sys.stderr)

@@ -103,7 +103,7 @@ class Packer:
             for each in model_answers(path, inputs)
         ]
         blobs = [Blob(each.tobytes()) for each in inputs.values()]
-        return Program(Blob(link_model(model, kernels, self._target)), blobs, outputs)
+        return Program(Blob(bytes(link_model(model, kernels, self._target))), blobs, outputs)
 
     def _model(self, path):
         return extract_tasks(import_model(path, {}), self._target.lanes)

@@ -18,8 +18,8 @@ _SOURCE = """__kernel void launch0(__global char* buffer, ulong offset) {{
 }}"""
 
 
-def faulty_kernel(body, like, target, folder):
-    launches = [Launch("launch0", (1, 1, 1), (1, 1, 1), [(len(like.operands), 0)])]
+def faulty_kernel(body, like, target, folder, threads=1):
+    launches = [Launch("launch0", (1, 1, 1), (threads, 1, 1), [(len(like.operands), 0)])]
     code = GpuCode(_SOURCE.format(body=WRONG if body == INVALID else body), launches)
     symbol, content = gpu_object(code, target.profile, like.symbol, folder)
     if body == INVALID:  # spoilt only now, as the host's own compiler would have refused it

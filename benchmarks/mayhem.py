@@ -1,5 +1,6 @@
 """A tracker and three servers on loopback, and the faults that the chaos benchmark deals them."""
 
+import math
 import sched
 import signal
 import time
@@ -17,7 +18,9 @@ FAULTS = [
         for victim in ("server", "server's worker", "build worker", "tracker")
     ),
     *((harm, victim) for harm in ("cut", "reset") for victim in ("server", "tracker")),
+    ("cut uploads", "tracker"),
 ]
+CUT_AFTER_BYTES = (100_000, 400_000, 1_000_000)
 
 
 class Lab:
@@ -38,6 +41,11 @@ class Lab:
     def strike(self, fault, choice, lasts_s):
         """False if there is no such victim at the moment."""
         (harm, victim), number = fault, choice % len(self._servers)
+        if harm == "cut uploads":
+            cable = self._tuners_cable
+            cable.cuts_after_bytes = CUT_AFTER_BYTES[choice % len(CUT_AFTER_BYTES)]
+            self._repairs.enter(lasts_s, 0, setattr, (cable, "cuts_after_bytes", math.inf))
+            return True
         if harm in ("cut", "reset"):
             cable = self._cables[number] if victim == "server" else self._tuners_cable
             if harm == "reset":

@@ -8,6 +8,7 @@
 #include "child.h"
 #include "gpu_plan.h"
 #include "runner.h"
+#include "spool.h"
 
 int __real_open(const char *path, int flags, ...);
 int __wrap_open(const char *path, int flags, ...) { return strlen(path) % 2 ? -1 : __real_open("/dev/zero", flags); }
@@ -59,6 +60,11 @@ const char *child_start(Job *job) {
     plan_free(&plan);
     return NULL;
 }
+
+uint64_t spool_size(uint64_t name) { return name; }
+const char *spool_append(uint64_t name, uint64_t offset, Reader part) { return blob_put(name, offset + part.left, offset, part); }
+const char *spool_load(uint64_t name, uint64_t id, uint64_t size, uint32_t checksum) { return name + id + size == checksum ? NULL : "damaged"; }
+void spool_clear(void) {}
 
 bool child_has_job(void) { return true; }
 bool child_wait(uint64_t patience_ns) { return !patience_ns; }

@@ -20,7 +20,10 @@ int main(void) {
     for (int i = 0; i < TUNEFLEET_OUTPUT_COUNT; i++)
         if (!(outputs[i] = malloc(output_bytes[i]))) return 1;
 
-    if (tunefleet_run(inputs, outputs) != 0) return 1;
+    if (tunefleet_run(inputs, outputs) != 0) {
+        fprintf(stderr, "%s\n", tunefleet_error());
+        return 1;
+    }
 
     for (int i = 0; i < TUNEFLEET_OUTPUT_COUNT; i++) fwrite(outputs[i], 1, output_bytes[i], stdout);
     return 0;

@@ -1,10 +1,14 @@
 """A simulated phone behind the real adb."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.planting import KILLER, outcomes, plant, stored_trials, tune_with, until
 from support.processes import tunefleet
+from support.system_packages import NEEDS
+
+from tunefleet.runtime.model import describe
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +62,29 @@ def test_refusals_name_the_fix(adb, new_phone, tmp_path):
     assert all(words in said("adb://") for words in ("adb sees 2 phones", *urls.values()))
     assert "adb does not see" in said(f"adb://a b; touch {tmp_path}/ran $(touch {tmp_path}/ran)")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_linker_that_warns_about_every_program(executor, adb, new_phone, one_product, tmp_path):
+    """As Android 7's does about the runner. This one warns that it cannot preload the library."""
+    phone = new_phone()
+    phone.variables["LD_PRELOAD"] = "/no/such.so"
+    url = adb.plug_in(phone)
+    for trials in (1, 2):  # the second finds the runner there
+        result = tune_with(executor, one_product, tmp_path / "out", trials, url)
+        assert (result.verified, result.device_losses) == (True, 0)
+    assert describe(tmp_path / "out/model.so")["android"]
+
+
+@pytest.mark.needs("opencl")
+def test_opencl_as_a_pixel_gives_it_out(executor, adb, new_phone, one_product, tmp_path):
+    phone, source = new_phone(), Path(__file__).parents[1] / "support/libOpenCL-pixel.c"
+    real = NEEDS["opencl"]["ocl-icd-libopencl1"]
+    for name, code in [
+        ("libOpenCL-pixel.so", source),
+        *((hidden, "/dev/null") for hidden in ("libOpenCL.so", "libOpenCL.so.1")),
+    ]:
+        flags = ["-shared", "-fPIC", f'-DREAL_LIBRARY="{real}"', "-o", phone.libraries / name]
+        subprocess.run(["cc", *flags, "-x", "c", code], check=True)
+    phone.variables["PATH"] = f"{phone.tools}:/usr/bin"  # PoCL runs a linker
+    url = adb.plug_in(phone)
+    assert tune_with(executor, one_product, tmp_path / "out", 1, url, backend="opencl").verified

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import signal
 import subprocess
 from contextlib import closing
@@ -25,6 +26,7 @@ from tunefleet.core.checks import Checks
 from tunefleet.core.platforms import Platform
 from tunefleet.device.transports import qemu, transport_for
 from tunefleet.device.urls import parse_url
+from tunefleet.measure import health_check
 from tunefleet.measure.programs import kernel_program
 from tunefleet.measure.reference import model_answers
 from tunefleet.runtime import toolchain
@@ -111,6 +113,45 @@ def test_odd_sizes_and_what_the_processor_calls_functions_for(executor, tmp_path
         assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
 
 
+def run_health_check(bench):
+    bench.check([(health_check.make_task(), health_check.RECIPE)])
+
+
+def test_loading_flushes_the_instruction_cache(executor, tmp_path, monkeypatch, architecture):
+    """qemu has no such cache, but can log the instructions that it meets."""
+    monkeypatch.setenv("QEMU_LOG", "in_asm")
+    monkeypatch.setenv("QEMU_LOG_FILENAME", str(log := tmp_path / "qemu.log"))
+    invalidation = re.compile(r"ic +ivau|OBJD-T: (.{8})*[23].750bd5")
+    with emulated(executor, architecture) as bench:
+        assert not invalidation.search(log.read_text())
+        run_health_check(bench)
+    assert invalidation.search(log.read_text())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "number"), [("armv7", 0xF0002), ("riscv64", 259)], indirect=["architecture"]
+)
+def test_loading_has_linux_flush_the_instruction_cache(
+    executor, tmp_path, monkeypatch, request, architecture, number
+):
+    """qemu does not log these calls, so a preloaded library leaves a mark for them."""
+    if request.config.getoption("static_runners"):
+        pytest.skip("a static runner preloads nothing")
+    (source := tmp_path / "spy.c").write_text(f"""
+        #include <dlfcn.h>
+        #include <sys/stat.h>
+        #pragma GCC visibility push(default)
+        long syscall(long n, long a, long b, long c, long d, long e, long f) {{
+            if (n == {number} && a < b) mkdir("{tmp_path}/flushed", 0700);
+            return ((long (*)(long, ...))dlsym(RTLD_NEXT, "syscall"))(n, a, b, c, d, e, f);
+        }}""")
+    code = toolchain.compile_c(source, Platform(architecture), tmp_path / "spy.o")
+    monkeypatch.setenv("QEMU_SET_ENV", f"LD_PRELOAD={toolchain.link([code], tmp_path / 'spy.so')}")
+    with emulated(executor, architecture) as bench:
+        run_health_check(bench)
+    assert (tmp_path / "flushed").exists()
+
+
 def test_every_template_gives_right_neon_code(executor, tmp_path, architecture):
     chance, m = random.Random(1), Builder(18)
     path = m.save(tmp_path / "m.onnx", *random_operators(m, chance))
@@ -138,6 +179,9 @@ def test_only_the_fast_cores_are_used(executor, tmp_path, monkeypatch, architect
     for core in range(fast + 1):
         (folder := tmp_path / f"sys/devices/system/cpu/cpu{core}").mkdir(parents=True)
         (folder / "cpu_capacity").write_text("1024\n" if core == fast else "381\n")
+    (tmp_path / "proc").mkdir()
+    paragraphs = (f"processor: {core}\nCPU part: 0xd03\n" for core in range(fast + 1))
+    (tmp_path / "proc/cpuinfo").write_text("CPU implementer: 0x41\n" + "".join(paragraphs))
     monkeypatch.setenv("QEMU_LD_PREFIX", str(tmp_path))
     mask = "cpu_set_t cores; sched_getaffinity(0, sizeof cores, &cores);"
     body = f"{mask} return cores.__bits[0] != 1ul << {fast};"

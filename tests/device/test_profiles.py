@@ -62,11 +62,6 @@ def test_armv7_uses_only_what_it_has(capabilities, attributes):
     assert derive_target(found).llvm["mattr"] == attributes
 
 
-@pytest.mark.parametrize(("quota", "cores"), [("max 100000\n", 8), ("150000 100000\n", 2), ("", 8)])
-def test_a_containers_quota_limits_the_cores(quota, cores):
-    assert profile({survey.CPU_QUOTA: quota}).cores == cores
-
-
 @given(st.text(), st.sampled_from(list(ARCHITECTURES)), st.booleans())
 def test_any_files_give_a_usable_profile(text, architecture, is_android):
     files = defaultdict(lambda: text)
@@ -133,3 +128,25 @@ def test_a_nearly_empty_device_still_verifies_the_model(executor, rack, one_prod
     rack.add("phone", vitals=Vitals(battery_percent=4))
     assert tune_with(executor, one_product, tmp_path / "out", devices=URL, budget=3).verified
     assert not stored_trials(tmp_path / "out")
+
+
+def test_a_phone_whose_caches_come_and_go_is_one_kind_of_device():
+    cache = "/sys/devices/system/cpu/cpu4/cache/index2"
+    files = {f"{cache}/level": "2\n", f"{cache}/type": "Unified\n", f"{cache}/size": "1M"}
+    awake, asleep = (profile(each, Platform("aarch64"), Cores(2, 4)) for each in (files, {}))
+    assert awake != asleep
+    assert awake.is_like(asleep)
+    assert not awake.is_like(profile(files, Platform("aarch64"), Cores(4, 4)))
+
+
+def test_a_tune_says_when_stored_trials_do_not_apply(
+    executor, rack, one_product, small_model, tmp_path, capsys
+):
+    board, out = rack.add("pi", cpu="older"), tmp_path / "out"
+    tune_with(executor, one_product, out, trials=2, devices=URL)
+    assert "do not apply" not in capsys.readouterr().err
+    tune_with(executor, small_model, out, trials=4, devices=URL)
+    assert "has 2 trials for another model" in capsys.readouterr().err
+    board.cpu = "newer"
+    tune_with(executor, small_model, out, trials=6, devices=URL)
+    assert "has 4 trials for older" in capsys.readouterr().err

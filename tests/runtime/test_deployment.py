@@ -120,15 +120,6 @@ def test_threads_share_a_model(tuned):
             assert_same_outputs(outputs, tuned[2])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_runs_it_alone(tuned):
-    model = tunefleet.load(tuned[0])
-    expected = model.run(tuned[1])
-    if not (child := os.fork()):
-        os._exit(int(not np.array_equal(model.run(tuned[1])[0], expected[0])))
-    assert os.waitpid(child, 0)[1] == 0
-
-
 def test_a_dropped_model_is_unloaded(tuned):
     def is_mapped():
         gc.collect()

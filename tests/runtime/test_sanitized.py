@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.arrays import assert_same_outputs
 from support.networks import depthwise_network
+from support.sanitizers import compile_with
 from support.workbench import ONCE, Workbench
 
 from tunefleet.compiler.recipes import Untuned
@@ -20,20 +21,11 @@ from tunefleet.net.programs import Child
 from tunefleet.runtime.binaries import SOURCES, runner_sources
 from tunefleet.runtime.formats import runner
 from tunefleet.runtime.formats.runner import Blob, Refused, Timing, Verdict
-from tunefleet.runtime.toolchain import C_FLAGS
 from tunefleet.tuner.search.profiling_run import profiling_run
 
 pytestmark = pytest.mark.needs("cc")
 
 HERE = Path(__file__).parent
-# Sanitizers built before Linux 6.5 cannot cope with its wider address randomisation.
-FIXED_ADDRESSES = ["setarch", "-R"]
-
-
-def compile_with(sanitizers, program, *sources):
-    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g", f"-I{SOURCES}"]
-    subprocess.run(["cc", *C_FLAGS, *flags, *sources, "-o", program, "-lm", "-pthread"], check=True)
-    return [*FIXED_ADDRESSES, str(program)]
 
 
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
@@ -43,18 +35,18 @@ def test_thread_pool(sanitizers, tmp_path):
     subprocess.run(command, check=True, timeout=120)
 
 
-def test_the_slowest_cluster_is_told_from_the_rest(tmp_path):
-    sources = HERE / "clusters.c", SOURCES / "cores.c"
-    subprocess.run(compile_with("address,undefined", tmp_path / "clusters", *sources), check=True)
-
-
 @pytest.fixture(scope="module")
 def connect(tmp_path_factory):
     program = tmp_path_factory.mktemp("sanitized") / "runner"
     command = compile_with(
         "address,undefined", program, HERE / "host.c", *runner_sources("serve_tvm")
     )
-    command = ["env", "ASAN_OPTIONS=allocator_may_return_null=1", *command]
+    command = [
+        "env",
+        "ASAN_OPTIONS=allocator_may_return_null=1",
+        f"TMPDIR={program.parent}",
+        *command,
+    ]
 
     async def connect():
         return PipeLink("asan", this_platform(), await Child.start("asan", command))
@@ -118,6 +110,26 @@ def test_blobs_are_evicted_and_sent_again(sanitized, program, monkeypatch):
     for each in (program, other, program):
         assert sanitized.wait(sanitized.device.run(each, ONCE)).verdict == Verdict.OK
     assert ask(sanitized, runner.start(other, ONCE)) == Refused("the job's program is missing")
+
+
+def test_an_upload_goes_on_from_its_file_unless_that_is_damaged(sanitized, program):
+    def stored():
+        return ask(sanitized, runner.spooled(7)).size
+
+    data = program.image.data + bytes(100_000)
+    other = dataclasses.replace(program, image=Blob(data))
+    assert ask(sanitized, runner.spool(7, 0, data[:999])) is None
+    assert stored() == 999
+    assert "does not follow" in ask(sanitized, runner.spool(7, 0, data[:999])).reason
+    ask(sanitized, runner.spool(7, 999, b"!" + data[1000:]))
+    assert "damaged" in ask(sanitized, runner.unspool(7, other.image)).reason
+    assert stored() == 0
+
+    assert ask(sanitized, runner.spool(7, 0, data) + runner.unspool(7, other.image)) is None
+    sanitized.device._kept[other.image.id] = len(data)
+    assert sanitized.wait(sanitized.device.run(other, ONCE)).verdict == Verdict.OK
+    ask(sanitized, runner.clear_spool())
+    assert stored() == 0
 
 
 def damaged(data, draw):

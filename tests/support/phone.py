@@ -63,7 +63,7 @@ class Phone:
             asking = ["cc", f"-print-file-name={name}.{version}"]
             (self.libraries / name).symlink_to(subprocess.check_output(asking, text=True).strip())
         self.state = "device"  # or unauthorized, offline, booting, or wedged until it is rebooted
-        self.reboots = 0
+        self.reboots, self.variables = 0, {}
         self.on_crash = lambda: None
         self._groups, self._connections = set(), set()
         self._loop = asyncio.new_event_loop()
@@ -112,7 +112,7 @@ class Phone:
             *(self.tools / "sh", "-c", command),
             **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
             env={"PATH": self.tools, "HOME": self.home, "TMPDIR": self.home}
-            | {"LD_LIBRARY_PATH": self.libraries},
+            | {"LD_LIBRARY_PATH": self.libraries, **self.variables},
             cwd=self.home,
             start_new_session=True,
         )

@@ -9,7 +9,9 @@ import subprocess
 import time
 from contextlib import closing
 
+import numpy as np
 import pytest
+from models import Builder
 from support import brief_timing
 from support.networks import depthwise_network
 from support.planting import (
@@ -21,6 +23,7 @@ from support.planting import (
     stored_trials,
     tune_with,
 )
+from support.processes import tunefleet as run_command
 
 import tunefleet
 from tunefleet.compiler.builder.jobs import Build, Propose
@@ -52,10 +55,25 @@ def test_when_all_trials_fail_alike_it_says_so_once_and_forgets_them(executor, t
 @pytest.mark.slow
 def test_the_process_that_forks_the_workers_is_replaced(bench):
     job = Build(health_check.make_task(), bench.target, health_check.RECIPE)
-    with closing(LocalExecutor(1)) as executor:
-        before = executor.submit(job, 60).result()
-        os.killpg(executor._fork_server._process.pid, signal.SIGKILL)
-        assert executor.submit(job, 60).result() == before
+    with closing(LocalExecutor(2)) as executor:
+        for kill in (os.kill, os.killpg):  # the first leaves two workers idle
+            both = [executor.submit(job, 60) for _ in range(2)]
+            before = [each.result() for each in both]
+            kill(executor._fork_server._process.pid, signal.SIGKILL)
+            assert [executor.submit(job, 60).result() for _ in range(2)] == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("megabytes", [150, 330])
+def test_a_lack_of_memory_is_named(tmp_path, megabytes):
+    """The first limit is met while the model is read, and the second in ONNX Runtime."""
+    m = Builder()
+    x = m.op("Expand", m.input(1, 1), np.array([8192, 8192]))
+    path = m.save(tmp_path / "m.onnx", m.op("MatMul", x, np.ones((8192, 2048), "f")))
+    limited = ["prlimit", f"--data={megabytes << 20}", *brief_timing.COMMAND]
+    failed = run_command("tune", path, "-o", tmp_path / "out", "--trials=1", program=limited)
+    assert (failed.returncode, "Traceback" in failed.stderr) == (1, False)
+    assert "this machine ran out of memory" in failed.stderr
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import typer
 from tunefleet.cli import attached, doctor, drain, proxy, report, run, serve, status, tracker, tune
 from tunefleet.cli.output import INTERRUPTED, complain, exit_status
 from tunefleet.core.errors import TunefleetError
+from tunefleet.core.memory import explaining_memory
 
 app = typer.Typer(
     help="Turns an ONNX model into the fastest verified code for a device.",
@@ -36,7 +37,8 @@ for command in (
 
 def main() -> None:
     try:
-        app(prog_name="tunefleet")
+        with explaining_memory():
+            app(prog_name="tunefleet")
     except TunefleetError as error:
         complain(f"tunefleet: {error}")
         sys.exit(exit_status(error))

@@ -4,6 +4,7 @@ Its operators are ONNX's, with three of our own. Every node has one output, and 
 static shape and a name of ours, such as `t12`.
 """
 
+import mmap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tunefleet.compiler.origins import NodeOrigin
+from tunefleet.core.memory import SpillFiles
 from tunefleet.core.tensors import Array, Shape, TensorType
 
 # Our own operators. A view gives its input another shape, without a copy.
@@ -27,7 +29,10 @@ BLOCKED_CONV = "BlockedConv"
 # Attributes of a MatMul that hold the permutations of the transposes folded into it.
 OPERAND_ORDERS, RESULT_ORDER = ("left_order", "right_order"), "result_order"
 
+_CHECK = "\0"  # starts the name of an output that is a check, and not one of the model's
 _LARGEST_SHAPE_OPERAND = 1024
+_LEAST_SPILLED_BYTES = 256 << 10
+_SPILL_FILES = SpillFiles()
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -63,6 +68,25 @@ class Graph:
     # Of an imported model: for each output, the element types of all that it is computed from.
     source_dtypes: dict[str, set[str]] = field(default_factory=dict)
 
+    @property
+    def results(self) -> dict[str, str]:
+        """The model's own outputs, which come before the checks."""
+        return {name: at for name, at in self.outputs.items() if not name.startswith(_CHECK)}
+
+    @property
+    def checks(self) -> list[str]:
+        """The error that each check stands for."""
+        return [name.removeprefix(_CHECK) for name in self.outputs if name.startswith(_CHECK)]
+
+    def fail_if(self, flags: str, error: str) -> None:
+        """Makes a run end with that error if any of the flags is true."""
+        numbers = self.apply("Cast", flags, to=onnx.TensorProto.INT32)
+        if self.types[numbers].size > 1:
+            numbers = self.apply("ReduceMax", numbers)
+        if earlier := self.outputs.get(_CHECK + error):
+            numbers = self.apply("Max", earlier, numbers)
+        self.outputs[_CHECK + error] = numbers
+
     def tensor(self, kind: TensorType) -> str:
         name = f"t{len(self.types)}"
         self.types[name] = kind
@@ -70,7 +94,7 @@ class Graph:
 
     def constant(self, value: Array) -> str:
         name = self.tensor(TensorType.of(value))
-        self.constants[name] = value
+        self.constants[name] = spilled(value)
         return name
 
     def integers(self, values: Sequence[int]) -> str:
@@ -154,6 +178,19 @@ class Graph:
         """A new graph for a pass to fill, with the same tensors but no nodes or outputs."""
         tensors = dict(self.types), dict(self.constants), dict(self.inputs)
         return Graph(self.opset, [], *tensors, origins=dict(self.origins))
+
+
+def spilled(value: Array) -> Array:
+    """The same values, from a file if they are many, since each pass may make its own copy."""
+    owner = value
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if value.nbytes < _LEAST_SPILLED_BYTES or value.dtype.kind not in "biuf":
+        return value
+    if isinstance(owner.base, memoryview) and isinstance(owner.base.obj, mmap.mmap):
+        return value
+    content = _SPILL_FILES.spill(np.ascontiguousarray(value).data)
+    return np.frombuffer(content, value.dtype).reshape(value.shape)
 
 
 def type_proto(kind: TensorType) -> onnx.TypeProto:

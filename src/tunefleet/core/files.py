@@ -40,7 +40,7 @@ def write_for_user(path: Path, content: bytes) -> None:
         raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
+def replace_file(path: Path, content: bytes | memoryview, mode: int = 0o666) -> None:
     """Writes a file atomically. A program that has the old one open or mapped keeps it."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

@@ -21,7 +21,7 @@ _X86_LEVELS = {
 }
 # As /proc/cpuinfo spells them.
 X86_FEATURES = frozenset().union(*_X86_LEVELS.values())
-# By implementer and part. Newer cores are left out: LLVM would assume SVE, which phones turn off.
+# LLVM's name for a core, by its implementer and part.
 _ARM_CORES = {
     "0x41 0xd03": "cortex-a53",
     "0x41 0xd05": "cortex-a55",
@@ -35,6 +35,43 @@ _ARM_CORES = {
     "0x41 0xd41": "cortex-a78",
     "0x41 0xd42": "cortex-a78",
     "0x41 0xd44": "cortex-x1",
+    "0x41 0xd04": "cortex-a35",
+    "0x41 0xd0e": "cortex-a76",
+    "0x41 0xd4b": "cortex-a78c",
+    "0x41 0xd4c": "cortex-x1c",
+    "0x48 0xd01": "tsv110",
+    "0x48 0xd40": "cortex-a76",  # HiSilicon's
+    "0x4e 0x004": "carmel",
+    "0x51 0x001": "oryon-1",
+    **dict.fromkeys(("0x51 0x201", "0x51 0x205", "0x51 0x211"), "kryo"),
+    # Later Kryos are ARM's cores under Qualcomm's numbers.
+    "0x51 0x800": "cortex-a73",
+    "0x51 0x801": "cortex-a53",
+    "0x51 0x802": "cortex-a75",
+    "0x51 0x803": "cortex-a55",
+    "0x51 0x804": "cortex-a76",
+    "0x51 0x805": "cortex-a55",
+    "0x53 0x002": "exynos-m3",
+    "0x53 0x003": "exynos-m4",
+    "0x53 0x004": "exynos-m5",
+}
+# For these LLVM assumes SVE, which many phones turn off.
+_SVE_CORES = {
+    "0x41 0xd40": "neoverse-v1",
+    "0x41 0xd46": "cortex-a510",
+    "0x41 0xd47": "cortex-a710",
+    "0x41 0xd48": "cortex-x2",
+    "0x41 0xd49": "neoverse-n2",
+    "0x41 0xd4d": "cortex-a715",
+    "0x41 0xd4e": "cortex-x3",
+    "0x41 0xd4f": "neoverse-v2",
+    "0x41 0xd80": "cortex-a520",
+    "0x41 0xd81": "cortex-a720",
+    "0x41 0xd82": "cortex-x4",
+    "0x41 0xd84": "neoverse-v3",
+    "0x41 0xd85": "cortex-x925",
+    "0x41 0xd87": "cortex-a725",
+    "0x41 0xd8e": "neoverse-n3",
 }
 # Without vectors, a "vector" of four takes four of the 32 registers.
 _SCALAR_LANES, _SCALAR_REGISTERS = 4, 8
@@ -81,6 +118,15 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     is_android: bool = False
     is_emulated: bool = False
     gpu: Gpu | None = None  # set if programs run on the GPU
+
+    def is_like(self, other: "Profile") -> bool:
+        """Whether the two are one kind of device. An ARM core that is off shows no caches."""
+        if self.architecture not in ("aarch64", "armv7"):
+            return self == other
+        caches = {
+            name: getattr(other, name) for name in ("l1_bytes", "l2_bytes", "last_cache_bytes")
+        }
+        return msgspec.structs.replace(self, **caches) == other
 
     @property
     def platform(self) -> Platform:
@@ -134,6 +180,17 @@ class Target(msgspec.Struct, frozen=True):
             "max_shared_memory_per_block": gpu.shared_bytes,
             "thread_warp_size": gpu.warp,
         }
+
+    def difference(self, other: "Target") -> str:
+        """Describes this target by what sets it apart from the other."""
+        summary = self.profile.summary
+        if summary != other.profile.summary:
+            return summary
+        if self.threads != other.threads:
+            return counted(self.threads, "thread")
+        if self.profile != other.profile:
+            return f"{summary} with other caches, features or drivers"
+        return "another --target" if self.llvm != other.llvm else "a model of another size"
 
     def for_weights(self, size: int) -> "Target":
         """Returns this target with `cold_weights` set for a model that has `size` bytes of weights.
@@ -193,9 +250,11 @@ def _x86(profile: Profile) -> _Machine:
 
 
 def _aarch64(profile: Profile) -> _Machine:
-    cpu = next((name for part, name in _ARM_CORES.items() if profile.cpu.endswith(part)), "generic")
+    part = " ".join(profile.cpu.split()[-2:])
+    cpu = (_ARM_CORES | _SVE_CORES).get(part, "generic")
     dot_product = {"asimddp"}.intersection(profile.features)
     attributes = ["+neon", "+dotprod" if dot_product else "-dotprod"]
+    attributes += ["-sve"] * (part in _SVE_CORES)
     return _Machine({"mcpu": cpu, "mattr": attributes}, 4, 32, dot_product)
 
 

@@ -12,7 +12,8 @@ from tunefleet.core.binary import ProtocolError
 from tunefleet.core.checks import Checks
 from tunefleet.core.errors import DeviceError
 from tunefleet.core.hardware import Profile
-from tunefleet.device import gpus, sensors, survey
+from tunefleet.device import gpus, sensors, spool, survey
+from tunefleet.device.spool import Spool
 from tunefleet.device.transports import Link
 from tunefleet.device.urls import DeviceUrl
 from tunefleet.runtime.formats import gpu, runner
@@ -30,6 +31,10 @@ _FRESH_S = 0.02
 _MOST_UNSENT_BYTES = 128 << 10
 _MOST_KEPT_BYTES = 384 << 20
 _MOST_KEPT_BLOBS = 512
+
+
+class RefusedError(DeviceError):
+    """The runner answered, but would not do as it was asked."""
 
 
 class Device:
@@ -58,6 +63,7 @@ class Device:
         self._exchange: asyncio.Future[bytes] | None = None
         self._asked_at = time.monotonic()
         self._kept: dict[int, int] = {}  # sizes by id, the least recently used first
+        self.spool = Spool()  # a pool replaces it with its own
         self._room = 0  # how many bytes of blobs the device may keep
 
     @classmethod
@@ -99,6 +105,10 @@ class Device:
         except ProtocolError as error:
             raise DeviceError(f"{self.name}: {error}") from None
 
+    def forget(self, blob: Blob) -> None:
+        if self._kept.pop(blob.id, None) is not None:
+            self._unsent += runner.drop(blob.id)
+
     def missing_bytes(self, blobs: Iterable[Blob]) -> int:
         return sum(len(blob.data) for blob in blobs if blob.id not in self._kept)
 
@@ -109,10 +119,13 @@ class Device:
         just answered, which shows that it was up before the program ran. If this is cancelled, call
         `reset`.
         """
-        for command in self._make_present([blob for each in programs for blob in each.blobs]):
-            if len(self._unsent) >= runner.PART_BYTES:
-                await self._ask(b"")
-            self._unsent += command
+        for blob in self._make_room([blob for each in programs for blob in each.blobs]):
+            if self.spool.holds(blob) and await self._resume_upload(blob):
+                continue
+            for command in runner.put(blob):
+                if len(self._unsent) >= runner.PART_BYTES:
+                    await self._ask(b"")
+                self._unsent += command
         is_stale = time.monotonic() - self._answered_at > _FRESH_S
         if is_stale or len(self._unsent) > _MOST_UNSENT_BYTES:
             await self._ask(runner.ping())
@@ -167,6 +180,8 @@ class Device:
     async def close(self) -> None:
         with suppress(DeviceError):
             await self.reset()
+            if self.spool.sizes:
+                await self._ask(runner.clear_spool())
         await self.link.close()
 
     async def _use_gpu(self, processor: Processor) -> str:
@@ -201,8 +216,8 @@ class Device:
             raise DeviceError(f"{self.name} did not describe itself")
         return reply.cores, dict(zip(paths, reply.files, strict=True))
 
-    def _make_present(self, blobs: list[Blob]) -> Iterator[bytes]:
-        """Yields the commands that drop old blobs to make room, and send the missing ones."""
+    def _make_room(self, blobs: list[Blob]) -> Iterator[Blob]:
+        """Drops old blobs as needed, and yields those that must be sent."""
         wanted = {blob.id: blob for blob in blobs}
         total = sum(self._kept.values()) + self.missing_bytes(wanted.values())
         for blob_id in list(self._kept):
@@ -210,11 +225,27 @@ class Device:
                 break
             if blob_id not in wanted:
                 total -= self._kept.pop(blob_id)
-                yield runner.drop(blob_id)
+                self._unsent += runner.drop(blob_id)
         for blob_id, blob in wanted.items():
             if self._kept.pop(blob_id, None) is None:
-                yield from runner.put(blob)
+                yield blob
             self._kept[blob_id] = len(blob.data)
+
+    async def _resume_upload(self, blob: Blob) -> bool:
+        """Sends what the device's file lacks of the blob. False if it cannot keep such files."""
+        name = self.spool.name(blob)
+        await self._ask(runner.ping())  # so that a refusal is about the spool alone
+        try:
+            stored = await self._ask(runner.spooled(name))
+            start = stored.size if isinstance(stored, runner.Spooled) else 0
+            for offset in range(start, len(blob.data), spool.PART_BYTES):
+                part = blob.data[offset : offset + spool.PART_BYTES]
+                await self._ask(runner.spool(name, offset, part))
+                self.spool.sent_bytes += len(part)
+            await self._ask(runner.unspool(name, blob))
+        except RefusedError:
+            return False
+        return True
 
     def _is_quiet(self) -> bool:
         return self._exchange is None or self._exchange.done()
@@ -225,5 +256,5 @@ class Device:
         except ProtocolError as error:
             raise DeviceError(f"{self.name}: {error}") from None
         if isinstance(reply, runner.Refused):
-            raise DeviceError(f"{self.name}: {reply.reason}")
+            raise RefusedError(f"{self.name}: {reply.reason}")
         return reply

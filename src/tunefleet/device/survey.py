@@ -3,7 +3,6 @@
 The runner only returns the files that `files_about` lists. All the parsing is done here.
 """
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +14,6 @@ from tunefleet.runtime.formats.runner import Cores
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 CPU_INFO = "/proc/cpuinfo"
 MEMORY_INFO = "/proc/meminfo"
-CPU_QUOTA = "/sys/fs/cgroup/cpu.max"
 _CACHE_FACTS = ("level", "type", "size")
 # Bits of AT_HWCAP. Unlike cpuinfo, it is right for a 32-bit program on a 64-bit kernel.
 _CAPABILITIES = {"aarch64": {"asimddp": 20}, "armv7": {"neon": 12, "vfpv4": 16}}
@@ -30,7 +28,7 @@ def _caches(core: int) -> list[str]:
 
 def files_about(core: int) -> list[str]:
     of_caches = (f"{cache}/{fact}" for cache in _caches(core) for fact in _CACHE_FACTS)
-    return [BOOT_ID, CPU_INFO, MEMORY_INFO, CPU_QUOTA, *of_caches]
+    return [BOOT_ID, CPU_INFO, MEMORY_INFO, *of_caches]
 
 
 def read_profile(
@@ -49,15 +47,11 @@ def read_profile(
         if kind != "Instruction" and (amount := re.fullmatch(r"([1-9]\d{0,8})([KM])", size)):
             caches[level] = int(amount[1]) << (10 if amount[2] == "K" else 20)
 
-    # A container may see more cores than it has time on, and spinning threads would use it up.
-    count = cores.count
-    if quota := re.fullmatch(r"([1-9]\d{0,17}) ([1-9]\d{0,17})", files[CPU_QUOTA].strip()):
-        count = min(count, math.ceil(int(quota[1]) / int(quota[2])))
     return Profile(
         platform.architecture,
         cpu,
         tuple(sorted(features)),
-        max(count, 1),
+        max(cores.count, 1),
         caches["1"],
         caches["2"],
         max(caches.values()),

@@ -48,6 +48,7 @@ class DeviceWorker:
     programs_run: int = 0
     _current: Request | None = None
     _started: bool = False  # the device answered, and was then told to run the current request
+    _spooled_before: int = 0  # the spool's count of bytes when the current request was taken
     _held: list[tuple[Request, list[Ended]]] = field(default_factory=list)
     _drift: float | None = None  # the reading that showed a change in the device's speed
     _last_reading: float = 0
@@ -80,7 +81,19 @@ class DeviceWorker:
         if current and was_running:
             self.queue.lose(current, str(error), await blames_running_program(self.device))
         elif current:
-            self.queue.put_back(current)
+            self._note_cut_upload(current, error)
+
+    def _note_cut_upload(self, request: Request, error: DeviceError) -> None:
+        """The next try resumes. So only a try that got no further counts against the request."""
+        spool, name = self.device.spool, self.device.name
+        is_resuming = any(map(spool.holds, request.blobs))
+        if not is_resuming:
+            spool.add(request.blobs)
+        elif spool.sent_bytes > self._spooled_before:
+            self.log.note(f"The link to {name} keeps cutting uploads: resuming each", once=True)
+            return self.queue.resume(request, f"the link to {name} keeps cutting uploads")
+        size = f"{sum(len(blob.data) for blob in request.blobs) / 1e6:.1f} MB"
+        return self.queue.lose(request, f"an upload of {size} to {name} was cut: {error}", False)
 
     async def _work(self) -> None:
         while True:
@@ -139,7 +152,7 @@ class DeviceWorker:
         while len(self._held) < _BATCH_SIZE and time.monotonic() < ends_at:
             if (request := self.queue.take(self.device.missing_bytes, not self._resting)) is None:
                 break
-            self._current = request
+            self._current, self._spooled_before = request, self.device.spool.sent_bytes
             await race(self._run_request(request), asyncio.wait([request.answer]))
             if self._current:  # the request was cancelled while it ran
                 await self.device.reset()

@@ -10,11 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 from tunefleet.core.checks import Checks
-from tunefleet.core.errors import DeviceError, InputError, NoFreeDeviceError, TunefleetError
+from tunefleet.core.errors import (
+    ClosedError,
+    DeviceError,
+    InputError,
+    NoFreeDeviceError,
+    TunefleetError,
+)
 from tunefleet.core.hardware import Profile
 from tunefleet.core.log import Log
 from tunefleet.device.device import Device
 from tunefleet.device.recovery import Recovery
+from tunefleet.device.spool import Spool
 from tunefleet.device.survey import this_machine
 from tunefleet.device.transports import transport_for
 from tunefleet.device.urls import DeviceUrl
@@ -29,12 +36,13 @@ from tunefleet.measure.health_check import (
 )
 from tunefleet.measure.requests import Measured, PoolError, Request, RequestQueue
 from tunefleet.measure.timing_lock import TimingLock
-from tunefleet.runtime.formats.runner import Program
+from tunefleet.runtime.formats.runner import Blob, Program
 
 _RECONNECT_S = 1.0
 _LONGEST_ASIDE_S = 10.0
 _RECOUNT_S = 5
 _QUIET_WAIT_S = 3
+_MOST_FRUITLESS = 10
 
 
 class OtherKindError(InputError):
@@ -75,6 +83,9 @@ class DevicePool:
         self._workers: dict[tuple[str, str], DeviceWorker] = {}
         self._programs_run: Counter[str] = Counter()
         self._queue = RequestQueue()
+        self._spool = Spool()
+        self._fruitless_losses = 0  # in a row, of devices that had got nothing done
+        self._last_trouble = ""  # as the end of a sentence
         self._counts: dict[DeviceUrl, int] = {}
         self._first: dict[DeviceUrl, Device] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -122,7 +133,8 @@ class DevicePool:
                 del self.profile
         if not self._first:
             await self._find(first, None, patience_s)
-        self.profile = self._first[first].profile
+        found = self._first[first].profile
+        self.profile = preferred if preferred and found.is_like(preferred) else found
         if self.profile.is_emulated:
             self._log.note(f"{first} is emulated: answers are checked, but times mean nothing")
         for url in others:
@@ -158,6 +170,15 @@ class DevicePool:
             if every_device:
                 self._spawn(self._add_slots(url))
 
+    def forget(self, blob: Blob) -> None:
+        """Frees the devices' memory of a blob that no request will need again."""
+        for worker in self._workers.values():
+            worker.device.forget(blob)
+
+    def hurry(self, seconds: float) -> None:
+        """After that long, an upload that is cut is no longer resumed."""
+        self._queue.resumes_until = time.monotonic() + seconds
+
     async def release(self) -> None:
         """Gives the devices back. `engage` gets them again."""
         tasks, self._tasks = self._tasks, []
@@ -175,16 +196,19 @@ class DevicePool:
         if no device has been online for `patience_s`, or if the queue gives the request up.
         """
         self._queue.add(request)
-        last_online = time.monotonic()
+        last_online, losses_before = time.monotonic(), self._fruitless_losses
         try:
             while not (await asyncio.wait([request.answer], timeout=1))[0]:
                 for task in self._tasks:
                     if task.done():
                         task.result()  # it ends early only by a fault of this machine
+                losses = self._fruitless_losses - losses_before
+                if patience_s < math.inf and losses > _MOST_FRUITLESS * self.size:
+                    raise PoolError(f"its devices keep being lost{self._last_trouble}")
                 if self.online:
                     last_online = time.monotonic()
                 elif time.monotonic() - last_online > patience_s:
-                    raise PoolError("no device is left to run it on")
+                    raise PoolError(f"no device is left to run it on{self._last_trouble}")
             return request.answer.result()
         finally:
             request.answer.cancel()
@@ -230,11 +254,12 @@ class DevicePool:
             notice.cancel()
 
     async def _check_kind(self, device: Device) -> None:
-        if device.profile != self.profile:
+        if not device.profile.is_like(self.profile):
             raise OtherKindError(
                 f"{device.name} is {device.profile.summary}, unlike {self.profile.summary}",
                 "Tune for each kind of device in a folder of its own",
             )
+        device.profile = self.profile
 
     async def _check(self, device: Device) -> None:
         """This takes no timing lock, since a few milliseconds of work spoil no timing."""
@@ -276,10 +301,13 @@ class DevicePool:
         """Serves the queue with one device of the URL, and gets another whenever that is lost."""
         while True:
             worker, loss = worker or await self._acquire_worker(url), None
+            spooled = self._spool.sent_bytes
             try:
                 await worker.serve()
             except DeviceError as error:
-                loss = error
+                loss, self._last_trouble = error, f": {error.cause}"
+                is_fruitless = not worker.programs_run and spooled == self._spool.sent_bytes
+                self._fruitless_losses = self._fruitless_losses + 1 if is_fruitless else 0
                 self.on_loss(worker.device.name, error.cause)
                 self._present.discard(worker.device.name)
                 paused = "" if self.online > 1 else "\nPaused: waiting for a device"
@@ -321,11 +349,14 @@ class DevicePool:
             elif trouble:
                 self._log.write(trouble.cause)
             if trouble:
+                self._last_trouble = f": {trouble.cause}"
+                if device and isinstance(trouble, ClosedError):
+                    self._last_trouble = f": {device.name} answers, but uploads to it are cut"
                 await recovery.escalate(trouble)
             await asyncio.sleep(pause_s)
 
     def _new_worker(self, device: Device) -> DeviceWorker:
-        identity = device.name, device.machine
+        identity, device.spool = (device.name, device.machine), self._spool
         if self._calibrations and device.name not in self._present:
             self._log.note(f"Using {device.name}")
         self._present.add(device.name)

@@ -13,6 +13,7 @@ from tunefleet.compiler.frontend import reading
 from tunefleet.compiler.frontend.exporting import task_to_onnx
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError
+from tunefleet.core.memory import release_memory
 from tunefleet.core.tensors import Array
 
 _FATAL_ONLY = 4
@@ -46,7 +47,10 @@ class Reference:
             upgraded = reading.runnable(reading.read_model(path))
             return cls(upgraded.SerializeToString(), threads, optimise, save_to)
         del header
-        return cls(path, threads, optimise, save_to)
+        release_memory()
+        reference = cls(path, threads, optimise, save_to)
+        release_memory()  # ONNX Runtime has just freed its own copy of the file
+        return reference
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         return [np.asarray(output) for output in self._session.run(None, dict(inputs))]
@@ -73,6 +77,7 @@ def loaded_model(path: Path) -> onnx.ModelProto:
     """The model as ONNX Runtime loads it, with its functions inlined and its nodes in order."""
     with tempfile.TemporaryDirectory() as folder:
         Reference.of_model(path, 1, optimise=False, save_to=(saved := Path(folder, "model.onnx")))
+        release_memory()
         return onnx.load(saved)
 
 

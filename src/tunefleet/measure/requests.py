@@ -1,6 +1,8 @@
 """The queue of work that waits for a device."""
 
 import asyncio
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -64,6 +66,7 @@ class RequestQueue:
     def __init__(self) -> None:
         self._waiting: deque[Request] = deque()
         self._filled = asyncio.Event()
+        self.resumes_until = math.inf  # after that time, an upload that is cut is given up
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -108,6 +111,13 @@ class RequestQueue:
 
     async def wait(self) -> None:
         await self._filled.wait()
+
+    def resume(self, request: Request, cause: str) -> None:
+        """Queues a request again whose upload was cut, but is getting on."""
+        if time.monotonic() < self.resumes_until:
+            self.put_back(request)
+        else:
+            request.finish(PoolError(cause))
 
     def lose(self, request: Request, cause: str, blamed: bool) -> None:
         """Handles a request whose device was lost: bans it, gives it up, or queues it again.

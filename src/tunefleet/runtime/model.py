@@ -12,6 +12,7 @@ import json
 import mmap
 import os
 import platform
+import struct
 import sys
 import tempfile
 import uuid
@@ -26,11 +27,16 @@ import numpy as np
 FORMAT = 1
 # In model.so, the description follows this and ends with NUL.
 MARKER = b"\0tunefleet model: "
+_NO_MEMORY = "the model ran out of memory"
 
 
 def describe(library: Path) -> Any:
     """What a model.so says of itself, read without loading it."""
+    if not library.stat().st_size:
+        raise ValueError(f"{library} is empty. Copy it again")
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data[:4] == b"\x7fELF" and _is_cut_off(data):
+            raise ValueError(f"{library} is cut off, or is still being copied. Copy it again")
         start = data.find(MARKER)
         if start < 0:
             raise ValueError(f"{library} was not made by tunefleet")
@@ -38,6 +44,15 @@ def describe(library: Path) -> Any:
     if description["format"] > FORMAT:
         raise ValueError(f"{library} was made by a newer tunefleet. Use the model.py beside it")
     return description
+
+
+def _is_cut_off(data: mmap.mmap) -> bool:
+    """An ELF file ends with its table of sections. Loading half of one would kill the process."""
+    if len(data) < 64:
+        return True
+    start, size, count = struct.unpack_from("<40xQ10xHH" if data[4] == 2 else "<32xI10xHH", data)
+    end = start + size * count
+    return len(data) < end or (count > 0 and not any(data[end - size : end]))
 
 
 def _this_processor() -> tuple[str, set[str], bool]:
@@ -110,8 +125,8 @@ class Model:
         arrays = conform(self._description, inputs)
         outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
         if self._run(_pointers(arrays), _pointers(outputs)):
-            failure = MemoryError if self._description["backend"] == "cpu" else RuntimeError
-            raise failure(self._error().decode(errors="replace"))
+            error = self._error().decode(errors="replace")
+            raise (MemoryError if error == _NO_MEMORY else RuntimeError)(error)
         return outputs
 
 

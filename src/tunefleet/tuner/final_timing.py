@@ -68,12 +68,12 @@ def spread(runs: Sequence[float]) -> tuple[float, float]:
 
 async def time_finished_model(
     pool: DevicePool,
-    model: Program | Sequence[Callable[[], object]],
+    model: Program | Callable[[], Sequence[Callable[[], object]]],
     profiling_run: Program | None,
     kernels: Mapping[str, Kernel],
     expected_s: float,
 ) -> FinalTiming:
-    """`model` is a program for a device, or the functions that run it and its peer in this process.
+    """`model` is a program for a device, or gives the functions that run it and its peer here.
 
     Raises `PoolError` if no device is left.
     """
@@ -92,7 +92,7 @@ async def time_finished_model(
         }
         if not isinstance(model, Program):
             async with pool.host.timing():
-                samples = await asyncio.to_thread(sample_in_turns, model, 1, turn_s)
+                samples = await asyncio.to_thread(lambda: sample_in_turns(model(), 1, turn_s))
             seconds.update(zip(("model", "peer"), samples, strict=False))
         timing.model += seconds.get("model", [])
         timing.peer += seconds.get("peer", [])

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.core.errors import TunefleetError
 from tunefleet.core.files import check_room
 from tunefleet.core.log import printable
+from tunefleet.core.memory import explaining_memory
 from tunefleet.core.quantities import parse_shape
 from tunefleet.tuner.options import Options, PathLike
 from tunefleet.tuner.report.progress import Progress
@@ -83,6 +84,7 @@ def supervise(
     ending, started = Ending(), started or time.monotonic()
     try:
         with (
+            explaining_memory(),
             _catching_signals(ending.signals.append),
             OutputFolder(options.output) as output,
             closing(
@@ -109,7 +111,11 @@ def supervise(
                         tuning.stop_searching()
                 ending.result = None if running.cancelled() else running.result()
 
-            thread.submit(asyncio.run, watch()).result()
+            # A signal that reaches another thread does not wake this one, which has the handler.
+            watching = thread.submit(asyncio.run, watch())
+            while not wait([watching], _SIGNAL_CHECK_S).done:
+                pass
+            watching.result()
     except (OSError, sqlite3.Error) as error:
         check_room(options.output)
         check_room(Path(tempfile.gettempdir()))

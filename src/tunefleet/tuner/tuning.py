@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, closing, suppress
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tunefleet.compiler.link.header import header_text
 from tunefleet.core.checks import Checks
 from tunefleet.core.hardware import Target, derive_target
 from tunefleet.core.log import Log, printable
+from tunefleet.core.memory import release_memory
 from tunefleet.core.quantities import counted, format_duration
 from tunefleet.measure.blame import LOSSES_TO_BAN
 from tunefleet.measure.health_check import build_health_check
@@ -30,7 +31,7 @@ from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.requests import PoolError
 from tunefleet.net.tasks import Background
 from tunefleet.runtime import model as wrapper
-from tunefleet.runtime.formats.runner import Blob, Program
+from tunefleet.runtime.formats.runner import Program
 from tunefleet.tuner import install_check
 from tunefleet.tuner.final_timing import FinalTiming, time_finished_model
 from tunefleet.tuner.options import DEFAULT_BUDGET_S, Options
@@ -86,6 +87,7 @@ class Tuning:
     def stop_searching(self) -> None:
         self._log.note("Stopping: writing the best model so far")
         self._budget_s = 0
+        self._pool.hurry(_LEAST_PATIENCE_S)
 
     async def run(self, executor: Executor, output: folder.OutputFolder) -> Result:
         workload, options, log, pool = self._workload, self._options, self._log, self._pool
@@ -176,12 +178,14 @@ class Tuning:
             f"for {pool.profile.summary}"
             + (f", going on from {counted(known, 'trial')}" if known else "")
         )
-        self._start_from_outdated_trials()
+        self._explain_other_trials(known)
         for kernel in self._status().kernels:
             if origin := origin_note(kernel).short:
                 self._log.write(f"{kernel.name} {origin}")
 
-    def _start_from_outdated_trials(self) -> None:
+    def _explain_other_trials(self, known: int) -> None:
+        """Says why any stored trials do not apply. Outdated ones still give starting points."""
+        workload = self._workload
         tasks = sum(
             search.start_from(self._store.outdated_best(key, _OUTDATED_RECIPES))
             for key, search in self._searches.items()
@@ -190,6 +194,17 @@ class Tuning:
             self._log.note(
                 "This folder has times from another version of the schedule templates or of TVM. "
                 f"They no longer apply, but the best recipes of {counted(tasks, 'task')} go first"
+            )
+        for target, count in (others := self._store.other_targets()):
+            self._log.note(
+                f"This folder has {counted(count, 'trial')} for "
+                f"{target.difference(workload.target)}. They do not apply here, and are kept"
+            )
+        stored = sum(self._store.outcome_counts().values()) - sum(count for _, count in others)
+        if not tasks and (spare := stored - known) > 0:
+            self._log.note(
+                f"This folder has {counted(spare, 'trial')} for another model, other shapes or "
+                "another version of the compiler. They do not apply here, and are kept"
             )
 
     def _rescale(self, factor: float) -> None:
@@ -258,7 +273,8 @@ class Tuning:
 
     async def _write(self, assembly: Assembly, output: folder.OutputFolder) -> Result:
         output.begin_model(is_verified=assembly.problem is None)
-        output.write(folder.LIBRARY, assembly.library)
+        output.write(folder.LIBRARY, assembly.library.data)
+        release_memory()
         output.write(folder.HEADER, header_text(self._workload.describe()).encode())
         output.write(folder.WRAPPER, Path(wrapper.__file__).read_bytes())
         timing = FinalTiming([assembly.run.seconds] if assembly.run else [])
@@ -281,18 +297,21 @@ class Tuning:
         kernels = {key: choice.kernel for key, choice in assembly.choices.items()}
         inputs = workload.samples[0].inputs
 
-        def runs() -> Program | list[Callable[[], object]]:
-            """A local model is timed as a caller in this process sees it, beside its peer."""
-            if not (options.is_local and (peers := workload.peers())):
-                return model_program(
-                    Blob(assembly.library), workload.describe(), [*inputs.values()]
-                )
-            ours = wrapper.load(options.output, options.devices[0].gpu or 0).run
-            return [partial(run, inputs) for run in (ours, *peers)]
+        peers = cache(workload.peers)
 
-        model, profiling_run = await asyncio.gather(
-            asyncio.to_thread(runs), asyncio.to_thread(workload.profiling_run, kernels)
-        )
+        def functions() -> list[Callable[[], object]]:
+            """Ours is loaded for each round, so that it takes no memory during the others."""
+            others = peers()
+            ours = wrapper.load(options.output, options.devices[0].gpu or 0).run
+            return [partial(run, inputs) for run in (ours, *others)]
+
+        # A local model is timed as a caller in this process sees it, beside its peer.
+        model: Program | Callable[[], list[Callable[[], object]]] = functions
+        if options.is_local and workload.has_peers:
+            self._pool.forget(assembly.library)
+        else:
+            model = model_program(assembly.library, workload.describe(), [*inputs.values()])
+        profiling_run = await asyncio.to_thread(workload.profiling_run, kernels)
         return await time_finished_model(self._pool, model, profiling_run, kernels, expected_s)
 
     def _result(self, assembly: Assembly, timing: FinalTiming) -> Result:

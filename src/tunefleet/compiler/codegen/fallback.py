@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.codegen.stages import Block, Loop, StageScheduler
@@ -21,6 +22,14 @@ def schedule_fallback(function: Any, knobs: Knobs, target: Target) -> Any:
     if not isinstance(function.body, s_tir.SBlockRealize):
         return None
     return _Scheduler(function, knobs, target).run()
+
+
+def _divides_integers(body: Any) -> bool:
+    """By a variable, which no processor does in vectors, and on which TVM's analysis fails."""
+    divisors: list[Any] = []
+    kinds = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+    tvm_ffi.structural_walk(body, [(kind, lambda each: divisors.append(each.b)) for kind in kinds])
+    return any("int" in str(b.ty.dtype) and not isinstance(b, tirx.IntImm) for b in divisors)
 
 
 class _Scheduler(StageScheduler):
@@ -114,7 +123,7 @@ class _Scheduler(StageScheduler):
         schedule.reorder(*outer, *summed, *inner)
         if self._knobs["parallel"] and not nested:
             self._parallelise(outer)
-        if vectorised:
+        if vectorised and not _divides_integers(schedule.get(block).body):
             schedule.vectorize(inner[0])
         if summed:
             schedule.decompose_reduction(block, summed[0])

@@ -13,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from tunefleet.compiler import operators
 from tunefleet.compiler.frontend.steps import cast, negate, number, optional_input
 from tunefleet.compiler.ir import Graph, Node, type_proto
+from tunefleet.core.errors import InputError
 from tunefleet.core.tensors import TensorType
 
 
@@ -116,9 +117,35 @@ def _is_infinite(graph: Graph, node: Node, kind: TensorType) -> str | None:
     return graph.apply("Equal", data, graph.constant(value))
 
 
+def _integer_division(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """A processor kills the program that divides by 0, or the lowest integer by -1."""
+    (data, divisor), apply = node.inputs, partial(_apply, graph)
+    known = graph.constants.get(divisor)
+    if kind.is_float or (known is not None and known.all() and -1 not in known):
+        return None
+    source = graph.origin(divisor).tensor
+    error = f"an integer {node.op} divides by zero, which it finds in {source!r}".replace("\0", "")
+    if known is not None and not known.all():
+        raise InputError(f"an integer {node.op} divides by a constant zero. Correct the model")
+    is_zero = apply("Equal", divisor, number(graph, 0, data))
+    if known is None:
+        graph.fail_if(is_zero, error)
+    safe = apply("Add", divisor, cast(graph, is_zero, kind.dtype))
+    if kind.dtype.startswith("u"):
+        return graph.append(node.op, [data, safe], kind, **node.attributes)
+    flips = cast(graph, apply("Equal", divisor, number(graph, -1, data)), kind.dtype)
+    twice = apply("Add", flips, flips)
+    result = graph.append(node.op, [data, apply("Add", safe, twice)], kind, **node.attributes)
+    if node.op == "Mod":
+        return result
+    return graph.apply("Mul", result, apply("Sub", number(graph, 1, data), twice))
+
+
 def _modulo(graph: Graph, node: Node, kind: TensorType) -> str | None:
     """TVM's flooring form divides, which makes NaN of an infinite divisor."""
-    if node.attributes.get("fmod") or not kind.is_float:
+    if not kind.is_float:
+        return _integer_division(graph, node, kind)
+    if node.attributes.get("fmod"):
         return None
     divisor, zero = node.inputs[1], graph.constant(np.zeros((), kind.dtype))
     rest = graph.apply("Mod", *node.inputs, fmod=1)
@@ -186,6 +213,7 @@ def _space_to_depth(graph: Graph, node: Node, kind: TensorType) -> str | None:
 _RULES: dict[str, Callable[[Graph, Node, TensorType], str | None]] = {
     **dict.fromkeys(operators.INDEXING, _indexing),
     "BitShift": _bit_shift,
+    "Div": _integer_division,
     "Equal": _equal,
     "GridSample": _grid_sample,
     "IsInf": _is_infinite,

@@ -9,6 +9,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from tunefleet.compiler.frontend.normalising import normalise
 from tunefleet.core.errors import InputError
+from tunefleet.core.memory import is_out_of_memory
 from tunefleet.core.tensors import Array
 
 # Older nodes are upgraded, so that the rest of the code knows one spelling of each operator.
@@ -39,7 +40,9 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise InputError(
             f"cannot read the model {path}: {error.strerror}. Check the path"
         ) from None
-    except DecodeError:
+    except DecodeError as error:
+        if is_out_of_memory(error):
+            raise
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
         raise InputError(f"{path} is cut off or is not an ONNX model. Download or export it again")

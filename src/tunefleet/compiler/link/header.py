@@ -16,7 +16,7 @@ extern "C" {{
 #endif
 
 /* Takes one dense, row-major buffer for each input and output, in the order above.
- * Returns 0, or -1 if memory ran out or the GPU failed. Calls from several threads take turns. */
+ * Returns 0, or -1 if the run failed. Calls from several threads take turns. */
 int tunefleet_run(const void *const *inputs, void *const *outputs);
 /* Why the last run failed. The text lasts until the next. */
 const char *tunefleet_error(void);

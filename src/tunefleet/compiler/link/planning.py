@@ -3,20 +3,42 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import BinaryIO
 
+import numpy as np
+
 from tunefleet.compiler.link.memory import aligned, plan_arena
 from tunefleet.compiler.recipes import InputOperand, Kernel, Packing
 from tunefleet.compiler.tasks import Model
+from tunefleet.core.memory import release_memory
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
 
 CONSTANTS, ARENA = 0, 1  # the regions of runtime/c/model.c
+_MOST_HELD_BYTES = 32 << 20
 
 
-def write_constant(file: BinaryIO, array: Array, packing: Packing | None) -> Placed:
-    array = packing.apply(array) if packing else array
-    placed = Placed(CONSTANTS, file.tell(), TensorType.of(array))
-    file.write(array.tobytes().ljust(aligned(array.nbytes), b"\0"))
-    return placed
+class Constants:
+    """Gives each constant its place at once, and packs them one at a time when they are written."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._placed: list[tuple[Array, Packing | None]] = []
+
+    def place(self, array: Array, packing: Packing | None) -> Placed:
+        kind = TensorType(packing.shape if packing else array.shape, array.dtype.name)
+        placed = Placed(CONSTANTS, self.size, kind)
+        self._placed.append((array, packing))
+        self.size += aligned(kind.nbytes)
+        return placed
+
+    def write(self, file: BinaryIO) -> None:
+        held = 0
+        for array, packing in self._placed:
+            packed = packing.apply(array) if packing else np.ascontiguousarray(array)
+            file.write(packed.reshape(-1).data)
+            file.write(bytes(aligned(packed.nbytes) - packed.nbytes))
+            if (held := held + array.nbytes) > _MOST_HELD_BYTES:
+                release_memory()
+                held = 0
 
 
 class Planner:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tunefleet.compiler.ir import spilled
 from tunefleet.compiler.tasks import Model
 from tunefleet.core.tensors import Array, TensorType
 
@@ -19,7 +20,7 @@ def store_in_halves(source: Model) -> Model:
     for name in halves:
         graph.types[name] = TensorType(graph.shape(name), "float16")
         if name in graph.constants:
-            graph.constants[name] = graph.constants[name].astype(np.float16)
+            graph.constants[name] = spilled(graph.constants[name].astype(np.float16))
     model = Model(graph, [], {}, {})
     for step in source.steps:
         if task := step.task:

@@ -42,8 +42,9 @@ static _Noreturn void be_child(Job *job, pid_t runner, int output, int channel) 
     sigprocmask(SIG_SETMASK, &none, NULL);
     for (int number = 1; number < 32; number++) signal(number, SIG_DFL);
     syscall(SYS_prlimit64, 0, RLIMIT_CORE, (uint64_t[]){0, 0}, NULL); /* whose limits have one size everywhere */
-    cpu_set_t cores;
-    if (fast_cores(&cores)) sched_setaffinity(0, sizeof cores, &cores);
+    Cores cores = find_cores();
+    if (cores.avoids_slow) sched_setaffinity(0, sizeof cores.fast, &cores.fast);
+    if (job->threads > (uint32_t)cores.threads) job->threads = (uint32_t)cores.threads;
     dup2(output, STDOUT_FILENO);
     dup2(output, STDERR_FILENO);
     while ((child.report->verdict = job_run(job, child.report)) == JOB_OK && is_gpu_trial(job)) {

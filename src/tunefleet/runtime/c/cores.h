@@ -1,15 +1,24 @@
-/* Which cores to run on. */
+/* Which cores to run on, and how many threads to start. */
 #pragma once
 #include <sched.h>
 #include <stdbool.h>
 
-enum { MAX_RATED_CORES = 32 }; /* no machine with more mixes fast and slow ones */
+/* What /proc and /sys lie under. Only tests change it. */
+extern const char *system_root;
 
-/* The allowed cores, less the slowest cluster of a big.LITTLE processor. True if that is fewer. */
-bool fast_cores(cpu_set_t *fast);
-/* The speed up to which a core counts as slow, or zero if the fastest has not so great a lead. */
-long slow_limit(const long *speeds, int count, int lead_percent);
-int count_cores(const cpu_set_t *cores);
+typedef struct {
+    /* The cores that the device has for us, online or not, less its slow cluster. */
+    cpu_set_t fast;
+    bool avoids_slow;
+    int count;   /* of `fast`, within a container's quota */
+    int threads; /* `count`, less the cores that are off and will stay so */
+} Cores;
+
+Cores find_cores(void);
+/* The same, for a process that may run on these of the online cores. */
+Cores find_cores_among(const cpu_set_t *allowed);
+/* Whether this is a phone, which switches idle cores off, and some are off now. */
+bool has_sleeping_cores(void);
 int current_core(void);
 /* Moves this thread so many allowed cores on from `start`, and leaves it free to move again. */
 void step_to_core(int start, int steps);

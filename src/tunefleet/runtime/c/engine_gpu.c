@@ -27,22 +27,29 @@ const char *engine_start(Plan *plan, uint32_t gpu_number) {
 }
 
 /* Only the inputs and the outputs cross between the two memories. */
-static bool run(const Plan *plan, const void *const *inputs, void *const *outputs) {
+static const char *run(const Plan *plan, const void *const *inputs, void *const *outputs) {
     const Tensor *tensor = plan->tensors;
     for (uint64_t index = 0; index < model_facts.input_count; index++, tensor++)
-        if (!gpu->write(gpu_plan_place(&loaded, tensor), inputs[index], tensor->size)) return false;
-    if (!gpu->run(&launches)) return false;
+        if (!gpu->write(gpu_plan_place(&loaded, tensor), inputs[index], tensor->size)) return gpu_error();
+    if (!gpu->run(&launches)) return gpu_error();
     for (uint64_t index = 0; index < model_facts.output_count; index++, tensor++)
-        if (!gpu->read(gpu_plan_place(&loaded, tensor), outputs[index], tensor->size)) return false;
-    return true;
+        if (!gpu->read(gpu_plan_place(&loaded, tensor), outputs[index], tensor->size)) return gpu_error();
+    for (uint64_t check = 0; check < model_facts.check_count; check++, tensor++) {
+        int32_t failed;
+        if (!gpu->read(gpu_plan_place(&loaded, tensor), &failed, sizeof failed)) return gpu_error();
+        if (failed) return check_error(check);
+    }
+    return NULL;
 }
 
 const char *engine_run(const Plan *plan, const void *const *inputs, void *const *outputs) {
     if (!gpu->enter()) return gpu_error();
-    bool ran = run(plan, inputs, outputs);
+    const char *error = run(plan, inputs, outputs);
     gpu->leave();
-    return ran ? NULL : gpu_error();
+    return error;
 }
+
+const char *engine_forget(void) { return "a GPU's driver does not survive a fork: run the model first in the child"; }
 
 void engine_stop(void) {
     if (is_open && gpu->enter()) {

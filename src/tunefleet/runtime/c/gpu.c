@@ -32,8 +32,13 @@ bool gpu_load_library(const char *kind, const char *const *paths, const char *co
         void *library = dlopen(*path, LAZILY), *function = NULL;
         if (!library && path == paths) gpu_fail(GPU_NO_DRIVER, "there is no %s driver (%s)", kind, dlerror());
         if (!library) continue;
+        /* A Pixel's library exports no functions of OpenCL's. It hands them out, once it is enabled. */
+        void (*enable)(void), *(*hand_out)(const char *name);
+        *(void **)&enable = dlsym(library, "enableOpenCL");
+        *(void **)&hand_out = dlsym(library, "loadOpenCLPointer");
+        if (enable) enable();
         size_t index = 0;
-        for (; names[index] && (function = dlsym(library, names[index])); index++)
+        for (; names[index] && (function = hand_out ? hand_out(names[index]) : dlsym(library, names[index])); index++)
             memcpy((char *)table + index * sizeof function, &function, sizeof function);
         if (!names[index]) return true;
         gpu_fail(GPU_OLD_DRIVER, "the %s driver is too old: %s lacks %s", kind, *path, names[index]);

@@ -257,7 +257,8 @@ Verdict job_run(const Job *job, Report *report) {
         return JOB_OK;
     }
     Image image;
-    if (!image_load(&image, job->image->data, job->image->size)) return JOB_NOT_LOADED;
+    bool is_model = !job->plan.left; /* which is this child's last job */
+    if (!image_load(&image, job->image->data, job->image->size, is_model)) return JOB_NOT_LOADED;
     if (!load(&program, job, report, &image)) return gpu_fault() == GPU_NOT_COMPILED ? JOB_NOT_COMPILED : JOB_CRASHED;
     Verdict verdict = check_and_time(&program, job, report);
     if (verdict == JOB_OK && program.is_mirrored) release(&program, job);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "imports.h"
@@ -80,7 +81,35 @@ static bool link_image(Image *image, const Elf(Dyn) *dynamic) {
     return relocate(image, values[TABLE], values[TABLE_SIZE]) && relocate(image, values[DT_JMPREL], values[DT_PLTRELSZ]);
 }
 
-bool image_load(Image *image, const void *file, size_t size) {
+/* Code that was written as data may still be in the data cache, with older code in the instruction
+ * cache. Linux sees to that only on some architectures and versions: on arm64, from 4.7. */
+static void flush_instructions(char *start, char *end) {
+#if defined(__aarch64__)
+    /* The smallest line of any core, since one processor's clusters may differ in it. */
+    enum { LINE_BYTES = 16 };
+    for (char *line = start; line < end; line += LINE_BYTES) __asm__ volatile("dc cvau, %0" : : "r"(line) : "memory");
+    __asm__ volatile("dsb ish" : : : "memory");
+    for (char *line = start; line < end; line += LINE_BYTES) __asm__ volatile("ic ivau, %0" : : "r"(line) : "memory");
+    __asm__ volatile("dsb ish\nisb" : : : "memory");
+#elif defined(__arm__)
+    enum { CACHEFLUSH = 0x0f0002 };
+    syscall(CACHEFLUSH, start, end, 0);
+#elif defined(__riscv)
+    enum { FLUSH_ICACHE = 259 };
+    syscall(FLUSH_ICACHE, start, end, 0);
+#else
+    (void)start, (void)end; /* x86's caches are coherent */
+#endif
+}
+
+/* Moving whole pages saves a second copy of a model's weights. Returns how many bytes were moved. */
+static size_t move_pages(char *to, const char *from, size_t size) {
+    enum { MAY_MOVE_TO_ADDRESS = 3 };
+    size -= size % (size_t)getpagesize();
+    return syscall(SYS_mremap, from, size, size, MAY_MOVE_TO_ADDRESS, to) == -1 ? 0 : size;
+}
+
+bool image_load(Image *image, const void *file, size_t size, bool takes_pages) {
     const Elf(Ehdr) *header = file;
     if (size < sizeof *header || memcmp(header->e_ident, ELFMAG, SELFMAG)) return refuse("it is not an ELF file", "");
     if (header->e_machine != MACHINE) return refuse("it is for another architecture", "");
@@ -97,18 +126,23 @@ bool image_load(Image *image, const void *file, size_t size) {
     if (!dynamic) return refuse("it is not a shared object", "");
     image->base = pages_map(extent, MAP_PRIVATE);
     if (!image->base) return refuse("the device is out of memory", "");
-    for (const Elf(Phdr) *segment = first; segment < end; segment++)
-        if (segment->p_type == PT_LOAD)
-            memcpy(image->base + segment->p_vaddr, (const char *)file + segment->p_offset, segment->p_filesz);
+    for (const Elf(Phdr) *segment = first; segment < end; segment++) {
+        if (segment->p_type != PT_LOAD) continue;
+        char *to = image->base + segment->p_vaddr;
+        const char *from = (const char *)file + segment->p_offset;
+        bool is_last = segment->p_vaddr + segment->p_memsz == extent && segment->p_offset;
+        size_t moved = takes_pages && is_last ? move_pages(to, from, segment->p_filesz) : 0;
+        memcpy(to + moved, from + moved, segment->p_filesz - moved);
+    }
     if (!link_image(image, (const Elf(Dyn) *)(image->base + dynamic))) return false;
 
-    /* Linux synchronises the instruction cache when a fresh page first becomes executable. */
     uint64_t page = (uint64_t)getpagesize();
     for (const Elf(Phdr) *segment = first; segment < end; segment++) {
         if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_X)) continue;
         uint64_t start = segment->p_vaddr / page * page;
         if (mprotect(image->base + start, segment->p_vaddr + segment->p_memsz - start, PROT_READ | PROT_EXEC))
             return refuse("the system forbids executable memory", "");
+        flush_instructions(image->base + start, image->base + segment->p_vaddr + segment->p_memsz);
     }
     return true;
 }

@@ -20,6 +20,6 @@ typedef struct {
     uint32_t symbol_count;
 } Image;
 
-/* Says why on stderr when it fails. */
-bool image_load(Image *image, const void *file, size_t size);
+/* Says why on stderr when it fails. With `takes_pages`, the file may be left with holes. */
+bool image_load(Image *image, const void *file, size_t size, bool takes_pages);
 void *image_symbol(const Image *image, const char *name);

@@ -1,48 +1,94 @@
 /* The entry points of model.so. */
-#include <pthread.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "engine.h"
+#include "processor.h"
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* The lock is the id of the process whose thread holds it, so a forked child can tell that the
+ * holder is not with it. pthread_atfork would do, but no one symbol has it in every C library. */
+static atomic_int holder, waiters;
+static pid_t started_in; /* the process that last called `engine_start`, until it is stopped */
 static Plan plan;
 static bool is_prepared;
 static unsigned gpu_number;
 static const char *last_error;
 
+static bool try_lock(void) {
+    int seen = atomic_load(&holder), self = getpid();
+    return seen != self && atomic_compare_exchange_strong(&holder, &seen, self);
+}
+
+static void lock(void) {
+    while (!try_lock()) {
+        atomic_fetch_add(&waiters, 1);
+        syscall(SYS_futex, &holder, FUTEX_WAIT_PRIVATE, getpid(), NULL, NULL, 0);
+        atomic_fetch_sub(&waiters, 1);
+    }
+}
+
+static void unlock(void) {
+    atomic_store(&holder, 0);
+    if (atomic_load(&waiters)) syscall(SYS_futex, &holder, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+/* What a parent made may have been in mid-change at the fork, so a child never frees it. */
 static void release(void) {
+    if (started_in != getpid()) return;
+    is_prepared = false;
     engine_stop();
     plan_free(&plan);
-    is_prepared = false;
+    started_in = 0;
+}
+
+static const char *why_unfit(void) {
+    static char text[128];
+    /* Reading past the end of a mapped file kills a process, but only makes a system call fail. */
+    const uint8_t *end = model_weights + model_facts.weights_size;
+    if (syscall(SYS_faccessat, AT_FDCWD, end, F_OK)) return "the model's library is cut off: copy it again";
+    const char *feature = missing_feature(model_features);
+    if (!feature) return NULL;
+    snprintf(text, sizeof text, "the model was tuned for a processor with %s, which this one lacks", feature);
+    return text;
 }
 
 static const char *prepare(void) {
-    if (is_prepared) return NULL;
+    pid_t self = getpid();
+    if (is_prepared && started_in == self) return NULL;
+    if ((last_error = (started_in ? engine_forget() : NULL) ?: why_unfit())) return last_error;
+    plan = (Plan){0};
+    is_prepared = false;
+    started_in = self;
     if ((last_error = engine_start(&plan, gpu_number))) release();
     is_prepared = !last_error;
     return last_error;
 }
 
 TF_EXPORT int tunefleet_run(const void *const *inputs, void *const *outputs) {
-    pthread_mutex_lock(&lock);
+    lock();
     int status = (last_error = prepare() ?: engine_run(&plan, inputs, outputs)) ? -1 : 0;
-    pthread_mutex_unlock(&lock);
+    unlock();
     return status;
 }
 
 TF_EXPORT const char *tunefleet_error(void) { return last_error ?: ""; }
 
 TF_EXPORT void tunefleet_use_gpu(unsigned number) {
-    pthread_mutex_lock(&lock);
+    lock();
     if (number != gpu_number) release();
     gpu_number = number;
-    pthread_mutex_unlock(&lock);
+    unlock();
 }
 
 /* A run still going on in another thread at exit keeps its memory. */
 __attribute__((destructor)) static void unload(void) {
-    if (pthread_mutex_trylock(&lock)) return;
+    if (!try_lock()) return;
     release();
-    pthread_mutex_unlock(&lock);
+    unlock();
 }
 
 static void *data_if_like(const FfiAny *argument, const Tensor *wanted) {
@@ -72,9 +118,9 @@ static const char *run_tvm_arguments(const FfiAny *arguments, uint64_t count) {
 
 TF_EXPORT int __tvm_ffi_main(void *self, const FfiAny *arguments, int32_t count, FfiAny *result) {
     (void)self, (void)result;
-    pthread_mutex_lock(&lock);
+    lock();
     const char *error = run_tvm_arguments(arguments, (uint64_t)count);
-    pthread_mutex_unlock(&lock);
+    unlock();
     if (error && TVMFFIErrorSetRaisedFromCStr) TVMFFIErrorSetRaisedFromCStr("ValueError", error);
     return error ? -1 : 0;
 }

@@ -1,6 +1,6 @@
 /* A loop is cut into pieces. Each thread starts on its own run of them, which keeps its cache warm,
- * and then takes what others have left. So a launch never waits for a thread that is asleep,
- * descheduled or, after a fork, gone. */
+ * and then takes what others have left. So a launch never waits for a thread that is asleep or
+ * descheduled. */
 #include "pool.h"
 
 #include <limits.h>
@@ -11,6 +11,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -34,7 +35,6 @@ static struct {
     ParallelEnv env;
     int threads, workers_started, first_core;
     atomic_int workers_placed;
-    pid_t owner;
     bool launching;
     pthread_t workers[MAX_THREADS];
     alignas(64) atomic_int unfinished;
@@ -104,7 +104,6 @@ static void *work(void *lane) {
 void pool_start(int threads) {
     pool.threads = threads > MAX_THREADS ? MAX_THREADS : threads;
     pool.env.task_count = pool.threads * PIECES_PER_THREAD;
-    pool.owner = getpid();
     pool.first_core = current_core();
     atomic_store(&pool.workers_placed, 0);
     pthread_attr_t attributes;
@@ -122,11 +121,15 @@ void pool_start(int threads) {
     while (atomic_load(&pool.workers_placed) < pool.workers_started) sched_yield();
 }
 
+void pool_forget(void) {
+    memset(&pool, 0, sizeof pool);
+    memset(lanes, 0, sizeof lanes);
+}
+
 void pool_stop(void) {
     atomic_store(&pool.stopping, true);
     announce_launch();
-    if (pool.owner == getpid())
-        for (int worker = 0; worker < pool.workers_started; worker++) pthread_join(pool.workers[worker], NULL);
+    for (int worker = 0; worker < pool.workers_started; worker++) pthread_join(pool.workers[worker], NULL);
     pool.workers_started = pool.threads = 0;
     atomic_store(&pool.stopping, false);
 }

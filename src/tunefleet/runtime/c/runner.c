@@ -1,6 +1,7 @@
 #include "runner.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
@@ -9,10 +10,13 @@
 #include "blobs.h"
 #include "child.h"
 #include "cores.h"
+#include "spool.h"
+#include "system.h"
 
-enum { SURVEY = 1, PUT, DROP, START, WAIT, RESET, LIST_GPUS };
-enum { REPLY_DONE, REPLY_ERROR, REPLY_SURVEY, REPLY_RUNNING, REPLY_ENDED };
+enum { SURVEY = 1, PUT, DROP, START, WAIT, RESET, LIST_GPUS, SPOOLED, SPOOL, UNSPOOL, CLEAR_SPOOL };
+enum { REPLY_DONE, REPLY_ERROR, REPLY_SURVEY, REPLY_RUNNING, REPLY_ENDED, REPLY_SPOOLED };
 enum { MAX_SURVEYED_FILES = 1024, MAX_FILE_BYTES = 16384, MAX_WAIT_MS = 60000 };
+enum { WAKING_THREADS = 12, MOST_WAKING_NS = 1500000000 };
 
 static void write_file_start(Writer *reply, const char *path) {
     char text[MAX_FILE_BYTES];
@@ -25,15 +29,33 @@ static void write_file_start(Writer *reply, const char *path) {
     write_span(reply, text, size);
 }
 
+static void *keep_busy(void *until_ns) {
+    while (now_ns() < *(uint64_t *)until_ns && has_sleeping_cores()) continue;
+    return NULL;
+}
+
+/* A phone may say nothing of a core that is off. Work makes it switch them on, so that it describes
+ * itself the same way every time. Once is enough, as the cores' parts are remembered. */
+static void wake_cores(void) {
+    static bool has_tried;
+    if (has_tried || !has_sleeping_cores()) return;
+    has_tried = true;
+    uint64_t until_ns = now_ns() + MOST_WAKING_NS;
+    pthread_t threads[WAKING_THREADS];
+    int started = 0;
+    while (started < WAKING_THREADS && !pthread_create(&threads[started], NULL, keep_busy, &until_ns)) started++;
+    while (started) pthread_join(threads[--started], NULL);
+}
+
 static const char *survey(Reader *request, Writer *reply) {
     uint32_t count = read_u32(request);
     if (count > MAX_SURVEYED_FILES) return "the survey names too many files";
     write_u32(reply, REPLY_SURVEY);
-    cpu_set_t cores;
-    fast_cores(&cores);
+    wake_cores();
+    Cores cores = find_cores();
     uint32_t first = 0;
-    while (!CPU_ISSET(first, &cores)) first++;
-    write_u32(reply, (uint32_t)count_cores(&cores));
+    while (!CPU_ISSET(first, &cores.fast)) first++;
+    write_u32(reply, (uint32_t)cores.count);
     write_u32(reply, first);
     write_u64(reply, getauxval(AT_HWCAP));
     write_u32(reply, count);
@@ -45,6 +67,18 @@ static const char *put(Reader *request) {
     uint64_t id = read_u64(request), size = read_u64(request), offset = read_u64(request);
     Reader part = read_span(request);
     return request->failed ? NULL : blob_put(id, size, offset, part);
+}
+
+static const char *spool(Reader *request) {
+    uint64_t name = read_u64(request), offset = read_u64(request);
+    Reader part = read_span(request);
+    return request->failed ? NULL : spool_append(name, offset, part);
+}
+
+static const char *unspool(Reader *request) {
+    uint64_t name = read_u64(request), id = read_u64(request), size = read_u64(request);
+    uint32_t checksum = read_u32(request);
+    return request->failed ? NULL : spool_load(name, id, size, checksum);
 }
 
 static const char *start(Reader *request) {
@@ -77,6 +111,13 @@ static const char *obey(Reader *request, Writer *reply) {
     switch (read_u32(request)) {
     case SURVEY: return survey(request, reply);
     case PUT: return put(request);
+    case SPOOLED:
+        write_u32(reply, REPLY_SPOOLED);
+        write_u64(reply, spool_size(read_u64(request)));
+        return NULL;
+    case SPOOL: return spool(request);
+    case UNSPOOL: return unspool(request);
+    case CLEAR_SPOOL: spool_clear(); return NULL;
     case DROP: blob_drop(read_u64(request)); return NULL;
     case START: return start(request);
     case LIST_GPUS: return list_gpus(request);

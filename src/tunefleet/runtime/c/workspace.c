@@ -1,6 +1,7 @@
 #include "workspace.h"
 
 #include <stdalign.h>
+#include <string.h>
 
 #include "pool.h"
 #include "system.h"
@@ -45,6 +46,8 @@ int workspace_return(int device_type, int device_id, void *data) {
     *list = block;
     return 0;
 }
+
+void workspace_forget(void) { memset(free_blocks, 0, sizeof free_blocks); }
 
 void workspace_release(void) {
     for (int lane = 0; lane < MAX_THREADS; lane++) release(&free_blocks[lane].first);

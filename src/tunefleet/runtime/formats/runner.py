@@ -1,11 +1,12 @@
 """The runner's messages (runtime/c/runner.c).
 
 A request is any number of commands, so that a trial needs one round trip. Only the last may be one
-that answers: `survey` or `wait`.
+that answers: `survey`, `spooled` or `wait`.
 """
 
 import hashlib
 import struct
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -26,6 +27,10 @@ class _Command(IntEnum):
     WAIT = 5
     RESET = 6
     LIST_GPUS = 7
+    SPOOLED = 8
+    SPOOL = 9
+    UNSPOOL = 10
+    CLEAR_SPOOL = 11
 
 
 class Verdict(IntEnum):
@@ -52,7 +57,7 @@ CPU = Processor()
 class Blob:
     """Bytes that a device keeps between jobs, under a name that follows from them."""
 
-    data: bytes = field(repr=False)
+    data: bytes | memoryview = field(repr=False)
 
     def __post_init__(self) -> None:
         """Hashed now, and not while a kernel is being timed."""
@@ -133,12 +138,17 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class Spooled:
+    size: int
+
+
+@dataclass(frozen=True)
 class Refused:
     reason: str
 
 
 # None: done, or for `wait`, still running.
-Reply = Survey | Ended | Refused | None
+Reply = Survey | Ended | Spooled | Refused | None
 
 
 def _text(text: str) -> bytes:
@@ -153,6 +163,24 @@ def put(blob: Blob) -> Iterator[bytes]:
     for offset in range(0, len(blob.data) or 1, PART_BYTES):
         part = memoryview(blob.data)[offset : offset + PART_BYTES]
         yield pack("IQQQQ", _Command.PUT, blob.id, len(blob.data), offset, len(part)) + part
+
+
+def spooled(name: int) -> bytes:
+    """Asks how much of a file of parts the device has."""
+    return pack("IQ", _Command.SPOOLED, name)
+
+
+def spool(name: int, offset: int, part: bytes | memoryview) -> bytes:
+    return pack("IQQ", _Command.SPOOL, name, offset) + span(bytes(part))
+
+
+def unspool(name: int, blob: Blob) -> bytes:
+    """Makes the blob from its file of parts."""
+    return pack("IQQQI", _Command.UNSPOOL, name, blob.id, len(blob.data), zlib.adler32(blob.data))
+
+
+def clear_spool() -> bytes:
+    return pack("I", _Command.CLEAR_SPOOL)
 
 
 def drop(blob_id: int) -> bytes:
@@ -215,4 +243,6 @@ def decode_reply(message: bytes) -> Reply:
                 raise ProtocolError("the runner's report is malformed")
             seconds = [value for (value,) in struct.iter_unpack("<d", samples)]
             return Ended(Verdict(verdict), signal, seconds, cursor.text(), cursor.span())
+        case 5:
+            return Spooled(cursor.number("Q"))
     raise ProtocolError("the runner's reply is of an unknown kind")

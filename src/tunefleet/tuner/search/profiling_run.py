@@ -8,7 +8,7 @@ import io
 from collections.abc import Mapping, Sequence
 
 from tunefleet.compiler.link.memory import aligned
-from tunefleet.compiler.link.planning import ARENA, Planner, write_constant
+from tunefleet.compiler.link.planning import ARENA, Constants, Planner
 from tunefleet.compiler.recipes import Kernel, Packing
 from tunefleet.compiler.tasks import Model
 from tunefleet.core.tensors import Array, TensorType
@@ -25,12 +25,12 @@ def profiling_run(model: Model, variants: Sequence[Mapping[str, Kernel]], thread
     A variant has one kernel for every task. All variants read their weights from the same memory,
     so the caches hold what they would for one alone.
     """
-    planner, real = Planner(model, keep_inputs=True), io.BytesIO()
+    planner, real = Planner(model, keep_inputs=True), Constants()
     sizes: list[int] = []
 
     def store(array: Array, packing: Packing | None) -> Placed:
         if array.dtype.kind != "f":  # indices and divisors must be valid
-            return write_constant(real, array, packing)
+            return real.place(array, packing)
         kind = TensorType(packing.shape if packing else array.shape, array.dtype.name)
         placed = Placed(_MADE_UP, sizes[-1], kind)
         sizes[-1] += aligned(kind.nbytes)
@@ -39,9 +39,10 @@ def profiling_run(model: Model, variants: Sequence[Mapping[str, Kernel]], thread
     for kernels in variants:
         sizes.append(0)
         planner.add_pass(kernels, store)
+    real.write(written := io.BytesIO())
     return Program(
         Blob(toolchain.link_bytes([kernel.object_code for kernel in planner.kernels.values()])),
-        [Blob(real.getvalue())],
+        [Blob(written.getvalue())],
         [Output(size, discarded=True) for size in (planner.arena_size, max(sizes))],
         threads,
         planner.encode(),

@@ -183,6 +183,15 @@ class Store:
         )
         return [_RECIPES.decode(text) for (text,) in rows]
 
+    def other_targets(self) -> list[tuple[Target, int]]:
+        """The folder's other targets, the latest first, each with its count of trials."""
+        rows = self._database.execute(
+            "SELECT target, count(*) FROM trials JOIN contexts ON context = contexts.id "
+            "WHERE target != ? AND recipe != ? AND origin != ? GROUP BY target ORDER BY -max(run)",
+            (self.context.target, _UNTUNED, Origin.EARLIER_TUNE.value),
+        )
+        return [(msgspec.json.decode(target, type=Target), count) for target, count in rows]
+
     def set_winner(self, task: str, recipe: Recipe, seconds: float) -> None:
         statement = "INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?)"
         self._database.execute(statement, (*self._identify(task, recipe), seconds))

@@ -81,7 +81,7 @@ class OutputFolder:
         for name in _BESIDE.values():
             (self.path / name).unlink(missing_ok=True)
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes | memoryview) -> None:
         if not self._keeps_model or name in _BESIDE:
             path = self.path / (_BESIDE[name] if self._keeps_model else name)
             replace_file(path, content, 0o777 if name == LIBRARY else 0o666)

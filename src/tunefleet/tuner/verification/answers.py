@@ -10,6 +10,7 @@ import numpy as np
 from tunefleet.compiler.ir import Graph
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.log import Log
+from tunefleet.core.memory import is_out_of_memory
 from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array
 from tunefleet.measure.float64 import Evaluation, Float64Model
@@ -50,7 +51,7 @@ class Answers:
             )
             for name, dtypes in graph.source_dtypes.items()
         }
-        self._computed = [name for name, at in graph.outputs.items() if at not in graph.constants]
+        self._computed = [name for name, at in graph.results.items() if at not in graph.constants]
         self._choose_samples(graph, given)
 
     @property
@@ -84,8 +85,10 @@ class Answers:
 
         def answer(sample: Sample) -> Outputs | None:
             try:
-                return dict(zip(graph.outputs, reference.run(sample.inputs), strict=True))
+                return dict(zip(graph.results, reference.run(sample.inputs), strict=True))
             except Exception as error:  # ONNX Runtime's errors have no base of their own
+                if is_out_of_memory(error):
+                    raise
                 failures.append(f"ONNX Runtime cannot run {self._path} on {sample.name}: {error}")
                 return None
 
@@ -148,6 +151,8 @@ class Answers:
             noise = tolerance.rounding_noise
             noisy = [self._evaluate(number, tolerance, n).outputs[name] for n in (noise, -noise)]
         except Exception as error:
+            if is_out_of_memory(error):  # which must not pass for a wrong answer
+                raise
             self._log.write(f"The model cannot be evaluated in float64: {last_line(error)}")
             right, noisy = expected, []
         if not tolerance.is_within_noise(got, right, noisy):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from tunefleet.compiler.builder.jobs import JobError
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
 from tunefleet.core.errors import TunefleetError
+from tunefleet.core.memory import release_memory
 from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array
 from tunefleet.measure import policy
@@ -32,7 +33,7 @@ class Choice:
 class Assembly:
     """A linked model.so, the kernel that it has for each task, and the result of checking it."""
 
-    library: bytes
+    library: Blob
     choices: dict[str, Choice]
     run: ModelRun | None = None  # the timed one
     judgement: Judgement = field(default_factory=Judgement)
@@ -47,7 +48,7 @@ class Linkable(Protocol):
 
     def describe(self) -> dict[str, Any]: ...
 
-    def link(self, kernels: Mapping[str, Kernel]) -> bytes: ...
+    def link(self, kernels: Mapping[str, Kernel]) -> memoryview: ...
 
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement: ...
 
@@ -84,6 +85,7 @@ class Assembler:
                     assembly.problem = "no input exercised any of its outputs"
                 return assembly
             self._trials.log.note(f"The model is not right: {assembly.problem}")
+            self._trials.pool.forget(assembly.library)
             untuned = await self._for_each_task(untuned=True)
             key = None
             with suppress(PoolError):  # a lost device is no evidence against a kernel
@@ -131,11 +133,13 @@ class Assembler:
     async def _is_right(self, choices: dict[str, Choice]) -> bool:
         assembly = await self._link(choices)
         await self._check(assembly, timed=False)
+        self._trials.pool.forget(assembly.library)
         return assembly.problem is None
 
     async def _link(self, choices: dict[str, Choice]) -> Assembly:
         kernels = {key: choice.kernel for key, choice in choices.items()}
-        return Assembly(await asyncio.to_thread(self._workload.link, kernels), dict(choices))
+        library = await asyncio.to_thread(lambda: Blob(self._workload.link(kernels)))
+        return Assembly(library, dict(choices))
 
     async def _check(self, assembly: Assembly, timed: bool = True) -> None:
         workload = self._workload
@@ -143,19 +147,19 @@ class Assembler:
             search.calls * search.expected_seconds(assembly.choices[key].recipe)
             for key, search in self._searches.items()
         )
-        library = Blob(assembly.library)
         outputs: list[dict[str, Array]] = []
         for sample in workload.samples:
             inputs = list(sample.inputs.values())
             timing = policy.model_timing(seconds, timed and not outputs)
             try:
                 run = await run_model(
-                    self._trials.pool, library, workload.describe(), inputs, timing
+                    self._trials.pool, assembly.library, workload.describe(), inputs, timing
                 )
             except ModelFailure as error:
                 assembly.problem = f"on {sample.name}, {error}"
                 return
             assembly.run = assembly.run or run
             outputs.append(run.outputs)
+        release_memory()
         assembly.judgement = await asyncio.to_thread(workload.judge, outputs)
         assembly.problem = assembly.judgement.disagreement

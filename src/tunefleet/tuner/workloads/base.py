@@ -35,6 +35,7 @@ class Workload(ABC):
     target: Target  # from `prepare` on
     samples: list[Sample]  # for checking model.so, which is timed on the first
     weights_bytes = 0
+    has_peers = False
     precision = "float32"
 
     def read(self) -> None:  # noqa: B027
@@ -80,7 +81,7 @@ class Workload(ABC):
         """The description of inputs, outputs and processor that is embedded in model.so."""
 
     @abstractmethod
-    def link(self, kernels: Mapping[str, Kernel]) -> bytes: ...
+    def link(self, kernels: Mapping[str, Kernel]) -> memoryview: ...
 
     @abstractmethod
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:

@@ -158,7 +158,7 @@ class FunctionWorkload(Workload):
         )
         return describe_edges(inputs, outputs, self.target)
 
-    def link(self, kernels: Mapping[str, Kernel]) -> bytes:
+    def link(self, kernels: Mapping[str, Kernel]) -> memoryview:
         kinds = {each.name: TensorType.of(each.sample) for each in self.arguments}
         return link_function(kernels[self._function.key], kinds, self.describe())
 

@@ -18,6 +18,7 @@ from tunefleet.compiler.tasks import Model, Task, extract_tasks
 from tunefleet.core.errors import InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
+from tunefleet.core.memory import is_out_of_memory, release_memory
 from tunefleet.core.quantities import counted
 from tunefleet.core.samples import SampleSource, read_samples
 from tunefleet.core.tensors import Array, Shape
@@ -44,6 +45,7 @@ from tunefleet.tuner.workloads.base import Workload
 class ModelWorkload(Workload):
     """Its kernels are chosen by their times inside the model, and shared with later tunes."""
 
+    has_peers = True
     _searches: dict[str, TaskSearch]
 
     def __init__(
@@ -59,6 +61,7 @@ class ModelWorkload(Workload):
     def read(self) -> None:
         given = read_samples(self._sample_sources)
         self._graph = graph = import_model(self._path, self._shapes, given)
+        release_memory()
         types = {name: graph.types[tensor] for name, tensor in graph.inputs.items()}
         self.samples = [sample.conformed(types) for sample in given]
 
@@ -68,10 +71,12 @@ class ModelWorkload(Workload):
             Answers, self._path, self._graph, self.samples, in_halves, log
         )
         self.samples = self._answers.samples
+        release_memory()
         if unexercised := self._answers.unexercised:
             log.note(unexercised_remark(unexercised))
         model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes)
         del self._graph
+        release_memory()
         self._refuse_missing_floats(model, target)
         if in_halves:
             model = await asyncio.to_thread(store_in_halves, model)
@@ -144,7 +149,7 @@ class ModelWorkload(Workload):
     def describe(self) -> dict[str, Any]:
         return describe_model(self._model.graph, self.target)
 
-    def link(self, kernels: Mapping[str, Kernel]) -> bytes:
+    def link(self, kernels: Mapping[str, Kernel]) -> memoryview:
         return link_model(self._model, kernels, self.target)
 
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
@@ -173,7 +178,7 @@ class ModelWorkload(Workload):
                 await executor.run(Define(task, self.target), BUILD_DEADLINE_S)
                 await asyncio.to_thread(task_reference, task)
             except Exception as error:  # ONNX Runtime's errors have no base of their own
-                if type(error) is TunefleetError:  # it is about this machine
+                if type(error) is TunefleetError or is_out_of_memory(error):  # of this machine
                     raise
                 log.write(f"{task.name}: {error}")
                 return f"  {', '.join(node.op for node in task.graph.nodes)}: {last_line(error)}"

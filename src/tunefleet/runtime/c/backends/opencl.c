@@ -18,7 +18,8 @@ static struct {
 #endif
 /* The ICD loader, and then where Android's vendors put theirs. */
 static const char *const LIBRARIES[] = {
-    "libOpenCL.so.1", "libOpenCL.so", "/vendor/" LIB "/libOpenCL.so", "/system/vendor/" LIB "/libOpenCL.so",
+    "libOpenCL.so.1", "libOpenCL.so", "libOpenCL-pixel.so", "libOpenCL-car.so",
+    "/vendor/" LIB "/libOpenCL-pixel.so", "/vendor/" LIB "/libOpenCL.so", "/system/vendor/" LIB "/libOpenCL.so",
     "/vendor/" LIB "/egl/libGLES_mali.so", "/system/vendor/" LIB "/egl/libGLES_mali.so",
     "/vendor/" LIB "/libPVROCL.so", "libmali.so", NULL,
 };

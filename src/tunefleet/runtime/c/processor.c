@@ -1,0 +1,57 @@
+#include "processor.h"
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "abi.h"
+
+/* The names are those of /proc/cpuinfo, as in core/hardware.py. */
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+enum { EBX = 1, ECX = 2 };
+/* The registers that the operating system must save, as bits of XCR0. */
+enum { YMM = 0x6, ZMM = 0xe6 };
+
+typedef struct {
+    char name[12];
+    unsigned leaf, word, bit, state;
+} Feature;
+
+static const Feature FEATURES[] = {
+    {"ssse3", 1, ECX, 9, 0},       {"sse4_1", 1, ECX, 19, 0},     {"sse4_2", 1, ECX, 20, 0},
+    {"popcnt", 1, ECX, 23, 0},     {"movbe", 1, ECX, 22, 0},      {"abm", 0x80000001, ECX, 5, 0},
+    {"bmi1", 7, EBX, 3, 0},        {"bmi2", 7, EBX, 8, 0},        {"avx", 1, ECX, 28, YMM},
+    {"avx2", 7, EBX, 5, YMM},      {"fma", 1, ECX, 12, YMM},      {"f16c", 1, ECX, 29, YMM},
+    {"avx512f", 7, EBX, 16, ZMM},  {"avx512dq", 7, EBX, 17, ZMM}, {"avx512cd", 7, EBX, 28, ZMM},
+    {"avx512bw", 7, EBX, 30, ZMM}, {"avx512vl", 7, EBX, 31, ZMM},
+};
+
+static bool has(const Feature *feature) {
+    unsigned words[4], saved = 0;
+    if (__get_cpuid(1, &words[0], &words[1], &words[2], &words[3]) && words[ECX] & bit_OSXSAVE)
+        __asm__("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+    return __get_cpuid_count(feature->leaf, 0, &words[0], &words[1], &words[2], &words[3]) &&
+           words[feature->word] >> feature->bit & 1 && (saved & feature->state) == feature->state;
+}
+#else
+enum { HARDWARE_CAPABILITIES = 16 };
+/* The runner does not lend this, and has checked the processor itself. */
+TF_WEAK_IMPORT unsigned long getauxval(unsigned long type);
+
+typedef struct {
+    char name[12];
+    unsigned bit;
+} Feature;
+
+static const Feature FEATURES[] = {{"neon", 12}, {"vfpv4", 16}, {"asimddp", 20}};
+
+static bool has(const Feature *feature) { return !getauxval || getauxval(HARDWARE_CAPABILITIES) >> feature->bit & 1; }
+#endif
+
+const char *missing_feature(const char *names) {
+    for (; *names; names += strlen(names) + 1)
+        for (size_t index = 0; index < sizeof FEATURES / sizeof *FEATURES; index++)
+            if (!strncmp(FEATURES[index].name, names, sizeof FEATURES[index].name) && !has(&FEATURES[index])) return names;
+    return NULL;
+}
