@@ -3,7 +3,7 @@
     python benchmarks/chaos.py [--faults 300] [--period 6] [--seed 0]
 
 Uploads are cut too. Run it on an idle machine.
-A calm run with the same budget follows, and the two models are then timed in turns.
+A calm run of as many trials follows, and the two models are then timed in turns.
 It prints a Markdown table, and exits 1 if a target is missed.
 """
 
@@ -53,11 +53,12 @@ class Run:
         return read_result(self.out)
 
 
-def tune(model, folder, budget_s, faults=0, period_s=0, seed=0):
+def tune(model, folder, budget_s, faults=0, period_s=0, seed=0, trials=None):
     folder.mkdir()
     chance, out, seen, struck = random.Random(seed), folder / "out", set(), 0
     with closing(Processes(folder)) as processes, closing(Lab(processes)) as lab:
         flags = ["-o", out, "--device", lab.url, "--budget", budget_s, "--seed", seed]
+        flags += ["--trials", trials] if trials else []
         lab.tuner = tuner = processes.start([*TUNEFLEET, "tune", model, *flags])
         wait_until(lambda: stored_trials(out), "the first trial")
         started, deck = time.monotonic(), []
@@ -106,10 +107,9 @@ def main():
         models.convnet(folder / "convnet.onnx"),
         flags.faults * flags.period + CALM_ENDS_S,
     )
-    runs = [
-        tune(model, folder / "chaos", budget_s, flags.faults, flags.period, flags.seed),
-        tune(model, folder / "calm", budget_s, seed=flags.seed),
-    ]
+    runs = [tune(model, folder / "chaos", budget_s, flags.faults, flags.period, flags.seed)]
+    trials = sum(runs[0].result["trials"].values())
+    runs.append(tune(model, folder / "calm", budget_s, seed=flags.seed, trials=trials))
     with closing(LocalExecutor()) as executor, closing(Workbench(executor)) as bench:
         blamed = [len(innocents(bench, model, run.out)) for run in runs]
     inputs = model_inputs(import_model(model, {}))
