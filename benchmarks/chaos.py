@@ -58,7 +58,7 @@ def tune(model, folder, budget_s, faults=0, period_s=0, seed=0, trials=None):
     chance, out, seen, struck = random.Random(seed), folder / "out", set(), 0
     with closing(Processes(folder)) as processes, closing(Lab(processes)) as lab:
         flags = ["-o", out, "--device", lab.url, "--budget", budget_s, "--seed", seed]
-        flags += ["--trials", trials] if trials else []
+        flags += ["--no-cache", *(["--trials", trials] if trials else [])]
         lab.tuner = tuner = processes.start([*TUNEFLEET, "tune", model, *flags])
         wait_until(lambda: stored_trials(out), "the first trial")
         started, deck = time.monotonic(), []
