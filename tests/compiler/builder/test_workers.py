@@ -56,3 +56,17 @@ def test_a_worker_that_is_abandoned_as_it_answers_gets_no_other_job(bench):
     for worker in bench.executor._idle:
         worker.abandon()
     bench.check([(health_check.make_task(), health_check.RECIPE)] * 2)
+
+
+def test_a_job_is_not_blamed_for_being_killed_twice(bench, tmp_path):
+    script = f"echo >> {tmp_path}/tries; [ $(wc -l < {tmp_path}/tries) -gt 2 ] || kill -9 $PPID"
+    with pytest.raises(JobError, match="TypeError"):  # it has arrived, and is no job
+        bench.wait(bench.executor.run(OnArrival(os.system, script), 60))
+
+
+def test_time_for_which_a_worker_is_stopped_does_not_count(bench):
+    """Each attempt works for a second, sleeps past the deadline, and then has little left to do."""
+    code = "import time; t = time.process_time()\n"
+    code += "while time.process_time() < t + 1: pass\ntime.sleep(2.5)"
+    with pytest.raises(JobError, match="TypeError"):
+        bench.wait(bench.executor.run(OnArrival(exec, code), 3))

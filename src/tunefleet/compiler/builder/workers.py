@@ -37,6 +37,10 @@ class _Interrupted(JobError):
     """The worker died, or timed out while nearly idle. The job may not be the cause."""
 
 
+class _Killed(_Interrupted):
+    """Only something else sends SIGKILL, so it takes more of these to blame the job."""
+
+
 class _ForkServerLost(TunefleetError):
     def __init__(self, fork_server: "_ForkServer") -> None:
         super().__init__("the compiler's process keeps ending", "Check the machine's memory")
@@ -78,11 +82,11 @@ class LocalExecutor:
             worker.close()
 
     def _run(self, job: Job[Answer], deadline_s: float) -> Answer:
-        """Runs a job, and once more in a fresh worker if the first attempt was `_Interrupted`."""
-        interrupted, lost = False, set()
+        """Runs a job, and again in a fresh worker if an attempt was `_Interrupted`."""
+        interruptions, lost = 0.0, set()
         while True:
             try:
-                return self._attempt(self._fork_server, job, deadline_s, fresh=interrupted)
+                return self._attempt(self._fork_server, job, deadline_s, fresh=interruptions > 0)
             except _ForkServerLost as error:  # it may be an earlier one, that of an idle worker
                 lost.add(error.fork_server)
                 if len(lost) > _MOST_LOST_FORK_SERVERS:
@@ -90,9 +94,9 @@ class LocalExecutor:
                 self._replace(error.fork_server)
             except JobError as error:
                 check_room(Path(tempfile.gettempdir()))
-                if interrupted or not isinstance(error, _Interrupted):
+                interruptions += 0.5 if isinstance(error, _Killed) else 1
+                if interruptions >= 2 or not isinstance(error, _Interrupted):
                     raise
-                interrupted = True
 
     def _attempt(
         self, fork_server: "_ForkServer", job: Job[Answer], deadline_s: float, fresh: bool
@@ -190,22 +194,28 @@ class _Worker:
     def ask(self, job: Job[Any], deadline_s: float) -> Any:
         self._jobs += 1
         self.fork_server.busy.add(self)
-        worked_before = self._cpu_s()
+        worked_before, worked_s = self._cpu_s(), 0.0
         try:
             self._connection.send(job)
-            if self._connection.poll(deadline_s):
-                return self._connection.recv()
+            # Only time on a core counts, since a worker may be stopped for a while, or starved.
+            gained_s = wait_s = deadline_s
+            while gained_s >= wait_s / 10 and worked_s < 0.9 * deadline_s:
+                if self._connection.poll(wait_s := deadline_s - worked_s):
+                    return self._connection.recv()
+                gained_s = self._cpu_s() - worked_before - worked_s
+                worked_s += gained_s
             late = True
         except (EOFError, OSError):
             late = False
         finally:
             self.fork_server.busy.discard(self)
-        stood_still = self._cpu_s() - worked_before < deadline_s / 10
+        stood_still = worked_s < 0.9 * deadline_s
         output, status = tail(self._output, _KEPT_OUTPUT_BYTES), self.retire()
         cause = signal.Signals(-status).name if status < 0 else f"status {status}"
         ending = f"took over {deadline_s:g} s" if late else f"ended with {cause}"
         again = (stood_still or not late) and not self.is_abandoned
-        raise (_Interrupted if again else JobError)(f"{output}\nthe compiler {ending}".strip())
+        kind = _Killed if cause == "SIGKILL" and not late else _Interrupted
+        raise (kind if again else JobError)(f"{output}\nthe compiler {ending}".strip())
 
     def abandon(self) -> None:
         self.is_abandoned = True
