@@ -10,6 +10,7 @@ import pickle
 import tempfile
 import zipfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import gpu_faults
@@ -19,7 +20,7 @@ import tunefleet
 from tunefleet.compiler.builder.jobs import Build
 from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.compiler.frontend.importing import import_model
-from tunefleet.compiler.link.library import link_model
+from tunefleet.compiler.link.library import describe_model, link_model
 from tunefleet.compiler.recipes import Templated, recipe_label
 from tunefleet.compiler.schedules import templates_for
 from tunefleet.compiler.tasks import extract_tasks
@@ -27,10 +28,11 @@ from tunefleet.core.hardware import Gpu, Profile, derive_target
 from tunefleet.core.platforms import ARCHITECTURES
 from tunefleet.core.tensors import ceil_div
 from tunefleet.measure.made_up_samples import model_inputs
+from tunefleet.measure.models import model_program
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import model_answers
 from tunefleet.runtime.binaries import binaries_for
-from tunefleet.runtime.formats.runner import Blob, Output, Program
+from tunefleet.runtime.formats.runner import Blob, Output
 from tunefleet.tuner.search.profiling_run import profiling_run
 
 # Limits that any GPU of each kind has.
@@ -102,8 +104,9 @@ class Packer:
             Output(each.nbytes, Blob(each.tobytes()), 32, 2e-4, 2e-4 * float(abs(each).max()))
             for each in model_answers(path, inputs)
         ]
-        blobs = [Blob(each.tobytes()) for each in inputs.values()]
-        return Program(Blob(bytes(link_model(model, kernels, self._target))), blobs, outputs)
+        library = Blob(bytes(link_model(model, kernels, self._target)))
+        program = model_program(library, describe_model(model, self._target), inputs)
+        return replace(program, outputs=outputs)
 
     def _model(self, path):
         return extract_tasks(import_model(path, {}), self._target.lanes)

@@ -48,7 +48,7 @@ def test_indices_are_valid_and_varied(tmp_path):
     ids = m.op("Reshape", m.input(2, 200, dtype="int64"), [-1])
     graph = import_model(m.save(tmp_path / "m.onnx", m.op("Gather", m.normal(5, 3), ids)), {})
     *_, gather = extract_tasks(graph, 8).tasks.values()
-    for indices in (model_inputs(graph)["x"], task_inputs(gather)[1]):
+    for indices in (model_inputs(graph)["x"], task_inputs(gather, 0)[1]):
         assert set(np.unique(indices)) == set(range(5))
 
 

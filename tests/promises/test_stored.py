@@ -13,11 +13,15 @@ import msgspec
 import numpy as np
 import pytest
 from support.arrays import assert_same_outputs
+from support.networks import small_decoder
 from support.planting import read_result, stored_trials, tune_with
 from support.processes import tunefleet as command
 
 import tunefleet
+from tunefleet.device.urls import parse_url
 from tunefleet.measure.reference import model_answers
+from tunefleet.runtime.model import describe
+from tunefleet.tuner.running import run_remotely
 from tunefleet.tuner.store.database import Context, Store, last_profile
 from tunefleet.tuner.store.winners import Winner
 
@@ -71,3 +75,29 @@ def test_a_tune_goes_on_there(executor, out, small_model):
     result = tune_with(executor, small_model, out, trials=8)
     assert (result.verified, sum(result.trials.values())) == (True, 8)
     assert before < rows()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored code is for x86-64")
+def test_its_model_runs_through_the_runner(out, small_model):
+    library = out / "model.so"
+    ran = run_remotely(
+        parse_url("local"), library.read_bytes(), describe(library), {"x": X}, 1, False
+    )
+    assert_same_outputs(list(ran.outputs.values()), model_answers(small_model, {"x": X}))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored code is for x86-64")
+def test_a_library_in_format_2_keeps_its_cache_and_runs_through_the_runner(tmp_path):
+    """It is `small_decoder`, named `tiny`, for any x86-64."""
+    folder, ids = STORED.with_name("format-2"), np.arange(12)[None]
+    empty = {f"past_key_values.0.{part}": np.zeros((1, 2, 0, 8), "f") for part in ("key", "value")}
+    prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    expected = model_answers(small_decoder(tmp_path / "m.onnx"), prompt | empty)[0]
+
+    model, library = tunefleet.load(folder), folder / "model.so"
+    model.run({name: array[:, :11] for name, array in prompt.items()})
+    assert_same_outputs(model.run(prompt | {"input_ids": ids[:, 11:]}), [expected[:, 11:]])
+    ran = run_remotely(
+        parse_url("local"), library.read_bytes(), describe(library), prompt, 1, False
+    )
+    assert_same_outputs([ran.outputs["logits"]], [expected])

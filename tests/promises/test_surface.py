@@ -38,6 +38,7 @@ def surface():
         **{name: getattr(tunefleet, name) for name in ("load", "tune", "tune_kernel")},
         "Runner": tunefleet.Runner._cls.__init__,
         "Model.run": model.Model.run,
+        "Model.reset": model.Model.reset,
         **{f"model.{name}": getattr(model, name) for name in ("load", "run")},
         **{f"knobs.{n}": getattr(TemplateKnobs, n) for n in ("choice", "order", "split")},
     }

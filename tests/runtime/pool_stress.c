@@ -29,15 +29,15 @@ static int fail_last(int task, ParallelEnv *env, void *tasks) {
 int main(void) {
     for (int restart = 0; restart < 2; restart++) {
         int counts[MOST_TASKS] = {0}, tasks = 0;
-        pool_start(THREADS);
+        Pool *pool = pool_start(THREADS);
+        assert(pool && pool_enter(pool));
         assert(pool_launch(fail_last, &tasks, 0) == -7 && tasks >= THREADS);
         for (int launch = 1; launch <= LAUNCHES; launch++) {
             if (launch % 500 == 0) usleep(5000);
             assert(pool_launch(nest_and_count, counts, 0) == 0);
             for (int task = 0; task < tasks; task++) assert(counts[task] == launch);
         }
-        pool_stop();
-        workspace_release();
+        pool_stop(pool);
     }
     return 0;
 }

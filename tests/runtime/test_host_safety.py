@@ -17,7 +17,7 @@ from tunefleet.compiler.link.header import header_text
 from tunefleet.measure.models import ModelFailure
 from tunefleet.runtime import model as wrapper
 
-pytestmark = pytest.mark.needs("cc")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("cc")]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_model.c"
 X = np.ones((64, 256), "f")
@@ -142,7 +142,6 @@ def test_integer_division_by_zero_is_an_error_and_the_next_run_is_right(bench, t
 
 
 @pytest.mark.needs("opencl")
-@pytest.mark.slow
 def test_integer_division_by_zero_on_a_gpu(executor, tmp_path):
     inputs = {"x": np.full(4, 7, "int32"), "y": np.arange(4, dtype="int32")}
     with (

@@ -30,7 +30,10 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
 def test_thread_pool(sanitizers, tmp_path):
-    sources = [SOURCES / f"{name}.c" for name in ("cores", "pool", "system", "workspace")]
+    sources = [
+        SOURCES / f"{name}.c"
+        for name in ("cores", "lock", "per_thread", "pool", "system", "workspace")
+    ]
     command = compile_with(sanitizers, tmp_path / "stress", HERE / "pool_stress.c", *sources)
     subprocess.run(command, check=True, timeout=120)
 

@@ -1,6 +1,6 @@
 """Small models that several tests tune."""
 
-from models import Builder
+from models import Builder, decoder
 
 
 def depthwise_network(path):
@@ -20,3 +20,30 @@ def two_layers(path, **options):
     m = Builder()
     hidden = m.op("Relu", m.op("MatMul", m.input(24, 64), m.normal(64, 96, scale=0.1)))
     return m.save(path, m.op("MatMul", hidden, m.normal(96, 40, scale=0.1)), **options)
+
+
+DECODER_SHAPES = {
+    "input_ids": (1, (1, 40)),
+    "attention_mask": (1, (1, 40)),
+    "past*": (1, 2, (0, 40), 8),
+}
+DECODER_STATES = {"present.*": "past_key_values.*"}
+
+
+def small_decoder(path):
+    """One layer of GPT-2, with two heads of 8."""
+    m = Builder()
+    weights = {"wte.weight": m.normal(50, 16), "wpe.weight": m.normal(64, 16)}
+    layers = {
+        "attn.c_attn": (16, 48),
+        "attn.c_proj": (16, 16),
+        "mlp.c_fc": (16, 24),
+        "mlp.c_proj": (24, 16),
+    }
+    shapes = {f"h.0.{name}": shape for name, shape in layers.items()}
+    for name, shape in (shapes | dict.fromkeys(("h.0.ln_1", "h.0.ln_2", "ln_f"), (16,))).items():
+        weights |= {
+            f"{name}.weight": m.normal(*shape, scale=0.4),
+            f"{name}.bias": m.normal(shape[-1]),
+        }
+    return decoder(path, weights, 2)

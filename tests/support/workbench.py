@@ -42,8 +42,11 @@ class Workbench:
         self.wait(self.device.close())
         self.loop.close()
 
-    def model(self, path, shapes=None):
-        return self._convert(extract_tasks(import_model(path, shapes or {}), self.target.lanes))
+    def model(self, path, shapes=None, states=None):
+        return self.tasks_of(import_model(path, shapes or {}, states=states))
+
+    def tasks_of(self, graph):
+        return self._convert(extract_tasks(graph, self.target.lanes, bool(self.target.gpu)))
 
     def build(self, pairs):
         async def all_at_once():
@@ -67,20 +70,20 @@ class Workbench:
         template = next(c for c in templates_for(task, self.target).values() if c.ranked())
         return Templated(template.name, template.ranked()[0])
 
-    def link(self, model, choose=None):
+    def link(self, model, choose=None, name="tunefleet"):
         pairs = [(task, (choose or self.first_recipe)(task)) for task in model.tasks.values()]
         kernels = [built.kernel for built in self.check(pairs)]
-        return link_model(model, dict(zip(model.tasks, kernels, strict=True)), self.target)
+        return link_model(model, dict(zip(model.tasks, kernels, strict=True)), self.target, name)
 
     def compile(self, graph, choose=None):
         """A function from the model's inputs to its outputs. `choose` gives a task's recipe."""
-        model = self._convert(extract_tasks(graph, self.target.lanes))
+        model = self.tasks_of(graph)
         library = Blob(self.link(model, choose))
-        description = describe_model(model.graph, self.target)
+        description = describe_model(model, self.target)
 
         def run(inputs):
-            ran = run_model(self, library, description, list(inputs.values()), ONCE)
-            return list(self.wait(ran).outputs.values())
+            outputs = self.wait(run_model(self, library, description, inputs, ONCE, True)).outputs
+            return [outputs[name] for name in graph.results]
 
         return run
 

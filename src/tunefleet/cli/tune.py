@@ -35,7 +35,7 @@ def tune(
     ] = None,
     shape: Annotated[
         list[str] | None,
-        Option(metavar="NAME=1x3x224x224", help="Fix an input's symbolic dimensions. Repeatable."),
+        Option(metavar="NAME=1x1..512", help="An input's sizes, or ranges of them. Repeatable."),
     ] = None,
     samples: Annotated[
         list[str] | None,
@@ -44,6 +44,13 @@ def tune(
             help="Real inputs to verify on: an .npz, or a folder of them. Repeatable.",
         ),
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        Option(metavar="OUTPUT=INPUT", help="Keep an output as the next run's input. Repeatable."),
+    ] = None,
+    name: Annotated[
+        str, Option("--name", metavar="NAME", help="The prefix of the library's C functions.")
+    ] = "tunefleet",
     backend: Backend = None,
     precision: Annotated[
         str, Option(metavar="TYPE", help="float16 halves the weights and activations on a GPU.")
@@ -90,7 +97,8 @@ def tune(
 
     check_precision(precision, backend)
     shapes = parse_assignments("--shape", shape or ())
-    workload = model_workload(model, shapes, precision, samples or ())
+    states = parse_assignments("--state", state or ())
+    workload = model_workload(model, shapes, precision, samples or (), states, name)
     options = read_options(
         output,
         device,

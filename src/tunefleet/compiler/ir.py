@@ -1,7 +1,7 @@
 """The graph that the frontend produces and the passes rewrite.
 
-Its operators are ONNX's, with three of our own. Every node has one output, and every tensor has a
-static shape and a name of ours, such as `t12`.
+Its operators are ONNX's, with a few of our own. Every node has one output, and every tensor has a
+name of ours, such as `t12`. A shape, an attribute or a small constant may hold sizes that vary.
 """
 
 import mmap
@@ -17,7 +17,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tunefleet.compiler.origins import NodeOrigin
+from tunefleet.compiler.varying_shapes import varying_type
 from tunefleet.core.memory import SpillFiles
+from tunefleet.core.sizes import Point, SizeSpace, value_at, varies
 from tunefleet.core.tensors import Array, Shape, TensorType
 
 # Our own operators. A view gives its input another shape, without a copy.
@@ -26,6 +28,13 @@ VIEW = "View"
 JOIN = "Join"
 # A convolution from [N, C/b, H, W, b] and OIHW weights to [N, O/lanes, H, W, lanes].
 BLOCKED_CONV = "BlockedConv"
+# Copies its input into a larger tensor, from `start` along `axis`, and leaves the rest as it is.
+APPEND = "Append"
+# Gives the values of a constant that holds sizes which vary.
+SIZES = "Sizes"
+# Attributes of a MatMul whose right operand is stored in a larger tensor: the operand's own shape,
+# and if that tensor is [block of columns, term, column in the block], the width of a block.
+RIGHT_SHAPE, RIGHT_BLOCK = "right_shape", "right_block"
 # Attributes of a MatMul that hold the permutations of the transposes folded into it.
 OPERAND_ORDERS, RESULT_ORDER = ("left_order", "right_order"), "result_order"
 
@@ -67,6 +76,8 @@ class Graph:
     origins: dict[str, NodeOrigin] = field(default_factory=dict)  # by tensor
     # Of an imported model: for each output, the element types of all that it is computed from.
     source_dtypes: dict[str, set[str]] = field(default_factory=dict)
+    space: SizeSpace = field(default_factory=SizeSpace)
+    states: dict[str, str] = field(default_factory=dict)  # the input that each such output becomes
 
     @property
     def results(self) -> dict[str, str]:
@@ -81,7 +92,7 @@ class Graph:
     def fail_if(self, flags: str, error: str) -> None:
         """Makes a run end with that error if any of the flags is true."""
         numbers = self.apply("Cast", flags, to=onnx.TensorProto.INT32)
-        if self.types[numbers].size > 1:
+        if self.types[numbers].size != 1:
             numbers = self.apply("ReduceMax", numbers)
         if earlier := self.outputs.get(_CHECK + error):
             numbers = self.apply("Max", earlier, numbers)
@@ -92,13 +103,38 @@ class Graph:
         self.types[name] = kind
         return name
 
-    def constant(self, value: Array) -> str:
-        name = self.tensor(TensorType.of(value))
+    def constant(self, value: Array, dtype: str = "int64") -> str:
+        """`dtype` is for an array of objects, which stays one only if a size in it varies."""
+        if value.dtype == object and not varies(*value.flat):
+            value = value.astype(dtype)
+        name = self.tensor(
+            TensorType(value.shape, dtype if value.dtype == object else value.dtype.name)
+        )
         self.constants[name] = spilled(value)
         return name
 
     def integers(self, values: Sequence[int]) -> str:
-        return self.constant(np.array(values, np.int64))
+        return self.constant(np.array(values, object))
+
+    def holds_sizes(self, tensor: str) -> bool:
+        """Whether it is a constant whose values vary with the inputs' sizes."""
+        return tensor in self.constants and self.constants[tensor].dtype == object
+
+    def varies(self, *tensors: str) -> bool:
+        return any(self.types[at].varies or self.holds_sizes(at) for at in tensors if at)
+
+    def at(self, point: Point) -> "Graph":
+        """The graph for one size."""
+        graph = self.successor()
+        graph.space, graph.outputs = SizeSpace(), self.outputs
+        graph.types = {name: kind.at(point) for name, kind in self.types.items()}
+        for name in filter(self.holds_sizes, self.constants):
+            values = value_at(self.constants[name].tolist(), point)
+            graph.constants[name] = np.array(values, self.types[name].dtype)
+        for node in self.nodes:
+            settings = {name: value_at(value, point) for name, value in node.attributes.items()}
+            graph.nodes.append(Node(node.op, node.inputs, node.output, settings))
+        return graph
 
     def shape(self, tensor: str) -> Shape:
         return self.types[tensor].shape
@@ -126,6 +162,9 @@ class Graph:
 
     def apply(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Append an ONNX operator, and infer its output's type."""
+        if self.varies(*inputs):
+            own = varying_type(self, Node(op, inputs, "result", attributes))
+            return self.append(op, inputs, own, **attributes)
         node = helper.make_node(op, inputs, ["result"], **attributes)
         (kind,) = infer_types(node, self.opset, self.types, self.constants)
         assert kind is not None, f"the output of {op} has no static shape"
@@ -134,7 +173,7 @@ class Graph:
     def view(self, tensor: str, shape: Shape) -> str:
         """Reshapes without copying. A constant is reshaped at once."""
         if tensor in self.constants:
-            return self.constant(self.constants[tensor].reshape(shape))
+            return self.constant(self.constants[tensor].reshape(shape), self.types[tensor].dtype)
         if self.shape(tensor) == shape:
             return tensor
         return self.append(VIEW, [tensor], TensorType(shape, self.types[tensor].dtype))
@@ -144,7 +183,7 @@ class Graph:
         if tensor in self.constants:
             return self.constant(self.constants[tensor].transpose(order))
         shape = self.shape(tensor)
-        moved = [axis for axis in order if shape[axis] > 1]
+        moved = [axis for axis in order if shape[axis] != 1]
         if moved == sorted(moved):
             return self.view(tensor, tuple(shape[axis] for axis in order))
         return self.apply("Transpose", tensor, perm=list(order))
@@ -177,7 +216,10 @@ class Graph:
     def successor(self) -> "Graph":
         """A new graph for a pass to fill, with the same tensors but no nodes or outputs."""
         tensors = dict(self.types), dict(self.constants), dict(self.inputs)
-        return Graph(self.opset, [], *tensors, origins=dict(self.origins))
+        origins = dict(self.origins)
+        return Graph(
+            self.opset, [], *tensors, origins=origins, space=self.space, states=self.states
+        )
 
 
 def spilled(value: Array) -> Array:
@@ -195,7 +237,7 @@ def spilled(value: Array) -> Array:
 
 def type_proto(kind: TensorType) -> onnx.TypeProto:
     element = helper.np_dtype_to_tensor_dtype(np.dtype(kind.dtype))
-    return helper.make_tensor_type_proto(element, kind.shape)
+    return helper.make_tensor_type_proto(element, [None if varies(n) else n for n in kind.shape])
 
 
 def infer_types(

@@ -1,11 +1,14 @@
 """Classifies ONNX's operators: which are supported, how each fuses, and which are refused."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tunefleet.compiler.ir import Node
 from tunefleet.core.tensors import Array, TensorType
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.ir import Node
 
 
 def _names(text: str) -> frozenset[str]:
@@ -68,8 +71,10 @@ INDEXING = _names("Gather GatherElements GatherND ScatterElements ScatterND")
 SETTINGS: Mapping[str, tuple[int, ...]] = {
     **dict.fromkeys(REDUCING | _names("CumSum Expand Split Tile Trilu"), (1,)),
     **dict.fromkeys(_names("Reshape Squeeze Unsqueeze Upsample"), (1,)),
+    **dict.fromkeys(("ConstantOfShape", "Sizes"), (0,)),
     "OneHot": (1, 2),
     "Pad": (1, 2, 3),
+    "Range": (0, 1, 2),
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
 }
@@ -82,7 +87,7 @@ IGNORED_ATTRIBUTES: Mapping[str, Mapping[str, int]] = {
 DTYPES = _names("bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64")
 
 
-def index_limits(node: Node, types: Mapping[str, TensorType]) -> Array:
+def index_limits(node: "Node", types: Mapping[str, TensorType]) -> Array:
     """The exclusive upper bounds of a gather's or scatter's indices, which they broadcast to."""
     data, indices = (types[name] for name in node.inputs[:2])
     if node.op.endswith("ND"):

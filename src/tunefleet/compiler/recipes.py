@@ -87,7 +87,11 @@ class TableOperand(msgspec.Struct, frozen=True, tag="table"):
         return np.frombuffer(self.data, self.kind.dtype).reshape(self.kind.shape)
 
 
-Operand = InputOperand | TableOperand
+class SizesOperand(msgspec.Struct, frozen=True, tag="sizes"):
+    """The argument of a kernel that holds the value of each of the model's symbols."""
+
+
+Operand = InputOperand | TableOperand | SizesOperand
 
 
 class Kernel(msgspec.Struct, frozen=True):

@@ -6,19 +6,23 @@ same shapes share a task, so a block that a model repeats is tuned once.
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import msgspec
 import numpy as np
 
 from tunefleet.compiler import operators
-from tunefleet.compiler.ir import BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, JOIN, SIZES, VIEW, Graph, Node
 from tunefleet.compiler.origins import NodeOrigin, kernel_name
 from tunefleet.compiler.passes.concatenation import join_in_place
 from tunefleet.compiler.passes.folding import fold
 from tunefleet.compiler.passes.fusion import fuse, is_anchor
 from tunefleet.compiler.passes.layout import block_channels
+from tunefleet.compiler.passes.states import State, keep_states
+from tunefleet.compiler.passes.tying import tie_weights
+from tunefleet.core.sizes import Point, Size, expression_of, varies
 from tunefleet.core.tensors import Array, TensorType
 
 
@@ -39,10 +43,41 @@ class Task:
     def key(self) -> str:
         """A hash of what the task computes. Trials are stored under it, so it must be stable."""
         graph = self.graph
-        literals = {name: value.tobytes() for name, value in graph.constants.items()}
+        literals = {
+            name: value.tolist() if value.dtype == object else value.tobytes()
+            for name, value in graph.constants.items()
+        }
         content = (graph.opset, graph.nodes, graph.types, literals, self.weights)
-        text = msgspec.json.encode(content, order="sorted") + " ".join(sorted(self.halves)).encode()
+        text = msgspec.json.encode(content, enc_hook=_size_text, order="sorted")
+        text += " ".join(sorted(self.halves)).encode()
+        if self.varies:  # its code holds only within these limits, and its times at these sizes
+            ranges = [symbol[2:] for symbol in graph.space.symbols]
+            conditions = [condition[:3] for condition in graph.space.conditions]
+            text += repr((ranges, conditions, graph.space.tuning_points)).encode()
         return hashlib.sha256(text).hexdigest()[:24]
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether any of its sizes does. Its one kernel then takes them as an argument."""
+        values = (value for node in self.graph.nodes for value in node.attributes.values())
+        settings = (
+            each for value in values for each in (value if isinstance(value, list) else [value])
+        )
+        return self.graph.varies(*self.graph.types) or varies(*settings)
+
+    def at(self, point: Point) -> "Task":
+        """The task for one size."""
+        return replace(self, graph=self.graph.at(point)) if self.varies else self
+
+    @cached_property
+    def timed(self) -> dict[Point, "Task"]:
+        """The task at each size at which a trial runs it. The trial's time is that of them all."""
+        return {at: self.at(at) for at in (self.graph.space.tuning_points if self.varies else [()])}
+
+    @property
+    def typical(self) -> "Task":
+        """The task at the largest of those sizes, by which costs are estimated."""
+        return [*self.timed.values()][-1]
 
     @property
     def inputs(self) -> list[str]:
@@ -78,10 +113,14 @@ class Task:
     @cached_property
     def reduction_length(self) -> int:
         """The length of the longest sum in the task, which bounds its rounding error."""
-        return max(_terms(node, self.graph) for node in self.graph.nodes)
+        graph = self.typical.graph
+        return max(_terms(node, graph) for node in graph.nodes)
 
     @cached_property
     def flops(self) -> int:
+        """In one trial."""
+        if self.varies:
+            return sum(task.flops for task in self.timed.values())
         total = 0
         for node in self.graph.nodes:
             results = self.graph.types[node.output].size
@@ -92,7 +131,7 @@ class Task:
                 total += 2 * results * _terms(node, self.graph)
             elif node.op in operators.REDUCING or node.op.endswith("Pool"):
                 total += results * _terms(node, self.graph)
-            elif node.op not in operators.MOVING:
+            elif node.op not in operators.MOVING | {APPEND, SIZES}:
                 total += results
         return total
 
@@ -137,6 +176,17 @@ class Model:
     steps: list[Step]
     tasks: dict[str, Task]
     calls: dict[str, int]  # how often each task runs, which is its weight in the search
+    states: Sequence[State] = ()
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """Those that the caller gives."""
+        return {n: at for n, at in self.graph.inputs.items() if n not in self.graph.states.values()}
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """Those that the caller gets."""
+        return {n: at for n, at in self.graph.results.items() if n not in self.graph.states}
 
     @cached_property
     def origins(self) -> dict[str, list[NodeOrigin]]:
@@ -160,11 +210,12 @@ class Model:
         )
 
 
-def extract_tasks(source: Graph, lanes: int) -> Model:
+def extract_tasks(source: Graph, lanes: int, on_gpu: bool = False) -> Model:
     """Runs the passes and groups the nodes. `lanes` is the size of a block of channels."""
-    graph = block_channels(fold(source), lanes)
+    graph, states = keep_states(source)
+    graph = block_channels(fold(graph if on_gpu else tie_weights(graph, lanes)), lanes)
     join_in_place(graph)
-    model = Model(graph, [], {}, {})
+    model = Model(graph, [], {}, {}, states)
     for group in fuse(graph):
         if group[0].op in (VIEW, JOIN):
             model.steps.append(Step(None, group[0].inputs, group[0].output))
@@ -181,7 +232,7 @@ def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
 
     Tensors are renamed in order of use, so that equal groups give equal tasks.
     """
-    graph, renamed = Graph(source.opset), {"": ""}
+    graph, renamed = Graph(source.opset, space=source.space), {"": ""}
     arguments, weights = [], set()
     for node in group:
         inputs = []
@@ -189,11 +240,16 @@ def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
             value = source.constants.get(name)
             is_setting = position in operators.SETTINGS.get(node.op, ())
             is_operand = position < 2 and is_anchor(node, source)
-            is_literal = value is not None and value.size == 1 and not is_operand
+            is_literal = (
+                value is not None and value.size == 1 and not (is_operand or node.op == APPEND)
+            )
             # TVM would simplify a product with zero, though that is NaN for an infinity.
             is_simplified = is_literal and node.op in ("Div", "Mul") and not np.any(value)
-            if value is not None and (is_setting or (is_literal and not is_simplified)):
-                inputs.append(graph.constant(np.array(value)))
+            is_inlined = (
+                is_setting or source.holds_sizes(name) or (is_literal and not is_simplified)
+            )
+            if value is not None and is_inlined:
+                inputs.append(graph.constant(np.array(value), source.types[name].dtype))
                 continue
             if name not in renamed:
                 renamed[name] = tensor = graph.tensor(source.types[name])
@@ -207,3 +263,7 @@ def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
     graph.outputs = {"result": graph.nodes[-1].output}
     origins = tuple(source.origin(node.output) for node in group)
     return Task(graph, frozenset(weights), origins=origins), tuple(arguments)
+
+
+def _size_text(size: Size) -> str:
+    return repr(expression_of(size.space.size(size.expression)))

@@ -15,6 +15,7 @@ _UNIT_SECONDS = {
 }
 _NUMBER = r"(?:\d{1,12}(?:\.\d{0,12})?|\.\d{1,12})"
 _DURATION_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
+GivenShape = tuple[int | tuple[int, int], ...]  # a pair is a range, with both its ends
 
 
 def parse_duration(value: str | float, what: str = "the budget") -> float:
@@ -42,18 +43,26 @@ def format_duration(seconds: float) -> str:
     return "".join(parts) or "0s"
 
 
-def parse_shape(value: str | Sequence[int]) -> tuple[int, ...]:
-    """Reads a shape from a sequence, or from text such as `1x3x224x224` or `[1, 3, 224, 224]`."""
-    text = value if isinstance(value, str) else ",".join(map(str, value))
-    text = unicodedata.normalize("NFKC", text).strip()
+def parse_shape(value: str | Sequence[int | Sequence[int]]) -> GivenShape:
+    """Reads a shape from a sequence, or from text such as `1x3x224x224` or `[1, 3, 224, 224]`.
+
+    A dimension may be a range: `1..512` in text, and a pair in a sequence.
+    """
+    parts = ("..".join(map(str, n)) if isinstance(n, tuple | list) else str(n) for n in value)
+    text = unicodedata.normalize("NFKC", value if isinstance(value, str) else ",".join(parts))
+    text = re.sub(r"\s*\.{2,3}\s*", "..", text).strip()
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1].strip().removesuffix(",")
-    sizes = re.split(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip())
-    if not all(re.fullmatch(r"\d{1,12}", size) and int(size) for size in sizes):
-        raise InputError(
-            f"cannot read the shape {value!r}: give positive sizes, such as 1x3x224x224"
-        )
-    return tuple(map(int, sizes))
+    sizes: list[int | tuple[int, int]] = []
+    for size in re.split(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip()):
+        ends = re.fullmatch(r"(\d{1,12})(?:\.\.(\d{1,12}))?", size)
+        if not ends or not (high := int(ends[2] or ends[1])) or (low := int(ends[1])) > high:
+            raise InputError(
+                f"cannot read the shape {value!r}: give positive sizes, such as 1x3x224x224, or "
+                "ranges from low to high, such as 1x1..512"
+            )
+        sizes.append(high if low == high else (low, high))
+    return tuple(sizes)
 
 
 def parse_assignments(flag: str, assignments: Iterable[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tunefleet.core.errors import InputError
+from tunefleet.core.sizes import varies
 from tunefleet.core.tensors import Array, TensorType, shape_text
 
 MOST_SAMPLES, MOST_BYTES = 1000, 2 << 30
@@ -58,7 +59,8 @@ class Sample:
 
     def _conform(self, name: str, array: Array, kind: TensorType) -> Array:
         subject = f"the input {name!r} in {self.name}"
-        if array.shape != kind.shape:
+        sizes = zip(array.shape, kind.shape, strict=False)
+        if array.ndim != len(kind.shape) or any(a != b and not varies(b) for a, b in sizes):
             raise InputError(
                 f"{subject} has the shape {shape_text(array.shape)}, "
                 f"and the model takes {shape_text(kind.shape)}"

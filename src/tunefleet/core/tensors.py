@@ -1,4 +1,4 @@
-"""The static type of a tensor."""
+"""The type of a tensor."""
 
 import math
 from typing import Any
@@ -7,10 +7,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tunefleet.core.sizes import Point, value_at, varies
+
 Array = NDArray[Any]
 ALIGNMENT = 64  # in bytes; TVM's kernels assume that every tensor is aligned to this
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # a size that varies is a `Size`; see sizes.py
 
 
 class TensorType(msgspec.Struct, frozen=True):
@@ -33,6 +35,13 @@ class TensorType(msgspec.Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def varies(self) -> bool:
+        return varies(*self.shape)
+
+    def at(self, point: Point) -> "TensorType":
+        return TensorType(value_at(self.shape, point), self.dtype)
 
     @property
     def is_float(self) -> bool:

@@ -8,7 +8,8 @@ import numpy as np
 from tunefleet.compiler import operators
 from tunefleet.compiler.ir import VIEW, Graph, Node
 from tunefleet.core.samples import Sample
-from tunefleet.core.tensors import Array, Shape, TensorType
+from tunefleet.core.sizes import Point
+from tunefleet.core.tensors import Array, Shape, TensorType, shape_text
 
 _PASSES_INDICES = {VIEW, "Cast", "Concat", "Expand", "Max", "Min", "Slice", "Tile", "Transpose"}
 
@@ -54,8 +55,14 @@ _DISTRIBUTIONS = (
 )
 
 
-def made_up_samples(graph: Graph) -> Iterator[Sample]:
-    """Samples of many kinds, the same on every call. The model may refuse some of them."""
+def made_up_samples(graph: Graph, point: Point | None = None) -> Iterator[Sample]:
+    """Samples of many kinds, the same on every call. The model may refuse some of them.
+
+    Without a `point`, they have the model's typical size.
+    """
+    graph = graph.at(point := graph.space.tuning_points[-1] if point is None else point)
+    sizes = ", ".join(dict.fromkeys(shape_text(graph.shape(at)) for at in graph.inputs.values()))
+    size = f", at {sizes}" if point else ""
     consumers = graph.consumers()
     bounds = {name: _index_bounds(at, graph, consumers) for name, at in graph.inputs.items()}
     # Dividing an integer by zero would kill the process.
@@ -76,12 +83,12 @@ def made_up_samples(graph: Graph) -> Iterator[Sample]:
             else:
                 values = _integers(random, kind, distribution, divides)
             inputs[name] = np.asarray(values, kind.dtype)
-        yield Sample(f"made-up values {distribution.name}", inputs, is_made_up=True)
+        yield Sample(f"made-up values {distribution.name}{size}", inputs, is_made_up=True)
 
 
-def model_inputs(graph: Graph) -> dict[str, Array]:
+def model_inputs(graph: Graph, point: Point | None = None) -> dict[str, Array]:
     """One set of ordinary inputs, on which to time a model."""
-    return dict(next(made_up_samples(graph)).inputs)
+    return dict(next(made_up_samples(graph, point)).inputs)
 
 
 def _integers(

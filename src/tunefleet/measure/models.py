@@ -1,18 +1,20 @@
 """Runs a whole model.so on a device."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from tunefleet.core.errors import TunefleetError
+from tunefleet.core.errors import InputError, TunefleetError
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.measure.policy import describe_failure
 from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.requests import Request
 from tunefleet.runtime.formats.runner import Blob, Output, Program, Timing, Verdict
+from tunefleet.runtime.formats.sizes import SizeTable
 
 _PATIENCE_S = 10
 
@@ -28,20 +30,65 @@ class ModelRun:
     device: str
 
 
-def model_program(library: Blob, description: Any, inputs: Sequence[Array]) -> Program:
-    outputs = [Output(kind.nbytes) for kind in _output_types(description).values()]
-    return Program(library, [Blob(array.tobytes()) for array in inputs], outputs)
+def model_program(
+    library: Blob, description: Any, inputs: Mapping[str, Array], moves_state: bool = False
+) -> Program:
+    """`inputs` may hold the states too. Only with `moves_state` do their values count."""
+    arrays = _in_order(description, inputs)
+    request = np.array([moves_state, *(size for array in arrays for size in array.shape)], np.int64)
+    sent = arrays if moves_state else arrays[: len(description["inputs"])]
+    outputs = [
+        Output(kind.nbytes) for kind in _output_types(description, inputs, moves_state).values()
+    ]
+    return Program(library, [Blob(array.tobytes()) for array in (*sent, request)], outputs)
 
 
-def _output_types(description: Any) -> dict[str, TensorType]:
-    return {e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]}
+def _in_order(description: Any, inputs: Mapping[str, Array]) -> list[Array]:
+    """The inputs, and then the states. One that is not given is as it is at the first run."""
+    arrays = [inputs[entry["name"]] for entry in description["inputs"]]
+    if states := description.get("states"):
+        fresh = _table(description).fresh_shapes([array.shape for array in arrays])
+        for entry, shape in zip(states, fresh, strict=True):
+            arrays.append(inputs.get(entry["name"], np.zeros(shape, entry["dtype"])))
+    return arrays
+
+
+def _table(description: Any) -> SizeTable:
+    return msgspec.convert(description["sizes"], SizeTable)
+
+
+def _output_types(
+    description: Any, inputs: Mapping[str, Array], with_states: bool
+) -> dict[str, TensorType]:
+    entries = [(e["name"], e["dtype"]) for e in description["outputs"]]
+    entries += [(e["output"], e["dtype"]) for e in description.get("states", ()) if with_states]
+    if "sizes" not in description:  # as in format 1
+        return {
+            e["name"]: TensorType(tuple(e["shape"]), e["dtype"]) for e in description["outputs"]
+        }
+    try:
+        shapes = _table(description).result_shapes(
+            [a.shape for a in _in_order(description, inputs)]
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return {
+        name: TensorType(shape, dtype)
+        for (name, dtype), shape in zip(entries, shapes, strict=False)
+    }
 
 
 async def run_model(
-    pool: DevicePool, library: Blob, description: Any, inputs: Sequence[Array], timing: Timing
+    pool: DevicePool,
+    library: Blob,
+    description: Any,
+    inputs: Mapping[str, Array],
+    timing: Timing,
+    moves_state: bool = False,
 ) -> ModelRun:
     """Runs the library on a device of the pool. `description` is what it says about itself."""
-    kinds, program = _output_types(description), model_program(library, description, inputs)
+    kinds = _output_types(description, inputs, moves_state)
+    program = model_program(library, description, inputs, moves_state)
     measured = await pool.run(Request([(program, timing)], compared=False), _PATIENCE_S)
     (ended,), device = measured.runs, measured.device
     if ended.verdict != Verdict.OK:

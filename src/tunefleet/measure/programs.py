@@ -2,15 +2,19 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 from threading import Lock
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tunefleet.compiler.builder.jobs import Built
-from tunefleet.compiler.recipes import InputOperand, Operand
+from tunefleet.compiler.ir import APPEND
+from tunefleet.compiler.recipes import InputOperand, Operand, SizesOperand, TableOperand
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.measure.random_inputs import task_inputs
 from tunefleet.measure.reference import task_answer
@@ -22,26 +26,35 @@ _MOST_KEPT_BYTES = 384 << 20
 _T = TypeVar("_T")
 
 
+Arguments = Sequence[tuple[TensorType, Blob | Output]]
+
+
 def kernel_program(
-    image: bytes,
-    symbol: str,
-    arguments: Sequence[tuple[TensorType, Blob | Output]],
-    threads: int,
-    cold: Blob | None = None,
+    image: bytes, symbol: str, arguments: Arguments, threads: int, cold: Blob | None = None
 ) -> Program:
     """A program of one call to one kernel. `cold` is an input to flush before each timed run."""
-    inputs: list[Blob] = []
+    return _program(image, symbol, [arguments], threads, cold)
+
+
+def _program(
+    image: bytes, symbol: str, calls: Sequence[Arguments], threads: int, cold: Blob | None
+) -> Program:
+    values = [value for arguments in calls for _, value in arguments]
+    inputs = list(dict.fromkeys(value for value in values if isinstance(value, Blob)))
     outputs: list[Output] = []
-    first_output, tensors = sum(isinstance(value, Blob) for _, value in arguments), []
-    for kind, value in arguments:
-        if isinstance(value, Blob):
-            tensors.append(Placed(len(inputs), 0, kind))
-            inputs.append(value)
-        else:
-            tensors.append(Placed(first_output + len(outputs), 0, kind))
-            outputs.append(value)
-    plan = encode_plan(tensors, [Call(0, range(len(tensors)))])
-    return Program(Blob(image), inputs, outputs, threads, plan, [symbol], cold)
+    tensors: list[Placed] = []
+    steps = []
+    for arguments in calls:
+        steps.append(Call(0, range(len(tensors), len(tensors) + len(arguments))))
+        for kind, value in arguments:
+            if isinstance(value, Blob):
+                tensors.append(Placed(inputs.index(value), 0, kind))
+            else:
+                tensors.append(Placed(len(inputs) + len(outputs), 0, kind))
+                outputs.append(value)
+    return Program(
+        Blob(image), inputs, outputs, threads, encode_plan(tensors, steps), [symbol], cold
+    )
 
 
 class ProgramMaker:
@@ -58,13 +71,15 @@ class ProgramMaker:
         self._lock = Lock()
 
     def make(self, task: Task, built: Built) -> Program:
+        """It calls the kernel once at each size at which the task is timed."""
+        calls: list[Arguments] = []
         with self._lock:
-            operands = [self._operand(task, operand) for operand in built.kernel.operands]
-            output = self._keep((task.key, "answer"), lambda: self._answer(task))
+            for point in task.timed:
+                operands = [self._operand(task, point, each) for each in built.kernel.operands]
+                output = self._keep((task.key, point, "answer"), partial(self._answer, task, point))
+                calls.append([*operands, output])
         cold = self._cold_input(task, built.kernel.operands, [blob for _, blob in operands])
-        arguments: list[tuple[TensorType, Blob | Output]] = [*operands, output]
-        threads = self._target.threads
-        return kernel_program(built.image, built.kernel.symbol, arguments, threads, cold)
+        return _program(built.image, built.kernel.symbol, calls, self._target.threads, cold)
 
     def _cold_input(
         self, task: Task, operands: Sequence[Operand], blobs: list[Blob]
@@ -79,32 +94,40 @@ class ProgramMaker:
                 return blob
         return None
 
-    def _inputs(self, task: Task) -> list[Array]:
+    def _inputs(self, task: Task, point: Point) -> list[Array]:
         def make() -> tuple[list[Array], int]:
-            drawn = enumerate(task_inputs(task))
+            drawn = enumerate(task_inputs(task.timed[point], int(task.key, 16)))
             arrays = [task.as_stored(at, array).astype(array.dtype) for at, array in drawn]
             return arrays, sum(array.nbytes for array in arrays)
 
-        return self._keep((task.key, "inputs"), make)
+        return self._keep((task.key, point, "inputs"), make)
 
-    def _answer(self, task: Task) -> tuple[tuple[TensorType, Output], int]:
-        answer = task.as_stored(-1, task_answer(task, self._inputs(task)))
-        kind = TensorType(task.output_type.shape, answer.dtype.name)
+    def _answer(self, task: Task, point: Point) -> tuple[tuple[TensorType, Output], int]:
+        sized = task.timed[point]
+        answer = task.as_stored(-1, task_answer(sized, self._inputs(task, point)))
+        kind = TensorType(sized.output_type.shape, answer.dtype.name)
         made = (task.graph.types[node.output] for node in task.graph.nodes)
         narrowest = min((each.dtype for each in made if each.is_float), default=None)
-        expected = expected_output(answer, task.reduction_length, narrowest=narrowest)
+        expected = expected_output(answer, sized.reduction_length, narrowest=narrowest)
+        if task.graph.nodes[0].op == APPEND:
+            expected = replace(expected, initial=Blob(bytes(answer.nbytes)))
         return (kind, expected), answer.nbytes
 
-    def _operand(self, task: Task, operand: Operand) -> tuple[TensorType, Blob]:
-        if not isinstance(operand, InputOperand):
+    def _operand(self, task: Task, point: Point, operand: Operand) -> tuple[TensorType, Blob]:
+        if isinstance(operand, SizesOperand):
+            return TensorType.of(sizes := np.array(point, np.int64)), Blob(sizes.tobytes())
+        if isinstance(operand, TableOperand):
             return operand.kind, Blob(operand.data)
+        name = task.inputs[operand.position]
+        # An anchor's weights are drawn alike at every size, and so are sent only once.
+        is_shared = task.anchor and name == task.anchor.inputs[1] and name in task.weights
 
         def make() -> tuple[tuple[TensorType, Blob], int]:
-            array = task.as_stored(operand.position, self._inputs(task)[operand.position])
+            array = task.as_stored(operand.position, self._inputs(task, point)[operand.position])
             array = operand.packing.apply(array) if operand.packing else np.asarray(array)
             return (TensorType.of(array), Blob(array.tobytes())), array.nbytes
 
-        return self._keep((task.key, operand), make)
+        return self._keep((task.key, () if is_shared else point, operand), make)
 
     def _keep(self, key: Hashable, make: Callable[[], tuple[_T, int]]) -> _T:
         if key not in self._kept:

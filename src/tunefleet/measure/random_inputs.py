@@ -12,20 +12,20 @@ _NEEDS_BELOW_ONE = {"Acos", "Asin", "Atanh"}
 _PASSES_INDICES = {VIEW, "Cast", "Expand", "Max", "Min", "Slice", "Transpose"}
 
 
-def task_inputs(task: Task) -> list[Array]:
-    """Random inputs in a range that the task's operators accept, the same on every call.
+def task_inputs(task: Task, seed: int) -> list[Array]:
+    """Random inputs in a range that the task's operators accept, for a task of fixed size.
 
     Weights are random too: real ones are often zero, which would hide mistakes.
     """
-    graph, random = task.graph, np.random.default_rng(int(task.key, 16))
+    graph = task.graph
     ops = {node.op for node in graph.nodes if not _divides_by_constant(node, graph)}
     positive = bool(ops & _NEEDS_POSITIVE)
     low, high = (0.25, 0.95 if ops & _NEEDS_BELOW_ONE else 2.0) if positive else (-1.0, 1.0)
     if "Acosh" in ops:
         low, high = 1.5, 3.0
     consumers, arrays = graph.consumers(), []
-    for name in task.inputs:
-        kind = graph.types[name]
+    for position, name in enumerate(task.inputs):
+        kind, random = graph.types[name], np.random.default_rng([seed, position])
         if kind.is_float:
             array = _floats(random, kind, low, high)
             if task.anchor and name == task.anchor.inputs[1]:

@@ -26,19 +26,11 @@ from tunefleet.core.platforms import Platform
 from tunefleet.runtime import toolchain
 
 SOURCES = Path(__file__).with_name("c")
-_MODEL = ("model", "model_python", "bytes", "plan", "processor", "system")
+_ONLY_IN_MODEL = ("model", "model_python", "context", "processor", "sizes")
+_MODEL = (*_ONLY_IN_MODEL, "bytes", "lock", "per_thread", "plan", "system")
 _ON_CPU = ("engine_cpu", "cores", "pool", "workspace")
 _ON_GPU = ("engine_gpu", "gpu", "gpu_plan", *(path.stem for path in SOURCES.glob("backends/*.c")))
-_NOT_IN_RUNNER = (
-    "model",
-    "model_python",
-    "engine_cpu",
-    "engine_gpu",
-    "processor",
-    "main",
-    "start",
-    "serve_tvm",
-)
+_NOT_IN_RUNNER = (*_ONLY_IN_MODEL, "engine_cpu", "engine_gpu", "main", "start", "serve_tvm")
 _ONE_BUILD = Lock()  # several devices may ask for the same at once
 _T = TypeVar("_T")
 

@@ -15,6 +15,7 @@ import platform
 import struct
 import sys
 import tempfile
+import threading
 import uuid
 import weakref
 from collections.abc import Mapping
@@ -24,7 +25,8 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 1
+FORMAT = 2
+DEFAULT_NAME = "tunefleet"
 # In model.so, the description follows this and ends with NUL.
 MARKER = b"\0tunefleet model: "
 _NO_MEMORY = "the model ran out of memory"
@@ -87,8 +89,14 @@ def conform(description: Any, inputs: Mapping[str, Any]) -> list[Any]:
 
 def _conform(entry: Any, array: Any) -> Any:
     name, shape, dtype = entry["name"], tuple(entry["shape"]), np.dtype(entry["dtype"])
-    if shape not in (array.shape, (1, *array.shape)):
-        raise ValueError(f"the input {name!r} must have the shape {shape}, not {array.shape}")
+    if array.shape != shape:
+        # It may lack the batch. The library checks the sizes that can vary.
+        sizes = (1, *array.shape) if array.ndim + 1 == len(shape) else array.shape
+        fixed = {axis: size for axis, size in enumerate(shape) if isinstance(size, int)}
+        if len(sizes) != len(shape) or any(sizes[axis] != fixed[axis] for axis in fixed):
+            wanted = shape_text(shape) if _varies(entry) else shape
+            raise ValueError(f"the input {name!r} must have the shape {wanted}, not {array.shape}")
+        array = array.reshape(sizes)
     if array.dtype != dtype:
         with np.errstate(all="ignore"):
             converted = array.astype(dtype) if array.dtype.kind in "biuf" else None
@@ -97,13 +105,24 @@ def _conform(entry: Any, array: Any) -> Any:
                 f"the input {name!r} must be {dtype}; its {array.dtype} values do not fit"
             )
         array = converted
-    return np.ascontiguousarray(array)
+    return array if array.flags.c_contiguous else np.ascontiguousarray(array)
+
+
+def _varies(entry: Any) -> bool:
+    return not all(isinstance(size, int) for size in entry["shape"])
+
+
+def shape_text(shape: Any) -> str:
+    """A pair in the shape is a range."""
+    return "x".join(str(n) if isinstance(n, int) else f"{n[0]}..{n[1]}" for n in shape) or "scalar"
 
 
 class Model:
-    """Calls from several threads take turns."""
+    """One context of a library, with its own state and threads. Calls on it take turns."""
 
-    def __init__(self, library: Path, gpu: int = 0) -> None:
+    def __init__(self, library: Path, gpu: int = 0, threads: int | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise ValueError(f"threads is {threads}: give 1 or more")
         self._description = description = describe(library)
         check_processor(description, *_this_processor())
         # The system's loader remembers names, and would give back a model since tuned again.
@@ -111,31 +130,89 @@ class Model:
             alias = Path(folder, f"model-{uuid.uuid4().hex}.so")
             alias.symlink_to(library.resolve())
             loaded = ctypes.CDLL(str(alias))
-        self._run, self._error = loaded.tunefleet_run, loaded.tunefleet_error
-        self._error.restype = ctypes.c_char_p
-        loaded.tunefleet_use_gpu(gpu)
-        self._outputs = [
-            (entry["shape"], np.dtype(entry["dtype"])) for entry in description["outputs"]
-        ]
-        unload = weakref.finalize(self, ctypes.CDLL(None).dlclose, ctypes.c_void_p(loaded._handle))
-        unload.atexit = False
+        self._functions = functions = _Functions(loaded, description.get("name", DEFAULT_NAME))
+        self._gpu, self._threads = gpu, threads or 0
+        self._contexts: list[ctypes.c_void_p] = []  # one, from the first run on
+        self._turns: dict[int, threading.Lock] = {}  # by process: a forked child needs its own
+        self._varies = any(map(_varies, description["inputs"] + description.get("states", [])))
+        self._outputs = [(e["shape"], np.dtype(e["dtype"])) for e in description["outputs"]]
+        weakref.finalize(self, functions.unload, self._contexts).atexit = False
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Takes arrays by input name, and returns arrays in the model's output order."""
-        arrays = conform(self._description, inputs)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        if self._run(_pointers(arrays), _pointers(outputs)):
-            error = self._error().decode(errors="replace")
-            raise (MemoryError if error == _NO_MEMORY else RuntimeError)(error)
+        arrays, functions = conform(self._description, inputs), self._functions
+        with self._turns.get(os.getpid()) or self._turns.setdefault(os.getpid(), threading.Lock()):
+            if not self._contexts:
+                self._contexts.append(functions.create_context(self._gpu, self._threads))
+            context = self._contexts[0]
+            kinds = self._resize(context, arrays) if self._varies else self._outputs
+            outputs = [np.empty(shape, dtype) for shape, dtype in kinds]
+            if functions.invoke(context, _pointers(arrays), _pointers(outputs)):
+                raise functions.failure(RuntimeError)
         return outputs
+
+    def reset(self) -> None:
+        """Starts the model's state again."""
+        with self._turns.setdefault(os.getpid(), threading.Lock()):
+            for context in self._contexts:
+                self._functions.reset(context)
+
+    def _resize(self, context: ctypes.c_void_p, arrays: list[Any]) -> list[Any]:
+        functions, kinds = self._functions, []
+        for number, array in enumerate(arrays):
+            functions.set_shape(context, number, (ctypes.c_int64 * array.ndim)(*array.shape))
+        for number, (shape, dtype) in enumerate(self._outputs):
+            if not (sizes := functions.output_shape(context, number)):
+                raise functions.failure(ValueError)
+            kinds.append((sizes[: len(shape)], dtype))
+        return kinds
+
+
+class _Functions:
+    """A library's C functions. One in format 1 has no contexts, so its one run stands in."""
+
+    def __init__(self, library: ctypes.CDLL, name: str) -> None:
+        def function(suffix: str, result: Any = ctypes.c_int) -> Any:
+            found = library[f"{name}_{suffix}"]
+            found.restype = result
+            return found
+
+        self._library, self._use_gpu = library, function("use_gpu")
+        self._error = function("error", ctypes.c_char_p)
+        if hasattr(library, f"{name}_create"):
+            self._create, self._destroy = function("create", ctypes.c_void_p), function("destroy")
+            self.invoke, self.reset = function("invoke"), function("reset")
+            self.set_shape = function("set_shape")
+            self.output_shape = function("output_shape", ctypes.POINTER(ctypes.c_int64))
+        else:
+            run = function("run")
+            self.invoke = lambda _, inputs, outputs: run(inputs, outputs)
+            self._create = self._destroy = self.reset = lambda _: 1
+
+    def create_context(self, gpu: int, threads: int) -> ctypes.c_void_p:
+        self._use_gpu(gpu)
+        if not (context := self._create(threads)):
+            raise self.failure(RuntimeError)
+        return ctypes.c_void_p(context)
+
+    def failure(self, kind: type[Exception]) -> Exception:
+        error = self._error().decode(errors="replace")
+        return (MemoryError if error == _NO_MEMORY else kind)(error)
+
+    def unload(self, contexts: list[ctypes.c_void_p]) -> None:
+        for context in contexts:
+            self._destroy(context)
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(self._library._handle))
 
 
 def _pointers(arrays: list[Any]) -> Any:
     return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
 
 
-def load(folder: str | os.PathLike[str] | None = None, gpu: int = 0) -> Model:
-    return Model(Path(folder or Path(__file__).parent, "model.so"), gpu)
+def load(
+    folder: str | os.PathLike[str] | None = None, gpu: int = 0, threads: int | None = None
+) -> Model:
+    return Model(Path(folder or Path(__file__).parent, "model.so"), gpu, threads)
 
 
 _beside_this_file = lru_cache(maxsize=1)(load)
@@ -143,3 +220,7 @@ _beside_this_file = lru_cache(maxsize=1)(load)
 
 def run(inputs: Mapping[str, Any]) -> list[Any]:
     return _beside_this_file().run(inputs)
+
+
+def reset() -> None:
+    _beside_this_file().reset()

@@ -20,8 +20,10 @@ def tune(
     devices: Sequence[str] = ("local",),
     budget: str | float | None = None,
     trials: int | None = None,
-    shapes: Mapping[str, str | Sequence[int]] | None = None,
+    shapes: Mapping[str, str | Sequence[int | Sequence[int]]] | None = None,
     samples: SampleSource | Iterable[SampleSource] | None = None,
+    state: Mapping[str, str] | None = None,
+    name: str = "tunefleet",
     backend: str | None = None,
     precision: str = "float32",
     threads: int | None = None,
@@ -58,11 +60,15 @@ def tune(
         backend=backend,
         ray=ray,
     )
-    workload = model_workload(model, shapes or {}, precision, () if samples is None else samples)
+    given = () if samples is None else samples
+    workload = model_workload(model, shapes or {}, precision, given, state or {}, name)
     return supervise_for_caller(workload, options, progress)
 
 
-def load(folder: PathLike, *, gpu: int = 0) -> Model:
-    """The tuned model in a folder, ready to `run` in this process. `gpu` picks among several."""
+def load(folder: PathLike, *, gpu: int = 0, threads: int | None = None) -> Model:
+    """The tuned model in a folder, ready to `run` in this process. `gpu` picks among several.
+
+    Each load has its own state and threads, and all share the weights.
+    """
     with reading_model(Path(folder)) as library:
-        return Model(library, gpu)
+        return Model(library, gpu, threads)

@@ -51,7 +51,15 @@ def tune_result(
         latency_spread_ms=_spread_ms(timing.model),
         onnxruntime_spread_ms=_spread_ms(timing.peer),
         device_shared=timing.is_shared,
+        timed_shapes=_timed_shapes(workload),
     )
+
+
+def _timed_shapes(workload: Workload) -> dict[str, list[int]]:
+    description, inputs = workload.describe(), workload.samples[0].inputs
+    entries = (*description["inputs"], *description["states"])
+    shapes = {entry["name"]: list(inputs[entry["name"]].shape) for entry in entries}
+    return {e["name"]: shapes[e["name"]] for e in entries if e["shape"] != shapes[e["name"]]}
 
 
 def _kernels(
@@ -63,7 +71,8 @@ def _kernels(
     """
     recipes = {key: choice.recipe for key, choice in assembly.choices.items()}
     totals = {
-        key: timing.task_s(key) or search.calls * (search.measured_seconds(recipes[key]) or 0)
+        key: timing.task_s(key)
+        or search.calls * workload.timed_share(key) * (search.measured_seconds(recipes[key]) or 0)
         for key, search in searches.items()
     }
     together_s = sum(totals.values())
@@ -75,6 +84,7 @@ def _kernels(
             workload.origins(key),
             assembly.fallbacks.get(key),
             factor * totals[key] / search.calls,
+            workload.timed_share(key),
         )
         for key, search in searches.items()
     ]

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import math
 import time
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -57,7 +59,8 @@ def run_folder(
     with reading_model(folder) as library:
         description = describe(library)
         inputs = _gather_inputs(description, files, log)
-        arrays = conform(description, inputs)
+        names = [entry["name"] for entry in description["inputs"]]
+        conformed = dict(zip(names, conform(description, inputs), strict=True))
         model = Model(library, url.gpu or 0) if url.scheme == "local" else None
     tuned: Any = {}
     with suppress(OSError, ValueError):  # model.so runs without its report
@@ -65,19 +68,25 @@ def run_folder(
     if tuned.get("verified") is False:
         log.note(f"This model is not verified: {tuned.get('unverified_reason')}")
     if model:
-        names = (entry["name"] for entry in description["outputs"])
-        conformed = dict(
-            zip((entry["name"] for entry in description["inputs"]), arrays, strict=True)
-        )
+        results = (entry["name"] for entry in description["outputs"])
+
+        def first_run() -> list[Array]:
+            model.reset()
+            return model.run(conformed)
+
         if url.backend != "cpu":
             asyncio.run(_check_gpu(url))
         try:
-            (seconds,) = time_in_turns([lambda: model.run(conformed)], 1, policy.MODEL_WINDOW_S)
-            return ModelRun(dict(zip(names, model.run(conformed), strict=True)), seconds, str(url))
+            (seconds,) = time_in_turns([first_run], 1, policy.MODEL_WINDOW_S)
+            return ModelRun(dict(zip(results, first_run(), strict=True)), seconds, str(url))
+        except ValueError as error:
+            raise InputError(str(error)) from None
         except RuntimeError as error:
             raise ModelFailure(f"the model failed: {error}") from None
     expected_s = (tuned.get("latency_ms") or 0) / 1000 or _UNKNOWN_LATENCY_S
-    return run_remotely(url, library.read_bytes(), description, arrays, expected_s, True, log)
+    usual = sum(map(math.prod, _usual_shapes(description)))
+    expected_s *= max(1, sum(array.size for array in conformed.values()) / max(1, usual)) ** 2
+    return run_remotely(url, library.read_bytes(), description, conformed, expected_s, True, log)
 
 
 async def _check_gpu(url: DeviceUrl) -> None:
@@ -90,7 +99,7 @@ def run_remotely(
     url: DeviceUrl,
     library: bytes,
     description: Any,
-    arrays: Sequence[Array],
+    inputs: Mapping[str, Array],
     expected_s: float,
     timed: bool,
     log: Log | None = None,
@@ -110,7 +119,7 @@ def run_remotely(
                 raise InputError(f"{url}: {error}") from None
             pool.engage(every_device=False)
             timing = policy.model_timing(expected_s, timed)
-            return await run_model(pool, Blob(library), description, arrays, timing)
+            return await run_model(pool, Blob(library), description, inputs, timing)
         finally:
             await pool.release()
 
@@ -140,14 +149,36 @@ def _gather_inputs(description: Any, files: Mapping[str, str], log: Log) -> dict
             raise InputError(
                 f"{archives[0]} holds all the inputs", f"Give just --input {archives[0]}"
             )
-        types = {each["name"]: TensorType(tuple(each["shape"]), each["dtype"]) for each in entries}
-        return dict(read_samples(archives)[0].conformed(types).inputs)
+        (sample,), states = (
+            read_samples(archives),
+            {e["name"] for e in description.get("states", ())},
+        )
+        if states & sample.inputs.keys():
+            log.note("The state starts as zeros, whatever the file holds for it")
+        sample = replace(sample, inputs={n: a for n, a in sample.inputs.items() if n not in states})
+        arrays = sample.named([entry["name"] for entry in entries]).inputs
+        # Sizes that vary are checked when the model runs.
+        types = {
+            e["name"]: TensorType(
+                arrays[e["name"]].shape
+                if any(isinstance(n, list) for n in e["shape"])
+                else tuple(e["shape"]),
+                e["dtype"],
+            )
+            for e in entries
+        }
+        return dict(sample.conformed(types).inputs)
     if paths:
         only = entries[0]["name"] if len(entries) == 1 else ""
         return {name or only: read_array(path) for name, path in paths.items()}
     log.note("No --input given: using random floats, and ones for integers")
     random = np.random.default_rng(0)
     return {
-        entry["name"]: (random.random if "float" in entry["dtype"] else np.ones)(entry["shape"])
-        for entry in entries
+        entry["name"]: (random.random if "float" in entry["dtype"] else np.ones)(shape)
+        for entry, shape in zip(entries, _usual_shapes(description), strict=True)
     }
+
+
+def _usual_shapes(description: Any) -> Any:
+    """Those of the inputs that the model was tuned for, in its first run. Format 1 has just one."""
+    return description.get("usual_shapes") or [entry["shape"] for entry in description["inputs"]]

@@ -44,16 +44,18 @@ class Ending:
 
 def model_workload(
     model: PathLike,
-    shapes: Mapping[str, str | Sequence[int]],
+    shapes: Mapping[str, str | Sequence[int | Sequence[int]]],
     precision: str,
     samples: "SampleSource | Iterable[SampleSource]",
+    states: Mapping[str, str],
+    name: str,
 ) -> WorkloadMaker:
-    parsed = {name: parse_shape(shape) for name, shape in shapes.items()}
+    parsed = {key: parse_shape(shape) for key, shape in shapes.items()}
 
     def make() -> "Workload":
         from tunefleet.tuner.workloads.model import ModelWorkload
 
-        return ModelWorkload(Path(model).expanduser(), parsed, precision, samples)
+        return ModelWorkload(Path(model).expanduser(), parsed, precision, samples, states, name)
 
     return make
 

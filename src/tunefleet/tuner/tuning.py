@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, closing, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -214,11 +214,15 @@ class Tuning:
     def _seconds_left(self) -> float:
         return self._budget_s - (time.monotonic() - self._started)
 
+    @cached_property
+    def _checked_work(self) -> float:
+        return sum(map(self._workload.work_at, self._workload.samples))
+
     def _finishing_s(self) -> float:
         """The time to link, check and time the model."""
         model_s = model_seconds(self._searches.values()) or 0
         weights_bytes, samples = self._workload.weights_bytes, len(self._workload.samples)
-        checking_s = samples * (0.02 + weights_bytes / 1e9 + 2 * model_s)
+        checking_s = samples * (0.02 + weights_bytes / 1e9) + 2 * model_s * self._checked_work
         return min(4 + weights_bytes / 40e6 + 30 * model_s, self._budget_s / 4) + checking_s
 
     def _choosing_s(self) -> float:
@@ -303,14 +307,17 @@ class Tuning:
             """Ours is loaded for each round, so that it takes no memory during the others."""
             others = peers()
             ours = wrapper.load(options.output, options.devices[0].gpu or 0).run
-            return [partial(run, inputs) for run in (ours, *others)]
+            given = {
+                entry["name"]: inputs[entry["name"]] for entry in workload.describe()["inputs"]
+            }
+            return [partial(ours, given), *(partial(run, inputs) for run in others)]
 
         # A local model is timed as a caller in this process sees it, beside its peer.
         model: Program | Callable[[], list[Callable[[], object]]] = functions
         if options.is_local and workload.has_peers:
             self._pool.forget(assembly.library)
         else:
-            model = model_program(assembly.library, workload.describe(), [*inputs.values()])
+            model = model_program(assembly.library, workload.describe(), inputs)
         profiling_run = await asyncio.to_thread(workload.profiling_run, kernels)
         return await time_finished_model(self._pool, model, profiling_run, kernels, expected_s)
 

@@ -50,7 +50,10 @@ def random_recipes(bench, path, chance):
     return [*pairs, (pairs[0][0], Untuned())]
 
 
-@pytest.mark.parametrize(("backend", "halves", "seed"), [("opencl", False, 1), ("cuda", True, 2)])
+@pytest.mark.parametrize(
+    ("backend", "halves", "seed"),
+    [pytest.param("opencl", False, 1, marks=pytest.mark.long), ("cuda", True, 2)],
+)
 @pytest.mark.needs("opencl")
 def test_random_tiles_of_random_shapes(executor, cuda, tmp_path, backend, halves, seed):
     chance, m = random.Random(seed), Builder()

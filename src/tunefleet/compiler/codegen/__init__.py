@@ -7,7 +7,10 @@ bindings that a GPU needs.
 
 - `compiler.py`: `Compiler`, which does every job of `builder/jobs.py`. Read this first.
 - `subjects.py`: what is cached for each task or function, and how a recipe schedules it.
-- `lowering.py`: a task as unscheduled TIR.
+- `lowering.py`: a task as unscheduled TIR, by TVM's importer or by our own `definitions.py`, with
+  `elementwise.py`, `window_definitions.py` and `operands.py`.
+- `size_variables.py`: how a kernel gets the sizes that vary.
+- `pipelines.py`: the passes from TIR to a CPU's machine code.
 - `fallback.py`, `stages.py`: the CPU's schedule for any operator, and what it shares with the
   GPU's.
 - `metaschedule.py`, `records.py`: MetaSchedule's search space, and its database records.

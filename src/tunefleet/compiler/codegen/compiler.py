@@ -11,17 +11,18 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.builder import jobs, ranking
-from tunefleet.compiler.codegen import ieee, lowering, metaschedule, records, vector_math
+from tunefleet.compiler.codegen import lowering, metaschedule, records, vector_math
 from tunefleet.compiler.codegen.gpu.fallback import bind_remaining_stages
 from tunefleet.compiler.codegen.gpu.launches import lower_for_gpu
 from tunefleet.compiler.codegen.gpu.objects import gpu_object
+from tunefleet.compiler.codegen.pipelines import compile_definition, compile_template
+from tunefleet.compiler.codegen.size_variables import SizeVariables
 from tunefleet.compiler.codegen.subjects import Prepared, PreparedFunction, prepare_subject
 from tunefleet.compiler.codegen.user_knobs import list_knobs
-from tunefleet.compiler.recipes import InputOperand, Kernel, Operand, Traced, Untuned
+from tunefleet.compiler.recipes import InputOperand, Kernel, Operand, SizesOperand, Traced, Untuned
 from tunefleet.compiler.schedules.gpu.writer import GpuWriter
 from tunefleet.compiler.schedules.writer import KernelWriter
 from tunefleet.compiler.tasks import Task
-from tunefleet.core.hardware import Target
 from tunefleet.core.platforms import ARCHITECTURES
 from tunefleet.runtime import toolchain
 
@@ -35,7 +36,6 @@ def prepare_process() -> None:
     """Changes TVM's global state, so it belongs in our own processes only."""
     metaschedule.skip_tensor_intrinsics()
     vector_math.register()
-    ieee.register()
 
 
 class Compiler:
@@ -90,45 +90,53 @@ class Compiler:
         template = subject.loop_template(recipe)
         if template:
             assert isinstance(task, Task) and not isinstance(recipe, Traced | Untuned)
-            packing = template.packing(recipe.knobs)
-            body, writer = (
-                partial(template.write, recipe.knobs),
-                GpuWriter if gpu else KernelWriter,
-            )
-            function = writer.write_function(task, job.target, packing, body)
+            packing, sizes = template.packing(recipe.knobs), SizeVariables(task.graph.space)
+            body, writer = partial(template.write, recipe.knobs), GpuWriter if gpu else KernelWriter
+            with sizes.in_use():
+                function = writer.write_function(task, job.target, packing, body)
             operands = lowering.input_operands(task, packing)
         else:
             schedule = subject.schedule(recipe)
             function = schedule.mod["main"] if schedule else subject.definition.function
-            operands = subject.definition.operands
+            operands, sizes = subject.definition.operands, subject.definition.sizes
+        varying = sizes if isinstance(task, Task) and task.varies else None
+        operands += (SizesOperand(),) if varying else ()
         if gpu:
             if not template and (isinstance(task, Task) or recipe == Untuned()):
                 function = bind_remaining_stages(function)
             lowered = lower_for_gpu(
-                function, gpu, _halves(task, operands), bool(template), isinstance(task, Task)
+                function,
+                gpu,
+                _halves(task, operands),
+                bool(template),
+                isinstance(task, Task),
+                varying,
             )
             symbol, code = gpu_object(lowered, job.target.profile, task.key, self._scratch)
         else:
-            symbol, code = self._code_object(function, subject, job, bool(template))
+            symbol, code = self._code_object(function, subject, job, bool(template), varying)
         return jobs.Built(Kernel(symbol, code, operands), self._link(code))
 
     def _code_object(
-        self, function: Any, subject: Prepared, job: jobs.Build, from_loop_template: bool
+        self,
+        function: Any,
+        subject: Prepared,
+        job: jobs.Build,
+        from_loop_template: bool,
+        sizes: SizeVariables | None,
     ) -> tuple[str, bytes]:
         key = job.task.key
         module = tvm.IRModule({f"task_{key}": function.with_attr("global_symbol", f"task_{key}")})
         # A user's schedule must be timed as their own TVM will compile it.
         is_task = isinstance(job.task, Task)
-        fast_math = is_task and job.recipe != Untuned()
-        with tvm.transform.PassContext(
-            config={**_QUICK_PASSES, "tirx.enable_fast_math": fast_math}
-        ):
+        config = {**_QUICK_PASSES, "tirx.enable_fast_math": is_task and job.recipe != Untuned()}
+        with tvm.transform.PassContext(config=config):
             if from_loop_template:
-                compiled = _compile_template_tir(module, job.target)
+                compiled = compile_template(module, job.target, sizes)
+            elif is_task:
+                compiled = compile_definition(module, subject.tvm_target, sizes)
             else:
-                compiled = tirx.build(
-                    module, subject.tvm_target, ieee.PIPELINE if is_task else "default"
-                )
+                compiled = tirx.build(module, subject.tvm_target, "default")
         # The symbol is a hash of the code, so that a task's kernels can be linked together.
         code = self._object_code(compiled)
         digest = hashlib.shake_128(code).hexdigest(len(key))[: len(key)]
@@ -147,27 +155,6 @@ class Compiler:
     def _link(self, code: bytes) -> bytes:
         self._object.write_bytes(code)
         return toolchain.link([self._object], self._scratch / "kernel.so").read_bytes()
-
-
-def _compile_template_tir(module: Any, target: Target) -> Any:
-    """Compiles a loop template's TIR, with only the passes that LLVM's code generator needs.
-
-    The loops are already as they should be. TVM's usual passes would spend seconds failing to
-    improve them.
-    """
-    llvm = tvm.target.Target({"opt-level": 1, **target.llvm})
-    llvm, passes = llvm.with_host(llvm), tirx.transform
-    for step in (
-        ieee.keep_special_values,
-        passes.BindTarget(llvm),
-        passes.AnnotateEntryFunc(),
-        passes.MakePackedAPI(),
-        passes.LowerTVMBuiltin(),
-        passes.LowerIntrin(),
-        passes.SkipAssert(),
-    ):
-        module = step(module)
-    return tvm.get_global_func("target.build.llvm")(module, llvm)
 
 
 def _halves(task: jobs.Subject, operands: Sequence[Operand]) -> set[int]:

@@ -8,6 +8,7 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tunefleet.compiler.codegen.lowering import Definition
 from tunefleet.compiler.codegen.stages import Block, Loop, StageScheduler
 from tunefleet.compiler.recipes import Knobs
 from tunefleet.core.hardware import Target
@@ -17,11 +18,11 @@ _PIECES_PER_THREAD = 32
 _NARROWEST_VECTOR = 4
 
 
-def schedule_fallback(function: Any, knobs: Knobs, target: Target) -> Any:
+def schedule_fallback(definition: Definition, knobs: Knobs, target: Target) -> Any:
     """The schedule, or None if the function has no blocks to schedule."""
-    if not isinstance(function.body, s_tir.SBlockRealize):
+    if not isinstance(definition.function.body, s_tir.SBlockRealize):
         return None
-    return _Scheduler(function, knobs, target).run()
+    return _Scheduler(definition, knobs, target).run()
 
 
 def _divides_integers(body: Any) -> bool:
@@ -35,8 +36,8 @@ def _divides_integers(body: Any) -> bool:
 class _Scheduler(StageScheduler):
     """Schedules each block of a function for a CPU, by the knobs of the `fallback` template."""
 
-    def __init__(self, function: Any, knobs: Knobs, target: Target) -> None:
-        super().__init__(function)
+    def __init__(self, definition: Definition, knobs: Knobs, target: Target) -> None:
+        super().__init__(definition)
         self._knobs = knobs
         self._widest = target.lanes * knobs["vectors"]
         self._pieces = target.threads * _PIECES_PER_THREAD
@@ -67,14 +68,14 @@ class _Scheduler(StageScheduler):
             return
         for read in stage.reads:
             indices = zip(read.region, read.source.shape, strict=True)
-            wide = [index.min for index, size in indices if int(size) > 1]
+            wide = [index.min for index, size in indices if self._sizes.typical(size) > 1]
             covers_axis = any(index.same_as(summed[-1]) for index in wide)
             if covers_axis and wide[-1].same_as(summed[-1]):
                 continue
             if covers_axis or read.same_as(stage.reads[0]):
                 return
         loop = schedule.get_loops(block)[-1]
-        width = math.gcd(self._widest, self._extent(loop))
+        width = math.gcd(self._widest, self._fixed_extent(loop))
         if _NARROWEST_VECTOR <= width < self._extent(loop):
             schedule.rfactor(schedule.split(loop, [None, width])[1], -1)
 
@@ -109,11 +110,11 @@ class _Scheduler(StageScheduler):
         schedule = self._schedule
         loops = schedule.get_loops(block)[int(nested) :]
         outer, summed = self._outer_and_summed(loops)
-        wide = [loop for loop in outer if self._extent(loop) > 1]
+        wide = [loop for loop in outer if self._extent(loop) > 1 or not self._is_fixed(loop)]
         if not wide or len(outer) + len(summed) < len(loops):
             return
         inner, vectorised = [], False
-        width = math.gcd(self._widest, self._extent(wide[-1]))
+        width = math.gcd(self._widest, self._fixed_extent(wide[-1]))
         if width >= _NARROWEST_VECTOR or len(wide) > 1:
             outer = [loop for loop in outer if not loop.same_as(wide[-1])]
             inner = [wide[-1]]  # where no vector divides it, LLVM vectorises it with a tail
@@ -127,7 +128,8 @@ class _Scheduler(StageScheduler):
             schedule.vectorize(inner[0])
         if summed:
             schedule.decompose_reduction(block, summed[0])
-            if vectorised and math.prod(map(self._extent, summed)) <= _MOST_UNROLLED:
+            is_short = math.prod(map(self._extent, summed)) <= _MOST_UNROLLED
+            if vectorised and is_short and all(map(self._is_fixed, summed)):
                 for loop in summed:
                     schedule.unroll(loop)
 

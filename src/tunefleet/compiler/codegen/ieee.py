@@ -14,18 +14,6 @@ from tvm import s_tir, tirx
 
 Expr = Any
 
-PIPELINE = "tunefleet"
-
-
-def register() -> None:
-    """Registers `PIPELINE`, which is TVM's default one followed by `keep_special_values`."""
-
-    def pipeline() -> tuple[Any, ...]:
-        usual, *finalisers = tirx.get_tir_pipeline("default")
-        return lambda module: keep_special_values(usual(module)), *finalisers
-
-    tirx.register_tir_pipeline(PIPELINE, pipeline)
-
 
 def keep_special_values(module: Any) -> Any:
     rules = [((tirx.Max, tirx.Min), _keeping_nan), (tirx.NE, _unordered)]

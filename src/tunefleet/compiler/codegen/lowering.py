@@ -1,19 +1,23 @@
 """Defines a task as one unscheduled TIR function, through TVM's ONNX importer where it can."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
 from tvm import relax, te, tirx
 from tvm.relax.frontend.onnx import from_onnx
 
+from tunefleet.compiler.codegen.definitions import define_append, define_node
 from tunefleet.compiler.codegen.ieee import pad_with_infinity
+from tunefleet.compiler.codegen.operands import index
+from tunefleet.compiler.codegen.size_variables import SizeVariables
 from tunefleet.compiler.frontend.exporting import task_to_onnx
+from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, RIGHT_SHAPE
 from tunefleet.compiler.recipes import InputOperand, Operand, Packing, TableOperand
-from tunefleet.compiler.schedules.epilogue import apply_epilogue
 from tunefleet.compiler.schedules.window import Window, is_conv
 from tunefleet.compiler.tasks import Task
+from tunefleet.core.sizes import SizeSpace
 from tunefleet.core.tensors import TensorType
 
 
@@ -23,10 +27,19 @@ class Definition:
 
     function: Any
     operands: tuple[Operand, ...]
+    sizes: SizeVariables = field(default_factory=lambda: SizeVariables(SizeSpace()))
 
 
 def define(task: Task) -> Definition:
-    return _define_conv(task) if is_conv(task) else _define_through_relax(task)
+    return _define_through_relax(task) if _is_stock(task) else _define_ourselves(task)
+
+
+def _is_stock(task: Task) -> bool:
+    """Whether TVM's importer can define it. Stock TVM's tuning records then apply to it."""
+    first = task.graph.nodes[0]
+    return not (
+        task.varies or first.op in (APPEND, BLOCKED_CONV) or RIGHT_SHAPE in first.attributes
+    )
 
 
 def input_operands(task: Task, packing: Packing | None) -> tuple[Operand, ...]:
@@ -39,7 +52,7 @@ def input_operands(task: Task, packing: Packing | None) -> tuple[Operand, ...]:
 
 def stock_function(task: Task) -> Any:
     """What stock TVM's own pipeline makes of the task, if that is one function."""
-    if is_conv(task):  # its channel-blocked layout is ours alone
+    if not _is_stock(task):
         return None
     with tvm.target.Target("llvm"):
         module = relax.get_pipeline("zero")(_import(task))
@@ -110,53 +123,28 @@ class _ConstantLifter(relax.PyExprMutator):  # type: ignore[misc]
         return self.variables[-1]
 
 
-def _define_conv(task: Task) -> Definition:
-    """Defines a channel-blocked convolution. TVM's own needs channels that fill their blocks."""
-    window, graph = Window.of(task), task.graph
-    rows, columns, lanes, block = window.rows, window.columns, window.lanes, window.input_block
-    rest = (window.group_inputs, rows.taps, columns.taps)
-    packing = Packing(
-        (window.output_blocks * lanes, *rest), (window.output_blocks, lanes, *rest), (0, 2, 3, 4, 1)
-    )
-    data_name, weights_name = graph.nodes[0].inputs
-    shapes = {**{name: graph.shape(name) for name in task.inputs}, weights_name: packing.shape}
-    tensors = {name: te.placeholder(shape, "float32", name) for name, shape in shapes.items()}
-    data, weights = tensors[data_name], tensors[weights_name]
-
-    def padded_pixel(image: Any, source: Any, y: Any, x: Any, lane: Any) -> Any:
-        y, x = y - rows.padding, x - columns.padding
-        inside = tirx.all(y >= 0, y < rows.size, x >= 0, x < columns.size)
-        return tirx.if_then_else(inside, data[image, source, y, x, lane], tirx.const(0, "float32"))
-
-    reach = [rows.reach, columns.reach]
-    padded = data
-    if rows.padding or columns.padding or reach[0] > rows.size or reach[1] > columns.size:
-        extents = (reach[0] + rows.padding, reach[1] + columns.padding)
-        padded = te.compute((*shapes[data_name][:2], *extents, block), padded_pixel, "padded")
-
-    channel, row_tap, tap = (te.reduce_axis((0, extent), "tap") for extent in rest)
-
-    def convolve(image: Any, target: Any, y: Any, x: Any, lane: Any) -> Any:
-        y = rows.source(y, row_tap) + rows.padding
-        x = columns.source(x, tap) + columns.padding
-        if window.is_depthwise:
-            value = padded[image, target, y, x, lane]
-        else:
-            group = target // (window.output_blocks // window.groups) if window.groups > 1 else 0
-            source = group * (window.group_inputs // block) + channel // block
-            value = padded[image, source, y, x, channel % block]
-        term = value * weights[target, channel, row_tap, tap, lane]
-        return te.sum(term, [channel, row_tap, tap])
-
-    def finish(*place: Any) -> Any:
-        def load(name: str) -> Any:
-            aligned = zip(place[len(place) - len(shapes[name]) :], shapes[name], strict=True)
-            return tensors[name](*(index if size > 1 else 0 for index, size in aligned))
-
-        return apply_epilogue(task, sums(*place), load, share=lambda value: value)
-
-    result = sums = te.compute(task.output_type.shape, convolve, "conv")
-    if len(graph.nodes) > 1:
-        result = te.compute(task.output_type.shape, finish, "epilogue")
-    function = te.create_prim_func([*tensors.values(), result])
-    return Definition(function, input_operands(task, packing))
+def _define_ourselves(task: Task) -> Definition:
+    graph, packing, sizes = task.graph, None, SizeVariables(task.graph.space)
+    shapes = {name: graph.shape(name) for name in task.inputs}
+    if is_conv(task):  # TVM's own needs channels that fill their blocks
+        window = Window.of(task)
+        blocks, rest = (
+            window.output_blocks,
+            (window.group_inputs, window.rows.taps, window.columns.taps),
+        )
+        packing = Packing(
+            (blocks * window.lanes, *rest), (blocks, window.lanes, *rest), (0, 2, 3, 4, 1)
+        )
+        shapes[graph.nodes[0].inputs[1]] = packing.shape
+    with sizes.in_use():
+        if graph.nodes[0].op == APPEND:
+            function = sizes.as_parameters(define_append(graph, *graph.nodes))
+            return Definition(function, input_operands(task, None), sizes)
+        tensors = {
+            name: te.placeholder([*map(index, shape)], graph.types[name].dtype, name)
+            for name, shape in shapes.items()
+        }
+        for node in graph.nodes:
+            tensors[node.output] = define_node(graph, node, tensors)
+        function = te.create_prim_func([tensors[name] for name in task.edges])
+    return Definition(sizes.as_parameters(function), input_operands(task, packing), sizes)

@@ -6,6 +6,8 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from tunefleet.compiler.codegen.lowering import Definition
+
 Block = Any
 Loop = Any
 
@@ -19,8 +21,9 @@ class StageScheduler:
     skips those that are refused.
     """
 
-    def __init__(self, function: Any) -> None:
-        self._schedule = s_tir.Schedule(function, error_render_level="none")
+    def __init__(self, definition: Definition) -> None:
+        self._schedule = s_tir.Schedule(definition.function, error_render_level="none")
+        self._sizes = definition.sizes
 
     def _stages(self) -> list[Block]:
         return list(self._schedule.get_child_blocks(self._schedule.get_sblock("root")))
@@ -30,16 +33,29 @@ class StageScheduler:
         return [loop for loop, k in kinds if k == "S"], [loop for loop, k in kinds if k == "R"]
 
     def _extent(self, loop: Loop) -> int:
-        extent = self._schedule.get(loop).extent
-        return int(extent) if isinstance(extent, tirx.IntImm) else 0
+        """A size that varies counts as its typical one. Any other variable gives 0."""
+        return self._sizes.typical(self._schedule.get(loop).extent)
+
+    def _is_fixed(self, loop: Loop) -> bool:
+        return isinstance(self._schedule.get(loop).extent, tirx.IntImm)
+
+    def _fixed_extent(self, loop: Loop) -> int:
+        """For cutting a loop into equal parts, which one that varies cannot be."""
+        return self._extent(loop) if self._is_fixed(loop) else 1
 
     def _shape(self, block: Block) -> list[int]:
         axes = self._schedule.get(block).iter_vars
-        return [int(axis.dom.extent) for axis in axes if axis.iter_type == tirx.IterVar.DataPar]
+        return [
+            self._sizes.typical(axis.dom.extent)
+            for axis in axes
+            if axis.iter_type == tirx.IterVar.DataPar
+        ]
 
     def _steps(self, block: Block) -> int:
         """How many times the block's body runs."""
-        return math.prod(int(axis.dom.extent) for axis in self._schedule.get(block).iter_vars)
+        return math.prod(
+            self._sizes.typical(axis.dom.extent) for axis in self._schedule.get(block).iter_vars
+        )
 
     def _inline_if_cheap(self, block: Block) -> None:
         """Inlines padding and copies always, and arithmetic unless its readers would repeat it."""

@@ -56,7 +56,7 @@ class Prepared(ABC):
         if isinstance(recipe, Templated):
             return self._apply_template(recipe)
         gpu = self.target.gpu
-        return gpu and schedule_for_gpu(self.definition.function, None, gpu)
+        return gpu and schedule_for_gpu(self.definition, None, gpu)
 
     def loop_template(self, recipe: Recipe) -> LoopTemplate[Any] | None:
         """The recipe's template, if that writes its TIR itself."""
@@ -87,8 +87,8 @@ class PreparedTask(Prepared):
         if self.loop_template(recipe):
             return None
         if self.target.gpu:
-            return schedule_for_gpu(self.definition.function, recipe.knobs, self.target.gpu)
-        return schedule_fallback(self.definition.function, recipe.knobs, self.target)
+            return schedule_for_gpu(self.definition, recipe.knobs, self.target.gpu)
+        return schedule_fallback(self.definition, recipe.knobs, self.target)
 
 
 class PreparedFunction(Prepared):

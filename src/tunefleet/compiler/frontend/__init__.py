@@ -5,14 +5,17 @@ Read importing.py first. It drives the others, in this order:
     reading.py      opens the file
     normalising.py  inlines the model's own functions, and sorts its nodes
     support.py      refuses unsupported operators, all in one message
-    shapes.py       fixes the inputs' symbolic dimensions
+    state_names.py  pairs the outputs and inputs of `--state`
+    shapes.py       gives the inputs' symbolic dimensions a size or a range
+    size_folding.py folds arithmetic on shapes that vary
     upgrading.py    brings each node of an older opset up to date
     rewriting.py    lowers operators to simpler ones, with the rules in windows.py, norms.py,
                     reductions.py and resizing.py, and those in corrections.py for other forms
                     that TVM lacks or gets wrong
 
+points.py chooses sizes within the ranges.
 steps.py has what those rules share, and evaluating.py runs one node in ONNX Runtime.
 
-exporting.py goes the other way, from a task to ONNX. The package may import `core` and the modules
-at the top of `compiler`, and does not use TVM.
+exporting.py goes the other way, from a task to ONNX. The package may import `core`, `runtime` and
+the modules at the top of `compiler`, and does not use TVM.
 """

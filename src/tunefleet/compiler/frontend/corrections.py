@@ -35,6 +35,8 @@ def _apply(graph: Graph, op: str, *inputs: str, **attributes: Any) -> str:
 def _indexing(graph: Graph, node: Node, kind: TensorType) -> str:
     """Compiled code checks no bounds, and a bad index must not crash the caller's program."""
     (data, indices, *updates), attributes = node.inputs, dict(node.attributes)
+    if graph.varies(data, indices):  # our own definitions keep indices in range
+        return graph.append(node.op, node.inputs, kind, **attributes)
     limits = np.asarray(operators.index_limits(node, graph.types))
     if indices not in graph.constants:
         with graph.originating(replace(graph.origin(node.output), part="indices")):
@@ -121,7 +123,11 @@ def _integer_division(graph: Graph, node: Node, kind: TensorType) -> str | None:
     """A processor kills the program that divides by 0, or the lowest integer by -1."""
     (data, divisor), apply = node.inputs, partial(_apply, graph)
     known = graph.constants.get(divisor)
-    if kind.is_float or (known is not None and known.all() and -1 not in known):
+    if (
+        kind.is_float
+        or graph.holds_sizes(divisor)
+        or (known is not None and known.all() and -1 not in known)
+    ):
         return None
     source = graph.origin(divisor).tensor
     error = f"an integer {node.op} divides by zero, which it finds in {source!r}".replace("\0", "")
@@ -157,7 +163,7 @@ def _pad(graph: Graph, node: Node, kind: TensorType) -> str | None:
     """TVM wraps only in new opsets, and does not crop before it copies values into the margins."""
     data, mode = node.inputs[0], node.attributes.get("mode", "constant")
     margins = graph.constants[node.inputs[1]].reshape(2, -1)
-    if mode == "constant" or (mode != "wrap" and (margins >= 0).all()):
+    if mode == "constant" or ((mode != "wrap" or kind.varies) and (margins >= 0).all()):
         return None
     axes = graph.constants.get(optional_input(node, 3), np.arange(len(kind.shape)))
     for axis, (head, tail) in zip(axes.tolist(), margins.T, strict=True):
@@ -201,18 +207,33 @@ def _thresholded_relu(graph: Graph, node: Node, kind: TensorType) -> str:
 
 
 def _space_to_depth(graph: Graph, node: Node, kind: TensorType) -> str | None:
-    """TVM's importer knows only the default order."""
-    if node.attributes.get("mode") != "CRD":
+    """TVM's importer knows only the default order, and fixed sizes."""
+    by_channel = node.attributes.get("mode") == "CRD"
+    if not (by_channel or kind.varies):
         return None
     size, (batch, _, height, width) = node.attributes["blocksize"], kind.shape
     channels = graph.shape(node.inputs[0])[1]
     blocks = graph.view(node.inputs[0], (batch, channels, height, size, width, size))
-    return graph.view(graph.transpose(blocks, (0, 1, 3, 5, 2, 4)), kind.shape)
+    order = (0, 1, 3, 5, 2, 4) if by_channel else (0, 3, 5, 1, 2, 4)
+    return graph.view(graph.transpose(blocks, order), kind.shape)
+
+
+def _depth_to_space(graph: Graph, node: Node, kind: TensorType) -> str | None:
+    """TVM's importer knows only fixed sizes."""
+    if not kind.varies:
+        return None
+    size, (batch, _, height, width) = node.attributes["blocksize"], graph.shape(node.inputs[0])
+    split, order = (size, size, kind.shape[1]), (0, 3, 4, 1, 5, 2)
+    if node.attributes.get("mode") == "CRD":
+        split, order = (kind.shape[1], size, size), (0, 1, 4, 2, 5, 3)
+    blocks = graph.view(node.inputs[0], (batch, *split, height, width))
+    return graph.view(graph.transpose(blocks, order), kind.shape)
 
 
 _RULES: dict[str, Callable[[Graph, Node, TensorType], str | None]] = {
     **dict.fromkeys(operators.INDEXING, _indexing),
     "BitShift": _bit_shift,
+    "DepthToSpace": _depth_to_space,
     "Div": _integer_division,
     "Equal": _equal,
     "GridSample": _grid_sample,

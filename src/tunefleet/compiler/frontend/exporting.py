@@ -1,14 +1,19 @@
 """Writes a task as a standard ONNX model, for TVM to compile and ONNX Runtime to check."""
 
+import numpy as np
 import onnx
 from msgspec.structs import replace
 from onnx import helper, numpy_helper
 
 from tunefleet.compiler.frontend.steps import number
 from tunefleet.compiler.ir import (
+    APPEND,
     BLOCKED_CONV,
     OPERAND_ORDERS,
     RESULT_ORDER,
+    RIGHT_BLOCK,
+    RIGHT_SHAPE,
+    SIZES,
     VIEW,
     Graph,
     Node,
@@ -26,6 +31,10 @@ def task_to_onnx(task: Task) -> onnx.ModelProto:
             _spell_out_conv(graph, node)
         elif node.op == "MatMul" and node.attributes:
             _spell_out_product(graph, node)
+        elif node.op == APPEND:
+            _spell_out_append(graph, node)
+        elif node.op == SIZES:
+            graph.nodes.append(replace(node, op="Identity"))
         elif node.op == "LayerNormalization":
             _spell_out_layer_norm(graph, node)
         else:
@@ -60,11 +69,26 @@ def _spell_out_layer_norm(graph: Graph, node: Node) -> None:
     graph.nodes[-1] = replace(graph.nodes[-1], output=node.output)
 
 
+def _spell_out_append(graph: Graph, node: Node) -> None:
+    """As if the larger tensor held zeros."""
+    (part,), whole = node.inputs, graph.shape(node.output)
+    heads = [node.attributes["start"] * (at == node.attributes["axis"]) for at in range(len(whole))]
+    tails = np.subtract(whole, graph.shape(part)) - heads
+    inputs = (part, graph.integers([*heads, *tails])) if any((*heads, *tails)) else (part,)
+    graph.nodes.append(Node("Pad" if inputs[1:] else "Identity", inputs, node.output))
+
+
 def _spell_out_product(graph: Graph, node: Node) -> None:
-    """Writes the transposes that were folded into a MatMul as nodes of their own."""
+    """Writes what was folded into a MatMul as nodes of their own."""
+    left, right = node.inputs
+    if RIGHT_BLOCK in node.attributes:
+        blocks, terms, width = graph.shape(right)
+        right = graph.view(graph.transpose(right, (1, 0, 2)), (terms, blocks * width))
+    for axis, size in enumerate(node.attributes.get(RIGHT_SHAPE, ())):
+        right = graph.slice(right, axis, 0, size)
     operands = tuple(
         graph.transpose(name, node.attributes[order]) if order in node.attributes else name
-        for name, order in zip(node.inputs, OPERAND_ORDERS, strict=True)
+        for name, order in zip((left, right), OPERAND_ORDERS, strict=True)
     )
     last = Node("MatMul", operands, node.output)
     if order := node.attributes.get(RESULT_ORDER):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,21 @@ from onnx.reference import ReferenceEvaluator
 from tunefleet.compiler import operators
 from tunefleet.compiler.frontend import reading, support
 from tunefleet.compiler.frontend.evaluating import NodeSession
+from tunefleet.compiler.frontend.points import point_of, tuning_points
 from tunefleet.compiler.frontend.rewriting import simplify
 from tunefleet.compiler.frontend.shapes import bind_shapes
+from tunefleet.compiler.frontend.size_folding import fold_sizes
+from tunefleet.compiler.frontend.state_names import match_states, require_states_to_fit
 from tunefleet.compiler.frontend.steps import cast
 from tunefleet.compiler.frontend.upgrading import upgrade
-from tunefleet.compiler.ir import Graph, Node, infer_types, type_proto
+from tunefleet.compiler.ir import SIZES, Graph, Node, infer_types, type_proto
 from tunefleet.compiler.origins import NodeOrigin, OnnxNode
+from tunefleet.compiler.varying_shapes import varying_type
 from tunefleet.core.errors import InputError
+from tunefleet.core.quantities import GivenShape
 from tunefleet.core.samples import Sample
-from tunefleet.core.tensors import Shape, TensorType, shape_text
+from tunefleet.core.sizes import SizeSpace, VaryingSizeError, least, require_equal, upper_bound
+from tunefleet.core.tensors import TensorType, ceil_div, shape_text
 
 MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 1
@@ -32,18 +39,33 @@ _SIZED_BY_RUNNING = {
 }
 
 
-def import_model(path: Path, shapes: Mapping[str, Shape], samples: Sequence[Sample] = ()) -> Graph:
-    """Reads, checks and simplifies a model. `shapes`, or else a sample, fixes its inputs' sizes."""
+def import_model(
+    path: Path,
+    shapes: Mapping[str, GivenShape],
+    samples: Sequence[Sample] = (),
+    states: Mapping[str, str] | None = None,
+) -> Graph:
+    """Reads, checks and simplifies a model. `shapes`, or else the samples, give its inputs' sizes.
+
+    `states` maps outputs to the inputs that they become. Their names may have a `*`.
+    """
     model = reading.read_model(path)
     try:
         support.refuse_unsupported(model.graph)
-        inputs = bind_shapes(model, shapes, samples)
+        states = match_states(model.graph, states or {})
+        inputs, space = bind_shapes(model, shapes, samples, states.values())
         model = reading.runnable(model)
-        importer = _Importer(reading.default_opset(model), inputs)
+        importer = _Importer(reading.default_opset(model), inputs, space)
         names = [value.name for value in model.graph.output]
-        importer.graph.outputs = dict(zip(names, importer.visit(model.graph), strict=True))
+        results = map(importer.computed, importer.visit(model.graph))
+        importer.graph.outputs = dict(zip(names, results, strict=True))
+        importer.graph.states = states
+        require_states_to_fit(importer.graph)
         dtypes = {name: importer.dtypes_behind(at) for name, at in importer.graph.outputs.items()}
-        return replace(simplify(importer.graph.prune()), source_dtypes=dtypes)
+        graph = replace(simplify(importer.graph.prune()), source_dtypes=dtypes)
+        sampled = [point_of(graph, sample) for sample in samples]
+        space.tuning_points = tuning_points(graph, sampled)
+        return graph
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -51,8 +73,8 @@ def import_model(path: Path, shapes: Mapping[str, Shape], samples: Sequence[Samp
 class _Importer:
     """Builds the graph, and keeps the map from ONNX's tensor names to ours."""
 
-    def __init__(self, opset: int, inputs: Mapping[str, TensorType]) -> None:
-        self.graph = graph = Graph(max(opset, reading.OLDEST_OPSET))
+    def __init__(self, opset: int, inputs: Mapping[str, TensorType], space: SizeSpace) -> None:
+        self.graph = graph = Graph(max(opset, reading.OLDEST_OPSET), space=space)
         self._opset = opset  # of the nodes that are being visited
         graph.inputs = {
             name: graph.tensor(_checked(kind, repr(name))) for name, kind in inputs.items()
@@ -88,6 +110,15 @@ class _Importer:
             self._tensors.update({n: r for n, r in zip(node.output, results, strict=False) if n})
         return [self._tensor(name) for name in outputs]
 
+    def computed(self, tensor: str) -> str:
+        """The tensor, or for a constant that holds sizes, one that a kernel fills with them."""
+        graph = self.graph
+        return (
+            graph.append(SIZES, [tensor], graph.types[tensor])
+            if graph.holds_sizes(tensor)
+            else tensor
+        )
+
     def dtypes_behind(self, tensor: str) -> set[str]:
         """The element types of a tensor and of all that it is computed from."""
         return {self.graph.types[tensor].dtype, *self._source_dtypes.get(tensor, ())}
@@ -116,7 +147,7 @@ class _Importer:
         attributes = {entry.name: _attribute(entry) for entry in node.attribute}
         if op == "Constant" and "value" in attributes:
             return [graph.constant(reading.read_tensor(attributes["value"]))]
-        if op == "If" and inputs[0] in graph.constants:
+        if op == "If" and inputs[0] in graph.constants and not graph.holds_sizes(inputs[0]):
             taken = graph.constants[inputs[0]].item()
             return self.visit(attributes["then_branch" if taken else "else_branch"])
         is_known = op in operators.TYPE_READING or all(
@@ -127,6 +158,14 @@ class _Importer:
                 f"{support.describe(node)} is unsupported. Export the model without it"
             )
         own = Node(op, tuple(inputs), "result", attributes)
+        if graph.varies(*inputs) and op not in operators.EXPANDED:
+            try:
+                return self._convert_varying(node, own, is_known)
+            except VaryingSizeError as error:
+                raise InputError(
+                    f"{support.describe(node)} is unsupported in this form: {error}",
+                    "Give --shape one size there",
+                ) from None
         if op in _SIZED_BY_RUNNING and not any(node.output[1:] if is_known else ()):
             return [self._size_by_running(node, own, is_known)]
         if op in operators.EXPANDED and not is_known:
@@ -141,6 +180,41 @@ class _Importer:
         if own.inputs[:1] != tuple(inputs[:1]):
             results[0] = graph.view(results[0], graph.shape(inputs[0]))
         return results
+
+    def _convert_varying(self, node: onnx.NodeProto, given: Node, is_known: bool) -> list[str]:
+        graph, is_resize = self.graph, given.op in ("Resize", "Upsample")
+        own = given if is_resize else upgrade(graph, given, self._opset, len(node.output))
+        if is_known and (folded := fold_sizes(graph, own)):
+            return [folded]
+        if own.op == "ConstantOfShape":
+            value = own.attributes.get("value")
+            filler = np.zeros((), np.float32) if value is None else reading.read_tensor(value)
+            own = Node("Expand", (graph.constant(filler.reshape(())), *own.inputs), own.output)
+        settings = operators.SETTINGS.get(own.op, ())
+        if any(
+            name and name not in graph.constants
+            for at, name in enumerate(own.inputs)
+            if at in settings
+        ):
+            raise InputError(support.data_dependent_shapes([support.describe(node)]))
+        inputs = [
+            name if at in settings else self.computed(name) for at, name in enumerate(own.inputs)
+        ]
+        if own.op == "Split":
+            axis, count = own.attributes.get("axis", 0), len(node.output)
+            size = graph.shape(inputs[0])[axis]
+            ends = [least(size, ceil_div(size, count) * part) for part in range(count + 1)]
+            if any(inputs[1:]):
+                ends = [*accumulate(graph.constants[inputs[1]].tolist(), initial=0)]
+                require_equal(size, ends[-1], "the parts of its Split must add up to the whole")
+            return [graph.slice(inputs[0], axis, *part) for part in pairwise(ends)]
+        kind = _checked(varying_type(graph, own), f"the output of {support.describe(node)}")
+        if kind.size == 0 and not kind.varies:
+            return [graph.constant(np.zeros(kind.shape, kind.dtype))]
+        attributes = own.attributes | ({"opset": self._opset} if is_resize else {})
+        result = graph.append(own.op, inputs, kind, **attributes)
+        is_flattened = own.op == given.op and own.inputs[0] != given.inputs[0]
+        return [graph.view(result, graph.shape(given.inputs[0])) if is_flattened else result]
 
     def _append(self, node: onnx.NodeProto, own: Node) -> list[str]:
         graph, kinds = self.graph, self._infer(node)
@@ -267,7 +341,7 @@ def _text(value: Any) -> Any:
 def _checked(kind: TensorType, name: str) -> TensorType:
     if kind.dtype not in operators.DTYPES:
         raise InputError(f"{name} has the unsupported type {kind.dtype}. Export it as float32")
-    if len(kind.shape) > MAX_RANK or kind.size > MAX_ELEMENTS:
+    if len(kind.shape) > MAX_RANK or upper_bound(kind.size) > MAX_ELEMENTS:
         raise InputError(
             f"{name} is {shape_text(kind.shape)}, past the limit of {MAX_RANK} dimensions and "
             f"{MAX_ELEMENTS:,} elements. Use a smaller --shape"

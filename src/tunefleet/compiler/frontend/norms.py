@@ -33,7 +33,7 @@ def batch_norm(graph: Graph, node: Node, kind: TensorType) -> str:
 
 def layer_norm(graph: Graph, node: Node, kind: TensorType) -> str:
     axis = node.attributes.get("axis", -1) % len(kind.shape)
-    if axis == len(kind.shape) - 1 and kind.shape[-1] > 1:
+    if axis == len(kind.shape) - 1 and kind.shape[-1] != 1:
         return graph.append(node.op, node.inputs, kind, **node.attributes)
     normal = graph.view(_normal_rows(graph, node, kind.shape[:axis]), kind.shape)
     return _scale_and_shift(graph, normal, node.inputs[1], optional_input(node, 2))

@@ -4,6 +4,7 @@ import numpy as np
 
 from tunefleet.compiler.frontend.steps import cast, number, optional_input
 from tunefleet.compiler.ir import Graph, Node
+from tunefleet.core.sizes import varies
 from tunefleet.core.tensors import TensorType
 
 _NEED_FLOATS = ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
@@ -88,4 +89,7 @@ def _place_of(graph: Graph, extreme: str, data: str, axis: int, is_last: bool) -
 def _places(graph: Graph, data: str, axis: int) -> str:
     shape = graph.shape(data)
     later = len(shape) - 1 - axis % len(shape)
-    return graph.constant(np.arange(shape[axis], dtype=np.int32).reshape(-1, *[1] * later))
+    if varies(size := shape[axis]):
+        bounds = (graph.constant(np.array(n, object), "int32") for n in (0, size, 1))
+        return graph.view(graph.apply("Range", *bounds), (size, *[1] * later))
+    return graph.constant(np.arange(size, dtype=np.int32).reshape(-1, *[1] * later))

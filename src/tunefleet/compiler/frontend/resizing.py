@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tunefleet.compiler.frontend.evaluating import NodeSession
 from tunefleet.compiler.frontend.steps import cast, number
 from tunefleet.compiler.ir import Graph, Node
+from tunefleet.core.sizes import VaryingSizeError
 from tunefleet.core.tensors import Array, Shape, TensorType
 
 _PERIOD = 8  # wider than any mode's filter, so that a result samples one tooth of each comb
@@ -26,11 +27,36 @@ def resize(graph: Graph, node: Node, kind: TensorType) -> str:
     node = replace(node, attributes=attributes)
     if graph.shape(data) == kind.shape:  # ONNX Runtime then copies, whatever else is asked for
         return data
+    if kind.varies or graph.varies(data):
+        return _of_varying_size(graph, node, opset, kind)
     if not _suits_tvm(graph, node, opset, kind):
         return _by_taps(graph, node, opset, kind)
     known = {name: value for name, value in attributes.items() if name not in ("axes", "scales")}
     inputs = [data, "", "", graph.integers(kind.shape)]
     return graph.append("Resize", inputs, kind, **known | (_OLD_RULES if opset < 11 else {}))
+
+
+def _of_varying_size(graph: Graph, node: Node, opset: int, kind: TensorType) -> str:
+    """Gives it the form that our own definition takes: scales or sizes for every axis."""
+    attributes, rank = node.attributes | (_OLD_RULES if opset < 11 else {}), len(kind.shape)
+    transformation = attributes.get("coordinate_transformation_mode", "half_pixel")
+    mode = attributes.get("mode", "nearest")
+    if (
+        not (mode == "nearest" or (mode in ("bilinear", "linear") and kind.is_float))
+        or transformation not in _USUAL_TRANSFORMATIONS
+        or attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+        or attributes.get("antialias")
+    ):
+        raise VaryingSizeError("only its nearest and linear forms take a size that varies")
+    given = graph.constants.get((*node.inputs, "", "")[1 if opset < 11 else 2], np.array([]))
+    axes, scales = attributes.pop("axes", range(rank)), np.ones(rank, np.float32)
+    inputs = [node.inputs[0], "", "", graph.integers(kind.shape)]
+    if len(values := attributes.pop("scales", given)):
+        scales[np.array(axes)] = values
+        inputs[2:] = [graph.constant(scales)]
+        if opset < 11 and mode == "nearest" and (scales < 1).any():
+            raise VaryingSizeError("it needs opset 11 to shrink a size that varies")
+    return graph.append("Resize", inputs, kind, **attributes | {"mode": mode.removeprefix("bi")})
 
 
 def _suits_tvm(graph: Graph, node: Node, opset: int, kind: TensorType) -> bool:

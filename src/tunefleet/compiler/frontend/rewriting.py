@@ -18,7 +18,10 @@ from tunefleet.compiler.frontend.resizing import resize
 from tunefleet.compiler.frontend.steps import cast, optional_input
 from tunefleet.compiler.ir import Graph, Node
 from tunefleet.core.errors import InputError
+from tunefleet.core.sizes import VaryingSizeError
 from tunefleet.core.tensors import TensorType
+
+_REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, VaryingSizeError)
 
 
 def simplify(source: Graph) -> Graph:
@@ -42,7 +45,7 @@ def simplify(source: Graph) -> Graph:
         try:
             with graph.originating(source.origin(node.output)):
                 renamed[node.output] = rule(graph, rewired, kind if is_cast else _widened(kind))
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        except _REFUSALS as error:
             raise InputError(f"{node.op} is unsupported in this form: {error}") from None
     checks, graph.outputs = graph.outputs, {}
     for name, tensor in source.outputs.items():
@@ -135,7 +138,7 @@ def _one_hot(graph: Graph, node: Node, kind: TensorType) -> str:
     axis = node.attributes.get("axis", -1) % len(kind.shape)
     depth, after = kind.shape[axis], kind.shape[axis + 1 :]
     indices = graph.view(cast(graph, node.inputs[0], "int64"), (*kind.shape[:axis], 1, *after))
-    places = np.arange(depth).reshape(depth, *[1] * len(after))
+    places = np.arange(int(depth)).reshape(depth, *[1] * len(after))
     hits = (graph.apply("Equal", indices, graph.constant(at)) for at in (places, places - depth))
     off, on = (graph.constant(np.asarray(value)) for value in graph.constants[node.inputs[2]])
     return graph.apply("Where", graph.apply("Or", *hits), on, off)

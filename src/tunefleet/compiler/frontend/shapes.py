@@ -1,38 +1,45 @@
-"""Fixes the symbolic dimensions of a model's inputs, from the user's shapes and samples."""
+"""Gives the symbolic dimensions of a model's inputs a size or a range, by --shape and samples."""
 
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import helper
 
+from tunefleet.compiler.frontend.state_names import matching
 from tunefleet.compiler.frontend.support import tensors_read
+from tunefleet.compiler.ir import type_proto
 from tunefleet.compiler.operators import DTYPES
 from tunefleet.core.errors import InputError
+from tunefleet.core.quantities import GivenShape
 from tunefleet.core.samples import Sample
+from tunefleet.core.sizes import LONGEST_RANGE, Size, SizeSpace, Symbol
 from tunefleet.core.tensors import Shape, TensorType, shape_text
+from tunefleet.runtime.model import shape_text as ranges_text
 
 Dimensions = tuple[int | str, ...]
 _UNNAMED = "?"
 
 
 def bind_shapes(
-    model: onnx.ModelProto, shapes: Mapping[str, Shape], samples: Sequence[Sample] = ()
-) -> dict[str, TensorType]:
-    """Make every input static, and return their types. The empty name stands for the only input."""
+    model: onnx.ModelProto,
+    shapes: Mapping[str, GivenShape],
+    samples: Sequence[Sample] = (),
+    states: Collection[str] = (),
+) -> tuple[dict[str, TensorType], SizeSpace]:
+    """Returns the inputs' types, and their symbols. The empty name stands for the only input."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = {value.name: value for value in model.graph.input if value.name not in weights}
     declared = {name: _declared(value, model.graph) for name, value in inputs.items()}
-    given = {next(iter(inputs)) if not name and len(inputs) == 1 else name: shape
-             for name, shape in shapes.items()}  # fmt: skip
-    for name, shape in given.items():
-        _check_given(name, shape, declared)
-    for sample in samples[:1]:
-        for name, array in sample.named(declared).inputs.items():
-            if name not in given:
-                _check_given(name, array.shape, declared, f" in {sample.name}")
-                given[name] = array.shape
+    given: dict[str, GivenShape] = {}
+    for pattern, shape in sorted(shapes.items(), key=lambda pair: pair[0] in inputs):
+        names = [*inputs] if not pattern and len(inputs) == 1 else [*matching(pattern, inputs)]
+        for name in names or [pattern]:
+            _check_given(name, shape, declared, name in states)
+            given[name] = shape
+    given = _spans(samples, declared, states, given) | given
 
     named_sizes = defaultdict(set)
     for name, shape in given.items():
@@ -41,16 +48,12 @@ def bind_shapes(
     known = {name: min(sizes) for name, sizes in named_sizes.items() if len(sizes) == 1}
     known.pop(_UNNAMED, None)
 
-    types, unbound = {}, []
+    chosen, unbound = {}, []
     for name, dimensions in declared.items():
         sizes = given.get(name) or [known.get(size, size) for size in dimensions or ()]
-        static = tuple(size for size in sizes if isinstance(size, int))
-        if len(static) < len(sizes) or (dimensions is None and name not in given):
+        chosen[name] = tuple(size for size in sizes if not isinstance(size, str))
+        if len(chosen[name]) < len(sizes) or (dimensions is None and name not in given):
             unbound.append(name)
-            continue
-        element = inputs[name].type.tensor_type.elem_type
-        inputs[name].type.CopyFrom(helper.make_tensor_type_proto(element, static))
-        types[name] = TensorType(static, helper.tensor_dtype_to_np_dtype(element).name)
     if unbound:
         request = _ask_for_shapes({name: declared[name] for name in unbound})
         empty = [inputs[name] for name in unbound if _is_declared_empty(inputs[name])]
@@ -60,7 +63,79 @@ def bind_shapes(
             for value in empty
         )
         raise InputError("\n".join([*notes, request]))
-    return types
+    sized, space = _with_symbols(chosen, declared, states)
+    types = {}
+    for name, value in inputs.items():
+        dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name
+        types[name] = TensorType(sized[name], dtype)
+        value.type.CopyFrom(type_proto(types[name]))
+    return types, space
+
+
+def _spans(
+    samples: Sequence[Sample],
+    declared: Mapping[str, Dimensions | None],
+    states: Collection[str],
+    given: Collection[str],
+) -> dict[str, GivenShape]:
+    """For each input that `--shape` leaves out, the least and the greatest sizes in the samples."""
+    seen = defaultdict(list)
+    for sample in samples:
+        for name, array in sample.named(declared).inputs.items():
+            if name not in given:
+                _check_given(name, array.shape, declared, name in states, f" in {sample.name}")
+                seen[name].append(array.shape)
+    ends = {n: [(min(x), max(x)) for x in zip(*each, strict=False)] for n, each in seen.items()}
+    # A state that grows needs room for what the samples make of it. Its batch does not.
+    others = [name for name in declared if name not in states]
+    shared = {label for name in others for label in declared[name] or ()} - {_UNNAMED}
+    room = max((high for n in others for low, high in ends.get(n, ()) if low < high), default=1)
+
+    def span(name: str, axis: int, low: int, high: int) -> int | tuple[int, int]:
+        labels = declared[name]
+        grows = name in states and not (labels and labels[axis] in shared)
+        return low if low == high else (low, high + room * grows)
+
+    return {n: tuple(span(n, at, *end) for at, end in enumerate(each)) for n, each in ends.items()}
+
+
+def _with_symbols(
+    shapes: Mapping[str, GivenShape],
+    declared: Mapping[str, Dimensions | None],
+    states: Collection[str],
+) -> tuple[dict[str, Shape], SizeSpace]:
+    """Inputs share a symbol where the model gives their dimensions one name.
+
+    Within one input a name may just mean "any", as it often does for a height and a width.
+    """
+    symbols: list[Symbol] = []
+    numbers: dict[tuple[Any, Any], int] = {}
+    places: dict[tuple[str, int], int] = {}
+    for name in sorted(shapes, key=lambda name: name in states):
+        labels = declared[name] or (_UNNAMED,) * len(shapes[name])
+        for axis, (label, size) in enumerate(zip(labels, shapes[name], strict=True)):
+            if isinstance(size, tuple):
+                is_shared = label != _UNNAMED and labels.count(label) == 1
+                key = (label, size) if is_shared else (name, axis)
+                places[name, axis] = numbers.setdefault(key, len(symbols))
+                if places[name, axis] == len(symbols):
+                    symbols.append(Symbol(name, axis, *size))
+    space = SizeSpace(symbols)
+    # An exporter may name a dimension as the sum of others, as it does an attention mask's.
+    by_label = {key[0]: number for key, number in numbers.items() if isinstance(key[1], tuple)}
+    for label, number in by_label.items():
+        terms = [term.strip() for term in label.split("+")]
+        if len(terms) > 1 and by_label.keys() >= set(terms):
+            total = sum(space.symbol(by_label[term]) for term in terms)
+            space.require(space.symbol(number), total, total, f"it names a dimension {label!r}")
+    sized = {
+        name: tuple(
+            size if isinstance(size, int) else Size(space, ("symbol", places[name, axis]))
+            for axis, size in enumerate(shape)
+        )
+        for name, shape in shapes.items()
+    }
+    return sized, space
 
 
 def _describe(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> str:
@@ -93,16 +168,27 @@ def _declared(value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Dimensions 
 
 
 def _check_given(
-    name: str, shape: Shape, declared: Mapping[str, Dimensions | None], source: str = ""
+    name: str,
+    shape: GivenShape,
+    declared: Mapping[str, Dimensions | None],
+    is_state: bool,
+    source: str = "",
 ) -> None:
     if name not in declared:
         problem = f"the model has no input named {name!r}" if name else "--shape needs a NAME="
         raise InputError(f"{problem}. Its inputs are: {', '.join(declared)}")
+    ranges = [size for size in shape if isinstance(size, tuple)]
+    if any(high - low >= LONGEST_RANGE for low, high in ranges):
+        raise InputError(
+            f"a range of the input {name!r} is past the limit of {LONGEST_RANGE:,} sizes"
+        )
+    if not is_state and any(low == 0 for low, _ in ranges):
+        raise InputError(f"a range of the input {name!r} starts at 0, as only a --state's may")
     dimensions = declared[name]
     if dimensions is None:
         return
     if (
-        0 in shape
+        (0 in shape and not is_state)
         or len(dimensions) != len(shape)
         or any(
             isinstance(fixed, int) and fixed != size
@@ -110,7 +196,7 @@ def _check_given(
         )
     ):
         raise InputError(
-            f"the shape {shape_text(shape)}{source} does not fit the input {name!r}, which is "
+            f"the shape {ranges_text(shape)}{source} does not fit the input {name!r}, which is "
             f"{list(dimensions)}. Only its symbolic dimensions can be chosen"
         )
 
@@ -126,5 +212,6 @@ def _ask_for_shapes(unbound: Mapping[str, Dimensions | None]) -> str:
             "these inputs have symbolic dimensions:",
             *lines,
             "Give their sizes, as in " + " ".join(flags) + ", or real inputs with --samples",
+            "A size may be a range, such as 1..512",
         ]
     )

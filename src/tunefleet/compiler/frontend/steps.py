@@ -4,6 +4,7 @@ import numpy as np
 from onnx import helper
 
 from tunefleet.compiler.ir import Graph, Node
+from tunefleet.core.sizes import varies
 
 
 def optional_input(node: Node, position: int) -> str:
@@ -12,7 +13,10 @@ def optional_input(node: Node, position: int) -> str:
 
 def number(graph: Graph, value: float, like: str) -> str:
     """A scalar of the same element type as the tensor `like`."""
-    return graph.constant(np.array(value).astype(graph.types[like].dtype))
+    dtype = graph.types[like].dtype
+    return graph.constant(
+        np.array(value, object) if varies(value) else np.array(value).astype(dtype), dtype
+    )
 
 
 def negate(graph: Graph, flags: str) -> str:

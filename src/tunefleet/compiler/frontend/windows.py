@@ -9,7 +9,8 @@ import numpy as np
 
 from tunefleet.compiler.frontend.steps import number, optional_input, per_channel
 from tunefleet.compiler.ir import Graph, Node
-from tunefleet.core.tensors import Array, Shape, TensorType
+from tunefleet.core.sizes import VaryingSizeError, always, greatest, varies
+from tunefleet.core.tensors import Array, Shape, TensorType, ceil_div
 
 
 def conv(graph: Graph, node: Node, kind: TensorType) -> str:
@@ -18,7 +19,10 @@ def conv(graph: Graph, node: Node, kind: TensorType) -> str:
     automatic, attributes = _spelt_out(node, graph.shape(weights)[2:])
     if automatic.startswith("SAME"):
         totals = _shortfalls(attributes, graph.shape(data)[2:], kind.shape[2:])
-        attributes["pads"] = _distributed([max(0, total) for total in totals], automatic)
+        attributes["pads"] = _distributed([greatest(0, total) for total in totals], automatic)
+    if varies(*attributes["pads"]):  # the templates need to know theirs
+        data = _padded(graph, data, attributes["pads"], 0)
+        attributes["pads"] = [0] * len(attributes["pads"])
     if len(kind.shape) == 3:  # one row of a 2D convolution
         data, weights = (
             graph.view(name, (*graph.shape(name)[:2], 1, graph.shape(name)[2]))
@@ -59,12 +63,16 @@ def pool(graph: Graph, node: Node, kind: TensorType) -> str:
     sizes, rank = graph.shape(data)[2:], len(kernel)
     automatic, attributes = _spelt_out(node, kernel)
     if automatic.startswith("SAME"):  # ONNX Runtime leaves the dilations out of this
-        wanted = [
-            math.ceil(n / stride) for n, stride in zip(sizes, attributes["strides"], strict=True)
-        ]
+        wanted = list(map(ceil_div, sizes, attributes["strides"]))
         totals = _shortfalls(attributes | {"dilations": [1] * rank}, sizes, wanted)
         attributes["pads"] = _distributed(totals, automatic)
     declared = attributes["pads"]
+    if graph.varies(data):  # our own definitions take a pool as it is
+        if not all(always(np.greater_equal, pad, 0) for pad in declared):
+            raise VaryingSizeError("it needs explicit padding where a size varies")
+        if set(attributes["dilations"]) == {1}:
+            del attributes["dilations"]
+        return graph.append(node.op, [data], kind, **attributes)
     reaches = zip(_shortfalls(attributes, sizes, results), declared, declared[rank:], strict=False)
     pads = declared[:rank] + [max(0, tail, total - head) for total, head, tail in reaches]
     counts = _counts(attributes, sizes, results)
@@ -114,7 +122,8 @@ def _shortfalls(window: dict[str, Any], sizes: Sequence[int], results: Sequence[
 
 def _distributed(totals: list[int], automatic: str) -> list[int]:
     """The odd one goes at the start, but for SAME_UPPER. Halves round towards zero, as in C."""
-    heads = [int((total + (automatic != "SAME_UPPER")) / 2) for total in totals]
+    doubled = [total + (automatic != "SAME_UPPER") for total in totals]
+    heads = [greatest(0, each) // 2 - greatest(0, -each) // 2 for each in doubled]
     return heads + [total - head for total, head in zip(totals, heads, strict=True)]
 
 

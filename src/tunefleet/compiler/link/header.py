@@ -1,27 +1,66 @@
 """Writes model.h."""
 
 import json
+import math
+import re
 from typing import Any
 
-from tunefleet.core.tensors import TensorType, shape_text
+import numpy as np
+
+from tunefleet.compiler.link.interface import signature
+from tunefleet.core.errors import InputError
+from tunefleet.runtime.model import DEFAULT_NAME, shape_text
+
+FUNCTIONS = (
+    *("run", "error", "use_gpu", "expect"),
+    *("create", "set_shape", "output_shape", "invoke", "reset", "destroy"),
+)
+# The library has or calls C functions that start with these, and end as one of the above does.
+RESERVED_NAMES = (
+    *("call", "context", "engine", "gpu", "plan", "sizes"),
+    *("pthread", "pthread_attr", "pthread_key"),
+)
 
 _TEMPLATE = """\
 /* Made by tunefleet. Link with model.so ({architecture}, {place}). */
-#ifndef TUNEFLEET_MODEL_H
-#define TUNEFLEET_MODEL_H
+#ifndef {NAME}_MODEL_H
+#define {NAME}_MODEL_H
+
+#include <stdint.h>
 
 {edges}
 #ifdef __cplusplus
 extern "C" {{
 #endif
 
-/* Takes one dense, row-major buffer for each input and output, in the order above.
- * Returns 0, or -1 if the run failed. Calls from several threads take turns. */
-int tunefleet_run(const void *const *inputs, void *const *outputs);
-/* Why the last run failed. The text lasts until the next. */
-const char *tunefleet_error(void);
-/* Which of the machine's GPUs later runs use. The default is 0. */
-void tunefleet_use_gpu(unsigned number);
+/* A context has its own memory, state and threads, so several can run at once. Calls on one context
+ * take turns. Each function that returns an int returns 0, or -1 if it failed. */
+typedef struct {name}_context {name}_context;
+
+/* With 0 threads, it uses as many as it was tuned with. Returns NULL if it failed. */
+{name}_context *{name}_create(unsigned threads);
+/* Each input whose size can vary needs this before the first run, and when its size changes. */
+int {name}_set_shape({name}_context *context, unsigned input, const int64_t *shape);
+/* After a shape was set, that of the next run, and otherwise that of the last. NULL if the model
+ * does not allow the inputs' shapes. */
+const int64_t *{name}_output_shape({name}_context *context, unsigned output);
+/* Takes one dense, row-major buffer for each input and output, in the order above. */
+int {name}_invoke({name}_context *context, const void *const *inputs, void *const *outputs);
+/* Starts the state again. */
+void {name}_reset({name}_context *context);
+void {name}_destroy({name}_context *context);
+
+/* Runs a model of fixed size on a context of the library's own. */
+int {name}_run(const void *const *inputs, void *const *outputs);
+/* Why this thread's last call failed. The text lasts until its next call. */
+const char *{name}_error(void);
+/* Which of the machine's GPUs later contexts use. The default is 0. */
+void {name}_use_gpu(unsigned number);
+
+/* So that a library with other inputs or outputs gives an error. */
+int {name}_expect(unsigned long long signature);
+#define {name}_create(...) ({name}_expect({signature}) ? 0 : {name}_create(__VA_ARGS__))
+#define {name}_run(...) ({name}_expect({signature}) ? -1 : {name}_run(__VA_ARGS__))
 
 #ifdef __cplusplus
 }}
@@ -30,19 +69,47 @@ void tunefleet_use_gpu(unsigned number);
 """
 
 
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
+        raise InputError(
+            f"--name is {name!r}, which cannot start a function's name in C",
+            "Give up to 64 letters, digits and underscores, with a letter first",
+        )
+    if name in RESERVED_NAMES:
+        raise InputError(f"--name cannot be {name!r}, which the library uses. Choose another")
+
+
 def header_text(description: dict[str, Any]) -> str:
-    lines = []
+    name, lines = description.get("name", DEFAULT_NAME), []
     for side in ("input", "output"):
-        entries, prefix = description[f"{side}s"], f"TUNEFLEET_{side.upper()}"
-        kinds = [TensorType(tuple(entry["shape"]), entry["dtype"]) for entry in entries]
-        for index, (entry, kind) in enumerate(zip(entries, kinds, strict=True)):
-            name = json.dumps(entry["name"]).replace("*", r"\u002a")  # it must not end the comment
-            lines.append(
-                f"/* {side}s[{index}] is {name}: {kind.dtype}, {shape_text(kind.shape)} */"
-            )
-        sizes = ", ".join(str(kind.nbytes) for kind in kinds)
-        lines += [f"#define {prefix}_COUNT {len(kinds)}", f"#define {prefix}_BYTES {{{sizes}}}", ""]
+        entries, prefix = description[f"{side}s"], f"{name}_{side}".upper()
+        lines += [f"/* {side}s[{at}] is {_about(entry)} */" for at, entry in enumerate(entries)]
+        sizes = ", ".join(str(_most_bytes(entry)) for entry in entries)
+        lines += [
+            f"#define {prefix}_COUNT {len(entries)}",
+            f"#define {prefix}_BYTES {{{sizes}}}",
+            "",
+        ]
+    if states := description.get("states"):
+        lines += [*(f"/* A context keeps {_about(entry)} */" for entry in states), ""]
     place, threads = description["backend"], description["threads"]
     if place == "cpu":
         place = "1 thread" if threads == 1 else f"up to {threads} threads"
-    return _TEMPLATE.format(place=place, edges="\n".join(lines), **description)
+    return _TEMPLATE.format(
+        name=name,
+        NAME=name.upper(),
+        architecture=description["architecture"],
+        place=place,
+        edges="\n".join(lines),
+        signature=f"{signature(description):#x}ull",
+    )
+
+
+def _about(entry: dict[str, Any]) -> str:
+    name = json.dumps(entry["name"]).replace("*", r"\u002a")  # it must not end the comment
+    return f"{name}: {entry['dtype']}, {shape_text(entry['shape'])}"
+
+
+def _most_bytes(entry: dict[str, Any]) -> int:
+    largest = (size if isinstance(size, int) else size[1] for size in entry["shape"])
+    return int(math.prod(largest) * np.dtype(entry["dtype"]).itemsize)

@@ -1,13 +1,14 @@
 """Links kernels, their plan and the packed weights into model.so."""
 
-import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunefleet.compiler.ir import Graph
+from tunefleet.compiler.link.data import data_source
 from tunefleet.compiler.link.elf import fill_last_segment
+from tunefleet.compiler.link.header import FUNCTIONS
+from tunefleet.compiler.link.interface import describe_edges
 from tunefleet.compiler.link.memory import aligned
 from tunefleet.compiler.link.planning import ARENA, Constants, Planner
 from tunefleet.compiler.recipes import Kernel
@@ -15,56 +16,35 @@ from tunefleet.compiler.tasks import Model
 from tunefleet.core.hardware import Target
 from tunefleet.core.memory import map_file
 from tunefleet.core.platforms import Platform
-from tunefleet.core.tensors import ALIGNMENT, TensorType
+from tunefleet.core.tensors import TensorType
 from tunefleet.runtime import toolchain
 from tunefleet.runtime.binaries import binaries_for
-from tunefleet.runtime.formats.gpu import BACKENDS
 from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
-from tunefleet.runtime.model import FORMAT, MARKER
+from tunefleet.runtime.model import DEFAULT_NAME
 
-_EXPORTS = "{ global: tunefleet_*; __tvm_ffi_main; PyInit_model; local: *; };"
+_OTHER_EXPORTS = ("__tunefleet_try", "__tvm_ffi_main", "PyInit_model")
 # With the weights last, a library that is cut off among them still loads, and can say so.
 _LAYOUT = """
 SECTIONS { .weights ALIGN(CONSTANT(MAXPAGESIZE)) : { KEEP(*(.weights)) } } INSERT AFTER .bss;
 """
-_END_OF_WEIGHTS = b"/\0"  # see runtime/c/engine.h
-# An app's libraries are named lib*.so, and newer phones have larger pages.
-_ANDROID_OPTIONS = ("-soname=libmodel.so", "-zmax-page-size=65536")
+_END_OF_WEIGHTS = b"/\0"  # see runtime/c/model_data.h
 
 
-def describe_model(graph: Graph, target: Target) -> dict[str, Any]:
+def describe_model(model: Model, target: Target, name: str = DEFAULT_NAME) -> dict[str, Any]:
     inputs, outputs = (
-        {name: graph.types[tensor] for name, tensor in edges.items()}
-        for edges in (graph.inputs, graph.results)
+        {edge: model.graph.types[tensor] for edge, tensor in edges.items()}
+        for edges in (model.inputs, model.outputs)
     )
-    return describe_edges(inputs, outputs, target)
+    return describe_edges(inputs, outputs, target, model.states, model.graph.space, name)
 
 
-def describe_edges(
-    inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType], target: Target
-) -> dict[str, Any]:
-    """The description that model.so carries: its inputs, its outputs and what it needs to run."""
-
-    def entries(kinds: Mapping[str, TensorType]) -> list[dict[str, Any]]:
-        return [{"name": n, "shape": list(k.shape), "dtype": k.dtype} for n, k in kinds.items()]
-
-    return {
-        "format": FORMAT,
-        "architecture": target.profile.architecture,
-        "android": target.profile.is_android,
-        "features": list(target.required_features),
-        "threads": target.threads,
-        "backend": target.profile.backend,
-        "inputs": entries(inputs),
-        "outputs": entries(outputs),
-    }
-
-
-def link_model(model: Model, kernels: Mapping[str, Kernel], target: Target) -> memoryview:
+def link_model(
+    model: Model, kernels: Mapping[str, Kernel], target: Target, name: str = DEFAULT_NAME
+) -> memoryview:
     """Returns the bytes of model.so. `kernels` holds a kernel for each task, by the task's key."""
     planner, weights = Planner(model), Constants()
     planner.add_pass(kernels, weights.place)
-    description, checks = describe_model(model.graph, target), model.graph.checks
+    description, checks = describe_model(model, target, name), model.graph.checks
     return _link(description, kernels, planner.encode(), planner.arena_size, weights, checks)
 
 
@@ -77,6 +57,7 @@ def link_function(
         places[name] = Placed(ARENA, arena_size, kind)
         arena_size += aligned(kind.nbytes)
     edges = [places[entry["name"]] for entry in (*description["inputs"], *description["outputs"])]
+    edges.append(Placed(ARENA, 0, TensorType((0,), "int64")))  # no size varies
     call = Call(0, range(len(edges), len(edges) + len(places)))
     plan = encode_plan([*edges, *places.values()], [call])
     return _link(description, {"function": kernel}, plan, arena_size, Constants())
@@ -91,28 +72,19 @@ def _link(
     checks: Sequence[str] = (),
 ) -> memoryview:
     platform = Platform(description["architecture"], description["android"])
-    with tempfile.TemporaryDirectory(prefix="tunefleet-") as name:
-        scratch = Path(name)
-        (scratch / "plan").write_bytes(plan)
-        (scratch / "description").write_bytes(MARKER + json.dumps(description).encode() + b"\0")
-        for file, texts in (("features", description["features"]), ("check_errors", checks)):
-            (scratch / file).write_bytes("".join(f"{text}\0" for text in (*texts, "")).encode())
-        (scratch / "exports").write_text(_EXPORTS)
-        (scratch / "layout").write_text(_LAYOUT)
-
-        edges = (len(description[side]) for side in ("inputs", "outputs"))
-        backend = BACKENDS.index(description["backend"])
-        facts = (backend, description["threads"], *edges, len(checks), len(kernels))
-        text = _data_source([*facts, arena_size, weights.size, len(plan)], kernels)
+    with tempfile.TemporaryDirectory(prefix="tunefleet-") as folder:
+        scratch, symbols = Path(folder), [kernel.symbol for kernel in kernels.values()]
+        text = data_source(description, symbols, plan, (arena_size, weights.size), checks, scratch)
         parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
-        parts.update(binaries_for(platform).model_parts(on_gpu=bool(backend)))
+        parts.update(binaries_for(platform).model_parts(on_gpu=description["backend"] != "cpu"))
         for file, content in parts.items():
             (scratch / file).write_bytes(content)
-        data = toolchain.assemble(text, platform, scratch / "data.o")
-        objects = [data, *(scratch / file for file in parts)]
-        library = scratch / "model.so"
-        options = _ANDROID_OPTIONS if platform.is_android else ()
-        toolchain.link(objects, library, "--version-script=exports", "--script=layout", *options)
+        objects = [
+            toolchain.assemble(text, platform, scratch / "data.o"),
+            *(scratch / p for p in parts),
+        ]
+        options = _options(description["name"], platform, scratch)
+        library = toolchain.link(objects, scratch / "model.so", *options)
         with (scratch / "whole.so").open("w+b") as whole:
 
             def write_weights() -> None:
@@ -123,22 +95,19 @@ def _link(
             return map_file(whole)
 
 
-def _data_source(facts: list[int], kernels: Mapping[str, Kernel]) -> str:
-    """Assembly that embeds the plan, the facts and the table of kernels for runtime/c/model.c."""
-
-    def symbol(name: str, *lines: str) -> list[str]:
-        return [f".balign {ALIGNMENT}", f".globl {name}", f"{name}:", *lines]
-
-    lines = [
-        ".section .rodata",
-        '.incbin "description"',
-        *symbol("model_facts", *(f".quad {fact}" for fact in facts)),
-        *symbol("model_plan", '.incbin "plan"'),
-        *symbol("model_features", '.incbin "features"'),
-        *symbol("model_check_errors", '.incbin "check_errors"'),
-        '.section .data.rel.ro, "aw"',
-        *symbol("model_kernels", *(f".dc.a {kernel.symbol}" for kernel in kernels.values())),
-        '.section .weights, "a"',
-        *symbol("model_weights", ".byte 0"),
-    ]
-    return "\n".join(lines) + "\n"
+def _options(name: str, platform: Platform, folder: Path) -> list[str]:
+    """The functions are exported under the model's name alone."""
+    exports = "".join(
+        f"{each}; " for each in (*(f"{name}_{f}" for f in FUNCTIONS), *_OTHER_EXPORTS)
+    )
+    (folder / "exports").write_text(f"{{ global: {exports} local: *; }};")
+    (folder / "layout").write_text(_LAYOUT)
+    options = ["--version-script=exports", "--script=layout"]
+    if name != DEFAULT_NAME:
+        options += [f"--defsym={name}_{each}={DEFAULT_NAME}_{each}" for each in FUNCTIONS]
+    if platform.is_android:  # An app's libraries are named lib*.so. Newer phones have larger pages.
+        options += [
+            f"-soname=lib{'model' if name == DEFAULT_NAME else name}.so",
+            "-zmax-page-size=65536",
+        ]
+    return options

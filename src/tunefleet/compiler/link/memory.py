@@ -1,6 +1,9 @@
 """Places a model's tensors in one arena, reusing the space of those no longer needed."""
 
+from collections import defaultdict
+
 from tunefleet.compiler.tasks import Model
+from tunefleet.core.sizes import upper_bound
 from tunefleet.core.tensors import ALIGNMENT, ceil_div
 
 
@@ -12,10 +15,14 @@ def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int],
     """Returns the offset of each tensor that is not constant, and the arena's size.
 
     Each tensor takes the first gap that fits it among those still live. With `keep_inputs`, the
-    inputs are never overwritten, so that the model can run again.
+    inputs are never overwritten, so that the model can run again. A tensor whose size varies has
+    room for its largest, and lies densely at the start of that.
     """
     graph, homes = model.graph, _homes(model)
-    born = dict.fromkeys(graph.inputs.values(), -1)
+    born = {homes[name][0]: -1 for name in graph.inputs.values()}
+    needs: dict[str, int] = defaultdict(int)
+    for name, (owner, offset) in homes.items():
+        needs[owner] = max(needs[owner], offset + upper_bound(graph.types[name].nbytes))
     dies = dict(born)
     for moment, step in enumerate(model.steps):
         born.setdefault(homes[step.output][0], moment)
@@ -29,7 +36,7 @@ def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int],
     live: list[str] = []
     for name, moment in born.items():
         live = [other for other in live if dies[other] >= moment]
-        size, offset = aligned(graph.types[name].nbytes), 0
+        size, offset = aligned(needs[name]), 0
         for start, stop in sorted(spans[other] for other in live):
             if start - offset >= size:
                 break
@@ -43,11 +50,11 @@ def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int],
 def _homes(model: Model) -> dict[str, tuple[str, int]]:
     """For each tensor, the one whose memory it lies in, and its offset there.
 
-    A view lies in the tensor that it views, the inputs of a join lie in its output, and any other
-    tensor is its own home.
+    A view lies in the tensor that it views, the inputs of a join lie in its output, and a state's
+    input in its buffer. Any other tensor is its own home.
     """
     graph = model.graph
-    within: dict[str, tuple[str, int]] = {}
+    within = {graph.inputs[s.input]: (graph.outputs[s.output], 0) for s in model.states}
 
     def home(name: str) -> tuple[str, int]:
         offset = 0

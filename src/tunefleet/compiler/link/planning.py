@@ -6,13 +6,15 @@ from typing import BinaryIO
 import numpy as np
 
 from tunefleet.compiler.link.memory import aligned, plan_arena
-from tunefleet.compiler.recipes import InputOperand, Kernel, Packing
+from tunefleet.compiler.passes.states import State
+from tunefleet.compiler.recipes import InputOperand, Kernel, Packing, SizesOperand
 from tunefleet.compiler.tasks import Model
 from tunefleet.core.memory import release_memory
+from tunefleet.core.sizes import Point, upper_bound
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
 
-CONSTANTS, ARENA = 0, 1  # the regions of runtime/c/model.c
+CONSTANTS, ARENA = 0, 1  # the regions of runtime/c/engine.h
 _MOST_HELD_BYTES = 32 << 20
 
 
@@ -48,18 +50,25 @@ class Planner:
         self.kernels: dict[str, Kernel] = {}  # by symbol, in the order in which calls number them
         self._model = model
         self._offsets, self.arena_size = plan_arena(model, keep_inputs)
+        self._sizes = Placed(
+            ARENA, self.arena_size, TensorType((len(model.graph.space.symbols),), "int64")
+        )
+        self.arena_size += aligned(self._sizes.type.nbytes)
         self._calls: list[Call] = []
         self._tensors: list[Placed] = []
 
     def add_pass(
-        self, kernels: Mapping[str, Kernel], store: Callable[[Array, Packing | None], Placed]
+        self,
+        kernels: Mapping[str, Kernel],
+        store: Callable[[Array, Packing | None], Placed],
+        point: Point | None = None,
     ) -> None:
         """Appends one run of the whole model, with the given kernel for each task.
 
         `store` is called once for each constant and packing, in the order in which the kernels read
-        them, and returns where it put the constant.
+        them, and returns where it put the constant. Without a `point`, a run sets the sizes.
         """
-        graph, tensors = self._model.graph, self._tensors
+        model, graph, tensors = self._model, self._model.graph, self._tensors
         self.kernels.update((kernel.symbol, kernel) for kernel in kernels.values())
         numbers = {symbol: number for number, symbol in enumerate(self.kernels)}
         stored: dict[Hashable, Placed] = {}
@@ -72,9 +81,19 @@ class Planner:
         def place(name: str, packing: Packing | None = None) -> Placed:
             if name in graph.constants:
                 return store_once((name, packing), graph.constants[name], packing)
-            return Placed(ARENA, self._offsets[name], graph.types[name])
+            kind = graph.types[name]
+            largest = TensorType((upper_bound(kind.size),), kind.dtype) if kind.varies else kind
+            return Placed(ARENA, self._offsets[name], largest)
 
-        tensors += map(place, (*graph.inputs.values(), *graph.outputs.values()))
+        def place_state(state: State) -> Placed:
+            buffer, before = place(graph.outputs[state.output]), place(graph.inputs[state.input])
+            return max(buffer, before, key=lambda each: each.type.size)
+
+        # In the order of runtime/c/model_data.h.
+        checks = [at for name, at in graph.outputs.items() if name not in graph.results]
+        tensors += map(place, (*model.inputs.values(), *model.outputs.values(), *checks))
+        tensors += map(place_state, model.states)
+        tensors.append(sizes := store(np.array(point), None) if point else self._sizes)
         for step in self._model.steps:
             if step.task is None:
                 continue
@@ -82,6 +101,8 @@ class Planner:
             for operand in kernel.operands:
                 if isinstance(operand, InputOperand):
                     tensors.append(place(step.inputs[operand.position], operand.packing))
+                elif isinstance(operand, SizesOperand):
+                    tensors.append(sizes)
                 else:
                     tensors.append(store_once(operand, operand.array))
             tensors.append(place(step.output))

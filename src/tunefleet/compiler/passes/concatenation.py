@@ -9,8 +9,8 @@ from tunefleet.core.tensors import ALIGNMENT
 def join_in_place(graph: Graph) -> None:
     """Turns each Concat that allows it into a Join, whose memory link/memory.py lays out.
 
-    Every input must be a computed tensor that is one contiguous, aligned stretch of the output. A
-    tensor has only one place, so it can be part of only one Join.
+    Every input must be a computed tensor that is one aligned stretch of the output, of fixed size.
+    A tensor has only one place, so it can be part of only one Join.
     """
     storage: dict[str, str] = {}  # of the computed tensors
     taken: set[str] = set()
@@ -21,6 +21,7 @@ def join_in_place(graph: Graph) -> None:
             storage[node.output] = storage[node.inputs[0]]
         if (
             node.op != "Concat"
+            or graph.varies(*node.inputs)
             or math.prod(graph.shape(node.output)[: node.attributes["axis"]]) > 1
         ):
             continue

@@ -21,7 +21,7 @@ def store_in_halves(source: Model) -> Model:
         graph.types[name] = TensorType(graph.shape(name), "float16")
         if name in graph.constants:
             graph.constants[name] = spilled(graph.constants[name].astype(np.float16))
-    model = Model(graph, [], {}, {})
+    model = Model(graph, [], {}, {}, source.states)
     for step in source.steps:
         if task := step.task:
             edges = zip(task.edges, (*step.inputs, step.output), strict=True)
@@ -37,7 +37,9 @@ def _halvable(model: Model) -> set[str]:
     """The tensors that may be float16. Those that share memory must all agree."""
     graph = model.graph
     kept = {*graph.inputs.values(), *graph.outputs.values()}
-    kept.update(name for name, value in graph.constants.items() if not _fits(value))
+    kept.update(
+        n for n, value in graph.constants.items() if value.dtype == object or not _fits(value)
+    )
     for step in model.steps:
         # Floats that become indices or flags must not be rounded first.
         if step.task and any(node.op == "Cast" for node in step.task.graph.nodes):

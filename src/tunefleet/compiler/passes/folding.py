@@ -9,10 +9,11 @@ from collections import Counter
 
 import numpy as np
 
-from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, Graph, Node
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, VIEW, Graph, Node
 from tunefleet.compiler.origins import merge_origins
 from tunefleet.compiler.passes.fusion import is_anchor
-from tunefleet.core.tensors import Array
+from tunefleet.core.tensors import Array, TensorType
 
 
 def fold(source: Graph) -> Graph:
@@ -36,6 +37,8 @@ class _Folder:
         self._uses.update(source.outputs.values())
         self._producers: dict[str, Node] = {}
         self._rules = {
+            **dict.fromkeys(operators.EPILOGUE, self._before_view),
+            VIEW: self._single_view,
             "Add": self._shift,
             "Conv": self._padding,
             "MatMul": self._operand_orders,
@@ -103,13 +106,58 @@ class _Folder:
         self._absorb(node, operands[0])
         return Node("Add", (conv.output, self.graph.constant(bias)), node.output)
 
+    def _before_view(self, node: Node) -> Node | None:
+        """Moves an activation ahead of a view, so that it can fuse with what made its input."""
+        graph, view = self.graph, self._private(node.inputs[0], VIEW)
+        is_unary = all(not name or not graph.shape(name) for name in node.inputs[1:])
+        if not (view and is_unary and self._shifted_conv(view.inputs[0])):
+            return None
+        moved = graph.tensor(graph.types[view.inputs[0]])
+        graph.origins[moved] = graph.origin(node.output)
+        self._emit(Node(node.op, (*view.inputs, *node.inputs[1:]), moved, node.attributes))
+        return Node(VIEW, (moved,), node.output)
+
+    def _single_view(self, node: Node) -> Node | None:
+        earlier = self._producers.get(node.inputs[0])
+        if earlier and earlier.op == VIEW:
+            return Node(VIEW, earlier.inputs, node.output)
+        return self._unflattened_product(node)
+
+    def _unflattened_product(self, node: Node) -> Node | None:
+        """Exporters flatten a batch for Gemm. Undone, what follows the product can fuse with it."""
+        graph, shape = self.graph, self.graph.shape(node.output)
+        add = self._private(node.inputs[0], "Add")
+        product = self._private(add.inputs[0] if add else node.inputs[0], "MatMul")
+        if not product or product.attributes or len(shape) < 3:
+            return None
+        (left, right), bias = product.inputs, add.inputs[1] if add else ""
+        is_flat = len(graph.shape(left)) == len(graph.shape(right)) == 2
+        if (
+            not is_flat
+            or shape[-1:] != graph.shape(right)[1:]
+            or graph.shape(product.output) != graph.shape(node.inputs[0])
+        ):
+            return None
+        if bias and graph.shape(bias) != shape[-1:]:
+            return None
+        kind = graph.types[node.output]
+        rows = graph.tensor(TensorType((*shape[:-1], graph.shape(left)[1]), kind.dtype))
+        result = graph.tensor(kind) if add else node.output
+        graph.origins |= {rows: graph.origin(left), result: graph.origin(product.output)}
+        self._emit(Node(VIEW, (left,), rows))
+        if not add:
+            return Node("MatMul", (rows, right), result)
+        self._emit(Node("MatMul", (rows, right), result))
+        graph.origins[node.output] = graph.origin(add.output)
+        return Node("Add", (result, bias), node.output)
+
     def _padding(self, node: Node) -> Node | None:
         """Folds a Pad that puts zeros around the image into the Conv's own padding."""
         pad, constants = self._producers.get(node.inputs[0]), self.graph.constants
         if not pad or pad.op != "Pad" or pad.attributes.get("mode", "constant") != "constant":
             return None
         image, amounts, value, axes = (*pad.inputs, "", "")[:4]
-        if axes or (value and constants[value].any()):
+        if axes or self.graph.holds_sizes(amounts) or (value and constants[value].any()):
             return None
         margins = constants[amounts].reshape(2, -1)
         if margins[:, :2].any() or (margins < 0).any():
@@ -122,7 +170,7 @@ class _Folder:
         """Folds in the operands' transposes that keep the last axis, and so cost no speed."""
         if not is_anchor(node, self.graph):
             return None
-        inputs, attributes, transposed = list(node.inputs), {}, []
+        inputs, attributes, transposed = list(node.inputs), dict(node.attributes), []
         for position, name in enumerate(OPERAND_ORDERS):
             transpose = self._private(inputs[position], "Transpose")
             if transpose and _keeps_rows(transpose):

@@ -9,7 +9,8 @@ import bisect
 from collections.abc import Callable
 
 from tunefleet.compiler import operators
-from tunefleet.compiler.ir import BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.core.sizes import typical
 from tunefleet.core.tensors import Shape, TensorType
 
 # Inlining repeats shared values, so a group's expression can double with each node.
@@ -34,7 +35,7 @@ def is_along_rows(node: Node, graph: Graph) -> bool:
         axes = axes if node.attributes.get("keepdims", 1) else []
     else:
         axes = [node.attributes.get("axis", -1)] if node.op in operators.ROW_NORMALISING else []
-    return data.dtype == "float32" and axes in ([-1], [len(data.shape) - 1]) and data.shape[-1] > 1
+    return data.dtype == "float32" and axes in ([-1], [len(data.shape) - 1]) and data.shape[-1] != 1
 
 
 def fits_rows(node: Node, shape: Shape, graph: Graph) -> bool:
@@ -113,7 +114,7 @@ class _Fuser:
 
     def _may_join(self, node: Node, readers: list[Node], group: list[Node]) -> bool:
         graph = self._graph
-        if node.op in (VIEW, JOIN, "CumSum") or len(group) >= _LARGEST_GROUP:
+        if node.op in (VIEW, JOIN, APPEND, "CumSum") or len(group) >= _LARGEST_GROUP:
             return False
         if any(is_anchor(member, graph) for member in (node, *group)):
             return False
@@ -121,9 +122,12 @@ class _Fuser:
             shape = graph.shape(rows.inputs[0])
             return fits_rows(node, shape, graph) and graph.shape(node.output) == shape
         # A value that its reader repeats or picks from is computed once, in a kernel of its own.
-        size = graph.types[node.output].size
+        size = typical(graph.types[node.output].size)
         for reader in readers:
-            repeated = graph.types[reader.output].size > size and reader.op not in ("Concat", "Pad")
+            repeated = typical(graph.types[reader.output].size) > size and reader.op not in (
+                "Concat",
+                "Pad",
+            )
             if repeated or reader.op not in _ABSORBING or reader.op in operators.INDEXING:
                 return False
         return node.op in _INLINED or all(member.op in operators.ELEMENTWISE for member in group)

@@ -7,14 +7,16 @@ only where a reader needs the other layout.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from tunefleet.compiler import operators
-from tunefleet.compiler.ir import BLOCKED_CONV, Graph, Node
-from tunefleet.core.tensors import Array, TensorType, ceil_div
+from tunefleet.compiler.ir import BLOCKED_CONV, VIEW, Graph, Node
+from tunefleet.core.sizes import greatest, varies
+from tunefleet.core.tensors import Array, Shape, TensorType, ceil_div
 
 _CHANNELS = 1
 
@@ -32,6 +34,7 @@ class _Layout:
     """Copies a graph node by node, keeping each tensor's plain form, blocked form or both.
 
     Each rule appends the blocked form of a node and returns its result, or None if there is none.
+    A result with four axes is plain.
     """
 
     def __init__(self, source: Graph, lanes: int) -> None:
@@ -44,6 +47,7 @@ class _Layout:
             **dict.fromkeys(operators.ELEMENTWISE, self._elementwise),
             **dict.fromkeys(("AveragePool", "MaxPool"), self._pool),
             **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceSum"), self._reduce),
+            VIEW: self._view,
             "Concat": self._concat,
             "Conv": self._conv,
             "ConvTranspose": self._conv_transpose,
@@ -53,11 +57,14 @@ class _Layout:
 
     def visit(self, node: Node) -> None:
         kind = self.graph.types[node.output]
-        is_image = len(kind.shape) == 4 and kind.dtype == "float32"
+        is_image = len(kind.shape) == 4 and kind.dtype == "float32" and not varies(kind.shape[1])
         worthwhile = node.op.startswith("Conv") or self._born_blocked.intersection(node.inputs)
         rule = self._rules.get(node.op) if is_image and worthwhile else None
-        if blocked := rule and rule(node):
-            self._blocked[node.output] = blocked
+        result = rule and rule(node)
+        if result and len(self.graph.shape(result)) == len(kind.shape):
+            self._plain[node.output] = result
+        elif result:
+            self._blocked[node.output] = result
             self._born_blocked.add(node.output)
         else:
             inputs = [self.plain(name) for name in node.inputs]
@@ -144,26 +151,43 @@ class _Layout:
         strides, pads = attributes["strides"], attributes["pads"]
         batch, channels, *results = graph.shape(node.output)
         sizes, blocks = graph.shape(data)[2:], ceil_div(channels, lanes)
-        kernel = _patch_kernel(graph.constants[weights], strides, blocks * lanes)
+        # Blocks would be mostly padding for a last layer's few channels, which then come out plain.
+        is_narrow = 4 * channels <= lanes
+        per_pixel = channels if is_narrow else blocks * lanes
+        kernel = _patch_kernel(graph.constants[weights], strides, per_pixel)
         patches = [
-            max(size, ceil_div(pad + result, stride))
+            greatest(size, ceil_div(pad + result, stride))
             for size, pad, result, stride in zip(sizes, pads, results, strides, strict=False)
         ]
         margins = [taps - 1 for taps in kernel.shape[2:]]
         margins += [count - size for count, size in zip(patches, sizes, strict=True)]
-        kind = TensorType((batch, len(kernel) // lanes, *patches, lanes), "float32")
+        if varies(*margins):
+            return None
+        kind = TensorType((batch, ceil_div(len(kernel), lanes), *patches, lanes), "float32")
         settings = {"group": 1, "strides": [1, 1], "dilations": [1, 1], "pads": margins}
         inputs = [self.blocked(data), graph.constant(kernel)]
         result = graph.append(BLOCKED_CONV, inputs, kind, **settings)
         if bias:
-            padded = np.pad(graph.constants[bias], (0, blocks * lanes - channels))
-            repeated = np.tile(padded, math.prod(strides)).reshape(1, -1, 1, 1, lanes)
+            repeated = np.tile(
+                np.pad(graph.constants[bias], (0, per_pixel - channels)), math.prod(strides)
+            )
+            repeated = np.pad(repeated, (0, -len(repeated) % lanes)).reshape(1, -1, 1, 1, lanes)
             result = graph.apply("Add", result, graph.constant(repeated))
-        split = graph.view(result, (batch, *strides, blocks, *patches, lanes))
         height, width = (count * stride for count, stride in zip(patches, strides, strict=True))
         with graph.originating(replace(graph.origin(node.output), part="shuffle")):
-            shuffled = graph.transpose(split, (0, 3, 4, 1, 5, 2, 6))
-            result = graph.view(shuffled, (batch, blocks, height, width, lanes))
+            if is_narrow:
+                pixels = graph.transpose(result, (0, 2, 3, 1, 4))
+                pixels = graph.slice(
+                    graph.view(pixels, (batch, *patches, kind.shape[1] * lanes)), 3, 0, len(kernel)
+                )
+                split = graph.view(pixels, (batch, *patches, *strides, channels))
+                shuffled = graph.transpose(split, (0, 5, 1, 3, 2, 4))
+                shape: Shape = (batch, channels, height, width)
+            else:
+                split = graph.view(result, (batch, *strides, blocks, *patches, lanes))
+                shuffled = graph.transpose(split, (0, 3, 4, 1, 5, 2, 6))
+                shape = (batch, blocks, height, width, lanes)
+            result = graph.view(shuffled, shape)
             for axis, (start, size) in enumerate(zip(pads, results, strict=False), 2):
                 result = graph.slice(result, axis, start, start + size)
         return result
@@ -183,6 +207,11 @@ class _Layout:
         if all(not name or self.graph.shape(name)[-1:] != (self._lanes,) for name in inputs):
             return None
         return self._append(node.op, inputs, node.output, **node.attributes)
+
+    def _view(self, node: Node) -> str | None:
+        """The views between two 1D convolutions cancel out."""
+        is_same = self.graph.shape(node.inputs[0]) == self.graph.shape(node.output)
+        return self.blocked(node.inputs[0]) if is_same else None
 
     def _pool(self, node: Node) -> str:
         attributes = dict(node.attributes)
@@ -215,7 +244,7 @@ class _Layout:
         return self._append(node.op, inputs, node.output, **node.attributes)
 
     def _resize(self, node: Node) -> str | None:
-        """The frontend leaves nearest pixels only for whole factors, where they repeat."""
+        """By whole factors, the nearest pixels repeat."""
         graph, attributes = self.graph, node.attributes
         after = graph.shape(node.output)
         sampling = (
@@ -225,7 +254,14 @@ class _Layout:
         repeats = sampling == ("asymmetric", "floor") or (
             sampling[0] == "half_pixel" and sampling[1].startswith("round")
         )
-        if attributes.get("mode", "nearest") != "nearest" or not repeats:
+        before = graph.shape(node.inputs[0])
+        factors = [new // greatest(old, 1) for old, new in zip(before, after, strict=True)]
+        is_whole = not varies(*factors) and after == tuple(map(operator.mul, before, factors))
+        if attributes.get("mode", "nearest") != "nearest" or not (repeats and is_whole):
+            return None
+        if factors[:2] != [1, 1] or (
+            node.inputs[2] and graph.constants[node.inputs[2]].tolist() != factors
+        ):
             return None
         batch, blocks, height, width, lanes = graph.shape(data := self.blocked(node.inputs[0]))
         spread = graph.view(data, (batch * blocks, height, 1, width, 1, lanes))

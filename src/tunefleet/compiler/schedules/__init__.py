@@ -13,6 +13,8 @@ The search imports this package in the tuner's own process, so importing a templ
 TVM. The package may import `core`, and the rest of `compiler` except `codegen` and `builder`.
 """
 
+import operator
+
 from tunefleet.compiler.schedules.base import LoopTemplate, ScheduleTemplate
 from tunefleet.compiler.schedules.cpu.conv import DirectConv
 from tunefleet.compiler.schedules.cpu.depthwise import DepthwiseConv
@@ -28,6 +30,7 @@ from tunefleet.compiler.schedules.gpu.staged import StagedProduct
 from tunefleet.compiler.schedules.gpu.winograd import GpuWinograd
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import always
 
 # A stored trial holds only for the code that was timed, so raise the CPU's or the GPU's version
 # when any recipe's code changes. tests/compiler/schedules/test_versions.py checks that.
@@ -61,4 +64,8 @@ def version_for(target: Target) -> int:
 def templates_for(task: Task, target: Target) -> dict[str, ScheduleTemplate]:
     """The templates that apply to the task, by name, with the fallback last."""
     families = _FOR_GPUS if target.gpu else _FOR_CPUS
+    # A GPU's loop templates need fixed sizes, and a CPU's need tensors that are never empty.
+    sizes = (kind.size for kind in task.graph.types.values())
+    if task.varies and (target.gpu or not all(always(operator.gt, size, 0) for size in sizes)):
+        families = families[-1:]
     return {family.name: family(task, target) for family in families if family.applies(task)}

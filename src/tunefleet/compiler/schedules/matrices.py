@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER
+from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, RIGHT_BLOCK, RIGHT_SHAPE
 from tunefleet.compiler.recipes import Packing
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.tensors import Shape, ceil_div
@@ -22,6 +22,9 @@ class Matrices:
             Strided.of(graph.shape(name), node.attributes.get(order))
             for name, order in zip(node.inputs, OPERAND_ORDERS, strict=True)
         )
+        self.block = node.attributes.get(RIGHT_BLOCK)
+        if shape := node.attributes.get(RIGHT_SHAPE):
+            self.right = self.right._replace(shape=tuple(shape))
         self.is_packed = node.inputs[1] in task.weights
         self.terms, self.columns = self.right.shape[-2:]
         shape = task.output_type.shape
@@ -29,7 +32,10 @@ class Matrices:
         if self._result_order:
             shape = tuple(shape[self._result_order.index(axis)] for axis in range(len(shape)))
         # Where all batches share the right matrix, their rows are those of one tall matrix.
-        is_tall = math.prod(self.right.shape[:-2]) == 1 and not node.attributes
+        is_tall = math.prod(self.right.shape[:-2]) == 1 and not node.attributes.keys() & {
+            *OPERAND_ORDERS,
+            RESULT_ORDER,
+        }
         self._row_axes = len(shape) - 1 if is_tall else 1
         self.batch_shape = shape[: -1 - self._row_axes]
         self.batches = math.prod(self.batch_shape)
@@ -37,7 +43,7 @@ class Matrices:
 
     def packing(self, width: int) -> Packing | None:
         """Packs constant weights as [batch, panel, term, column], in panels of that width."""
-        if not self.is_packed:
+        if self.block or not self.is_packed:
             return None
         shape = self.right.shape
         panels, batches = ceil_div(self.columns, width), math.prod(shape[:-2])
@@ -67,4 +73,4 @@ class Strided(NamedTuple):
         """The flat offset of an element. Batch axes of size 1 broadcast."""
         indices = (*batch, row, column)[::-1]
         axes = zip(indices, self.shape[::-1], self.strides[::-1], strict=False)
-        return sum(index * stride for index, size, stride in axes if size > 1)
+        return sum(index * stride for index, size, stride in axes if size != 1)

@@ -61,7 +61,7 @@ class Row:
 
     def is_worth_parking(self, name: str) -> bool:
         is_costly = name in self._producers and self._producers[name].op in _COSTLY
-        return is_costly and self._output_width > 1 and len(self._graph.consumers()[name]) > 1
+        return is_costly and self._output_width != 1 and len(self._graph.consumers()[name]) > 1
 
     def store(self, value: Expr, column: Expr) -> None:
         self._code.store(self._code.result, self._index * self._output_width + column, value)

@@ -5,11 +5,12 @@ The templates choose the sizes and write the loops: for a convolution, see cpu/c
 
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import varies
 from tunefleet.core.tensors import ceil_div
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
@@ -24,6 +25,36 @@ class TileRun(NamedTuple):
     tiles: int
     start: int  # where on the axis that tile begins
     width: int
+    is_border: bool = False  # which of its taps lie inside the image is known only at run time
+
+
+def varying_tiles(
+    extent: int, widths: Sequence[int], start: int = 0, first: int = 0
+) -> list[TileRun]:
+    """Cuts an axis whose extent varies: into as many tiles of each width as fit, in turn.
+
+    The last width must be 1. `start` and `first` are those of the first run.
+    """
+    runs = []
+    for width in dict.fromkeys(widths):
+        count, extent = extent // width, extent % width
+        if count != 0:
+            runs.append(TileRun(first, count, start, width))
+        first, start = first + count, start + count * width
+    return runs
+
+
+def halved_widths(widest: int) -> list[int]:
+    """The widest, and then each power of two below it. The rest needs each at most once."""
+    return [widest, *(1 << power for power in reversed(range((widest - 1).bit_length())))]
+
+
+def row_tiles(extent: int, widest: int) -> list[TileRun]:
+    return (
+        varying_tiles(extent, halved_widths(widest))
+        if varies(extent)
+        else even_tiles(extent, widest)
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -2,15 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tunefleet.compiler.ir import BLOCKED_CONV
+from tunefleet.compiler.ir import BLOCKED_CONV, Graph, Node
 from tunefleet.compiler.recipes import Packing
-from tunefleet.compiler.schedules.tiling import TileRun, even_tiles
+from tunefleet.compiler.schedules.tiling import (
+    TileRun,
+    even_tiles,
+    halved_widths,
+    tile_count,
+    varying_tiles,
+)
 from tunefleet.compiler.tasks import Task
-from tunefleet.core.tensors import Shape
+from tunefleet.core.sizes import always, greatest, least, varies
+from tunefleet.core.tensors import Shape, ceil_div
 
 if TYPE_CHECKING:
     from tunefleet.compiler.schedules.writer import KernelWriter
@@ -34,7 +42,13 @@ class Axis:
     @property
     def reach(self) -> int:
         """One past the last input position that is read."""
-        return int(self.source(self.results - 1, self.taps - 1)) + 1
+        last: int = self.source(self.results - 1, self.taps - 1)
+        return last + 1
+
+    @property
+    def overhangs(self) -> bool:
+        """Whether any tap can lie past the input's end."""
+        return not always(operator.le, self.reach, self.size)
 
     @property
     def is_pointwise(self) -> bool:
@@ -59,14 +73,36 @@ class Axis:
 
     def tiles(self, widest: int) -> list[TileRun]:
         """Cuts the results into tiles. Those that touch the padding get runs of their own."""
-        return even_tiles(self.results, widest, self.tap_runs)
+        if not varies(self.size):
+            return even_tiles(self.results, widest, self.tap_runs)
+        # Where the size varies, each result that touches the padding is a tile of its own.
+        head = least(self.results, ceil_div(self.padding, self.stride))
+        inside = (self.size - 1 - self.source(0, self.taps - 1)) // self.stride + 1
+        stop = greatest(head, least(inside, self.results))
+        middle = varying_tiles(stop - head, halved_widths(widest), head, head)
+        count = tile_count(middle) if middle else head
+        borders = TileRun(0, head, 0, 1, True), TileRun(count, self.results - stop, stop, 1, True)
+        return [run for run in (borders[0], *middle, borders[1]) if run.tiles != 0]
+
+    def tile_taps(
+        self, code: "KernelWriter", run: TileRun, result: Any, unrolls: bool = False
+    ) -> Iterator[tuple[Any, Sequence[int]]]:
+        """Loops over a tile's taps. Gives each with the pixels that it finds in the image."""
+        if run.is_border:
+            yield from ((tap, (0,)) for tap in self.taps_inside(code, result))
+            return
+        whole = ((0, self.taps, tuple(range(run.width))),)
+        for first, stop, pixels in (
+            whole if varies(self.size) else self.tap_runs(run.start, run.width)
+        ):
+            yield from ((tap, pixels) for tap in (range if unrolls else code.loop)(first, stop))
 
     def taps_inside(self, code: "KernelWriter", result: Any) -> Iterator[Any]:
         """A loop over the taps that lie inside the image for one result."""
         first, stop = 0, self.taps
         if self.padding:
             first = code.max(0, (self.dilation - 1 - self.source(result, 0)) // self.dilation)
-        if self.reach > self.size:
+        if self.overhangs:
             stop = code.min(stop, (self.size - 1 - self.source(result, 0)) // self.dilation + 1)
         return code.loop(first, stop)
 
@@ -92,7 +128,10 @@ class Window:
 
     @classmethod
     def of(cls, task: Task) -> "Window":
-        node, graph = task.graph.nodes[0], task.graph
+        return cls.of_node(task.graph, task.graph.nodes[0])
+
+    @classmethod
+    def of_node(cls, graph: Graph, node: Node) -> "Window":
         batch, input_blocks, *sizes, input_block = graph.shape(node.inputs[0])
         outputs, group_inputs, *taps = graph.shape(node.inputs[1])
         _, output_blocks, *results, lanes = graph.shape(node.output)

@@ -5,6 +5,7 @@ are flat, and indices are 64-bit, so that LLVM folds them into addresses.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from tunefleet.compiler.schedules.epilogue import apply_epilogue, express, numbe
 from tunefleet.compiler.schedules.tiling import VALUES_PER_LINE, TileRun
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import Size, always, upper_bound
 from tunefleet.core.tensors import Shape
 
 Expr = Any
@@ -54,7 +56,7 @@ class KernelWriter:
         if packing:
             sizes[weights] = math.prod(packing.shape)
         self._buffers = {
-            name: builder.arg(name, builder.Buffer((self._index(size),), "float32"))
+            name: builder.arg(name, builder.Buffer((self._index(upper_bound(size)),), "float32"))
             for name, size in {**sizes, "result": task.output_type.size}.items()
         }
         self.data, self.weights = self._buffers.get(data), self._buffers.get(weights)
@@ -66,6 +68,11 @@ class KernelWriter:
     def max(self, left: Expr, right: Expr) -> Expr:
         return tirx.max(self._index(left), self._index(right))
 
+    def equal(self, left: Expr, right: Expr) -> Expr:
+        if isinstance(left, int) and isinstance(right, int):
+            return left == right
+        return self._index(left) == self._index(right)
+
     def larger(self, left: Expr, right: Expr) -> Expr:
         """A cheaper maximum of two floats, which drops a NaN on the right."""
         right = self.named(right)
@@ -73,7 +80,7 @@ class KernelWriter:
 
     def share(self, value: Expr) -> Expr:
         """Binds an expression to a name, so that it is computed once."""
-        return value if isinstance(value, int) else builder.bind(value)
+        return value if isinstance(value, int | Size) else builder.bind(value)
 
     def loop(self, start: Expr, stop: Expr) -> Iterator[Expr]:
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= 1:
@@ -125,7 +132,11 @@ class KernelWriter:
     def dispatch(self, tile: Expr, runs: Sequence[TileRun]) -> Iterator[tuple[TileRun, Expr]]:
         """Branches on the run that a tile belongs to, and gives the tile's start."""
         run, *others = runs
-        start = run.start + (tile - run.first) * run.width if run.tiles > 1 else run.start
+        start = (
+            run.start + (tile - run.first) * run.width
+            if not always(operator.le, run.tiles, 1)
+            else run.start
+        )
         if not others:
             yield run, start
             return
@@ -146,7 +157,7 @@ class KernelWriter:
             own, full = shape[axis : axis + span], full_shape[axis : axis + span]
             if own != full:
                 positions = zip(_unravel(index, full), own, strict=True)
-                index = _ravel(own, [position if size > 1 else 0 for position, size in positions])
+                index = _ravel(own, [position if size != 1 else 0 for position, size in positions])
             offset, axis = offset * math.prod(own) + index, axis + span
         return offset
 
@@ -159,6 +170,9 @@ class KernelWriter:
     def scratch(self, size: int) -> Any:
         """Allocates a buffer that lasts to the end of the enclosing loop's body."""
         return builder.alloc_buffer((self._index(size),), "float32")
+
+    def real(self, size: int) -> Expr:
+        return self._index(size).astype("float32")
 
     def prefetch(self, buffer: Any, offset: Expr, values: int = 1) -> None:
         """Prefetches into the L2 cache. The offset may lie past the buffer's end."""
@@ -188,12 +202,15 @@ class KernelWriter:
         return vector
 
     def add_outer_product(
-        self, sums: list[list[Any]], scalars: Sequence[Expr], weights: Expr
+        self, sums: list[list[Any]], scalars: Sequence[Expr], weights: Expr, stride: int = 0
     ) -> None:
-        """Adds to each row of sums its scalar times the vectors at the offset `weights`."""
+        """Adds to each row of sums its scalar times the vectors at the offset `weights`.
+
+        They are `stride` apart, or else one after another.
+        """
         widths = [total[0].ty.dtype.lanes for total in sums[0]]
         vectors = [
-            self.load(self.weights, weights + index * widths[0], lanes)
+            self.load(self.weights, weights + index * (stride or widths[0]), lanes)
             for index, lanes in enumerate(widths)
         ]
         cells = [(row, column) for row in range(len(sums)) for column in range(len(widths))]
@@ -243,6 +260,8 @@ class KernelWriter:
         return variable
 
     def _index(self, value: Expr) -> Expr:
+        if isinstance(value, Size):
+            return Size.to_tir(value)
         return tirx.const(value, self._INDEX_TYPE) if isinstance(value, int) else value
 
     def _lanes_from(self, offset: Expr, lanes: int) -> Expr:

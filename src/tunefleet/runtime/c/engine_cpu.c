@@ -1,64 +1,78 @@
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cores.h"
 #include "engine.h"
 #include "pool.h"
 #include "system.h"
-#include "workspace.h"
 
-/* Kernels call through these. They are not exported, or TVM's loader would put its own pool there. */
+/* These replace the kernels' own weak definitions, so TVM's loader leaves them alone. */
 int (*__TVMBackendParallelLaunch)(ParallelBody, void *, int) = pool_launch;
 void *(*__TVMBackendAllocWorkspace)(int, int, uint64_t, int, int) = workspace_take;
 int (*__TVMBackendFreeWorkspace)(int, int, void *) = workspace_return;
 
-static const char NO_MEMORY[] = "the model ran out of memory";
-static void *arena;
-static Cores cores;
+struct Engine {
+    void *arena;
+    unsigned threads; /* as they were asked for */
+    Pool *pool;
+    pid_t pool_process; /* a forked child has none of the threads, and must not touch the pool */
+    Cores cores;
+    cpu_set_t callers_cores;
+    bool has_moved;
+};
 
-/* The caller's thread is only borrowed, and gets its own cores back. */
-static bool move_to_fast_cores(cpu_set_t *before) {
-    return cores.avoids_slow && !sched_getaffinity(0, sizeof *before, before) &&
-           !sched_setaffinity(0, sizeof cores.fast, &cores.fast);
-}
-
-const char *engine_start(Plan *plan, uint32_t gpu_number) {
+const char *engine_start(Engine **made, Plan *plan, unsigned threads, unsigned gpu_number) {
     (void)gpu_number;
-    if (!(arena = pages_allocate(model_facts.arena_size)) || !read_model_plan(plan, arena)) return NO_MEMORY;
-    cores = find_cores();
-    cpu_set_t before = {0};
-    bool moved = move_to_fast_cores(&before); /* the pool's threads inherit that */
-    pool_start(cores.threads < (int)model_facts.threads ? cores.threads : (int)model_facts.threads);
-    if (moved) sched_setaffinity(0, sizeof before, &before);
+    Engine *engine = *made = calloc(1, sizeof *engine);
+    if (!engine) return NO_MEMORY;
+    engine->threads = threads;
+    engine->arena = pages_allocate(model_facts.arena_size);
+    return engine->arena && read_model_plan(plan, engine->arena) ? NULL : NO_MEMORY;
+}
+
+void engine_stop(Engine *engine) {
+    if (!engine) return;
+    if (engine->pool_process == getpid()) pool_stop(engine->pool);
+    pages_free(engine->arena, model_facts.arena_size);
+    free(engine);
+}
+
+const char *engine_enter(Engine *engine) {
+    pid_t self = getpid();
+    if (engine->pool_process != self) engine->cores = find_cores();
+    /* The caller's thread is only borrowed, and gets its own cores back. */
+    const Cores *cores = &engine->cores;
+    engine->has_moved = cores->avoids_slow && !sched_getaffinity(0, sizeof(cpu_set_t), &engine->callers_cores) &&
+                        !sched_setaffinity(0, sizeof(cpu_set_t), &cores->fast);
+    if (engine->pool_process != self) { /* its threads inherit those cores */
+        unsigned usual = cores->threads < (int)model_facts.threads ? (unsigned)cores->threads : (unsigned)model_facts.threads;
+        unsigned threads = engine->threads ?: usual;
+        engine->pool = pool_start(threads < MAX_THREADS ? (int)threads : MAX_THREADS);
+        engine->pool_process = engine->pool ? self : 0;
+    }
+    if (engine->pool && pool_enter(engine->pool)) return NULL;
+    engine_leave(engine);
+    return NO_MEMORY;
+}
+
+void engine_leave(Engine *engine) {
+    if (engine->has_moved) sched_setaffinity(0, sizeof(cpu_set_t), &engine->callers_cores);
+}
+
+const char *engine_write(Engine *engine, const Tensor *tensor, const void *data, size_t size) {
+    (void)engine;
+    if (size) memcpy(tensor->dl.data, data, size);
     return NULL;
 }
 
-/* Copying in and out frees callers from the alignment that kernels assume. */
-const char *engine_run(const Plan *plan, const void *const *inputs, void *const *outputs) {
-    const Tensor *tensor = plan->tensors;
-    for (uint64_t index = 0; index < model_facts.input_count; index++, tensor++)
-        if (tensor->size) memcpy(tensor->dl.data, inputs[index], tensor->size);
-    cpu_set_t before = {0};
-    bool moved = move_to_fast_cores(&before);
-    int failed = plan_run(plan);
-    if (moved) sched_setaffinity(0, sizeof before, &before);
-    if (failed) return NO_MEMORY;
-    for (uint64_t check = 0; check < model_facts.check_count; check++)
-        if (*(int32_t *)tensor[model_facts.output_count + check].dl.data) return check_error(check);
-    for (uint64_t index = 0; index < model_facts.output_count; index++, tensor++)
-        if (tensor->size) memcpy(outputs[index], tensor->dl.data, tensor->size);
+const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t size) {
+    (void)engine;
+    if (size) memcpy(data, tensor->dl.data, size);
     return NULL;
 }
 
-const char *engine_forget(void) {
-    pool_forget();
-    workspace_forget();
-    arena = NULL;
-    return NULL;
-}
-
-void engine_stop(void) {
-    pool_stop();
-    workspace_release();
-    pages_free(arena, model_facts.arena_size);
-    arena = NULL;
+const char *engine_run(Engine *engine, const Plan *plan) {
+    (void)engine;
+    return plan_run(plan) ? NO_MEMORY : NULL;
 }

@@ -1,62 +1,114 @@
+/* Contexts share the GPU's one queue, the kernels and the weights, and take turns. */
+#include <stdlib.h>
+#include <unistd.h>
+
 #include "engine.h"
 #include "gpu_plan.h"
+#include "lock.h"
 
-static GpuPlan loaded;
-static GpuSequence launches;
-static bool is_open;
+static struct {
+    Lock lock;
+    GpuPlan plan; /* with the weights as its only region */
+    unsigned users, gpu_number;
+    pid_t process;
+} shared;
 
-static bool load(const Plan *plan) {
-    if (!gpu_plan_begin(&loaded, REGION_COUNT, (uint32_t)model_facts.kernel_count) ||
-        !gpu_plan_add_region(&loaded, (size_t)model_facts.weights_size, 0) ||
-        !gpu_plan_add_region(&loaded, (size_t)model_facts.arena_size, 0) ||
-        !gpu->write(loaded.regions[WEIGHTS_REGION], model_weights, (size_t)model_facts.weights_size))
+struct Engine {
+    GpuPlace regions[REGION_COUNT];
+    GpuPlan plan; /* a copy of the shared one, over `regions` */
+    GpuSequence launches;
+};
+
+static const char FORKED[] = "a GPU's driver does not survive a fork: run the model first in the child";
+
+static bool load_shared(void) {
+    GpuPlan *plan = &shared.plan;
+    if (!gpu_plan_begin(plan, 1, (uint32_t)model_facts.kernel_count) ||
+        !gpu_plan_add_region(plan, (size_t)model_facts.weights_size, 0) ||
+        !gpu->write(plan->regions[WEIGHTS_REGION], model_weights, (size_t)model_facts.weights_size))
         return false;
     for (uint64_t index = 0; index < model_facts.kernel_count; index++)
-        if (!gpu_plan_add_kernel(&loaded, model_kernels[index])) return false;
-    for (uint32_t index = 0; index < plan->call_count; index++)
-        if (!gpu_sequence_add(&launches, &loaded, &plan->calls[index])) return false;
-    return gpu->prepare(&launches);
+        if (!gpu_plan_add_kernel(plan, model_kernels[index])) return false;
+    return true;
 }
 
-const char *engine_start(Plan *plan, uint32_t gpu_number) {
-    if (!read_model_plan(plan, NULL)) return "the model ran out of memory";
-    if (!(is_open = gpu_open((Backend)model_facts.backend, gpu_number)) || !gpu->enter()) return gpu_error();
-    bool is_loaded = load(plan);
+static bool load_own(Engine *engine, const Plan *plan) {
+    engine->plan = shared.plan;
+    engine->plan.regions = engine->regions;
+    engine->regions[WEIGHTS_REGION] = shared.plan.regions[WEIGHTS_REGION];
+    if (!gpu_plan_add_region(&engine->plan, (size_t)model_facts.arena_size, 0)) return false;
+    for (uint32_t index = 0; index < plan->call_count; index++)
+        if (!gpu_sequence_add(&engine->launches, &engine->plan, &plan->calls[index])) return false;
+    return gpu->prepare(&engine->launches);
+}
+
+static const char *start(Engine **made, Plan *plan, unsigned gpu_number) {
+    if (shared.users && shared.process != getpid()) return FORKED;
+    if (shared.users && shared.gpu_number != gpu_number) return "the library is in use on another GPU: load a copy of it";
+    Engine *engine = read_model_plan(plan, NULL) ? calloc(1, sizeof *engine) : NULL;
+    if (!engine) return NO_MEMORY;
+    if (!shared.users && !gpu_open((Backend)model_facts.backend, gpu_number)) return free(engine), gpu_error();
+    *made = engine;
+    shared.gpu_number = gpu_number, shared.process = getpid();
+    bool is_first = !shared.users++;
+    if (!gpu->enter()) return gpu_error();
+    bool is_loaded = (!is_first || load_shared()) && load_own(engine, plan);
     gpu->leave();
     return is_loaded ? NULL : gpu_error();
 }
 
-/* Only the inputs and the outputs cross between the two memories. */
-static const char *run(const Plan *plan, const void *const *inputs, void *const *outputs) {
-    const Tensor *tensor = plan->tensors;
-    for (uint64_t index = 0; index < model_facts.input_count; index++, tensor++)
-        if (!gpu->write(gpu_plan_place(&loaded, tensor), inputs[index], tensor->size)) return gpu_error();
-    if (!gpu->run(&launches)) return gpu_error();
-    for (uint64_t index = 0; index < model_facts.output_count; index++, tensor++)
-        if (!gpu->read(gpu_plan_place(&loaded, tensor), outputs[index], tensor->size)) return gpu_error();
-    for (uint64_t check = 0; check < model_facts.check_count; check++, tensor++) {
-        int32_t failed;
-        if (!gpu->read(gpu_plan_place(&loaded, tensor), &failed, sizeof failed)) return gpu_error();
-        if (failed) return check_error(check);
+static void stop(Engine *engine) {
+    bool is_last = !--shared.users;
+    if (gpu->enter()) {
+        gpu_sequence_free(&engine->launches);
+        if (engine->plan.region_count == REGION_COUNT) gpu->release(engine->regions[ARENA_REGION].buffer);
+        if (is_last) gpu_plan_free(&shared.plan);
+        gpu->leave();
+        if (is_last) gpu->close();
     }
-    return NULL;
+    free(engine);
 }
 
-const char *engine_run(const Plan *plan, const void *const *inputs, void *const *outputs) {
-    if (!gpu->enter()) return gpu_error();
-    const char *error = run(plan, inputs, outputs);
-    gpu->leave();
+const char *engine_start(Engine **made, Plan *plan, unsigned threads, unsigned gpu_number) {
+    (void)threads;
+    lock_take(&shared.lock);
+    const char *error = start(made, plan, gpu_number);
+    if (error && *made) stop(*made), *made = NULL; /* before another context can share what failed */
+    lock_release(&shared.lock);
     return error;
 }
 
-const char *engine_forget(void) { return "a GPU's driver does not survive a fork: run the model first in the child"; }
+void engine_stop(Engine *engine) {
+    if (!engine || shared.process != getpid()) return;
+    lock_take(&shared.lock);
+    stop(engine);
+    lock_release(&shared.lock);
+}
 
-void engine_stop(void) {
-    if (is_open && gpu->enter()) {
-        gpu_sequence_free(&launches);
-        gpu_plan_free(&loaded);
-        gpu->leave();
-        gpu->close();
-    }
-    is_open = false;
+const char *engine_enter(Engine *engine) {
+    (void)engine;
+    if (shared.process != getpid()) return FORKED;
+    lock_take(&shared.lock);
+    if (gpu->enter()) return NULL;
+    lock_release(&shared.lock);
+    return gpu_error();
+}
+
+void engine_leave(Engine *engine) {
+    (void)engine;
+    gpu->leave();
+    lock_release(&shared.lock);
+}
+
+const char *engine_write(Engine *engine, const Tensor *tensor, const void *data, size_t size) {
+    return gpu->write(gpu_plan_place(&engine->plan, tensor), data, size) ? NULL : gpu_error();
+}
+
+const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t size) {
+    return gpu->read(gpu_plan_place(&engine->plan, tensor), data, size) ? NULL : gpu_error();
+}
+
+const char *engine_run(Engine *engine, const Plan *plan) {
+    (void)plan;
+    return gpu->run(&engine->launches) ? NULL : gpu_error();
 }

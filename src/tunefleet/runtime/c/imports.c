@@ -61,7 +61,8 @@ static const Import IMPORTS[] = {
     /* model.so brings its own pool and plan, which need these, or did in an earlier release. */
     C(calloc), C(clock_gettime), C(free), C(getpid), C(madvise), C(mmap), C(munmap), C(pthread_attr_destroy),
     C(pthread_attr_init), C(pthread_attr_setstacksize), C(pthread_create), C(pthread_join), C(pthread_mutex_lock),
-    C(pthread_mutex_trylock), C(pthread_mutex_unlock), C(pthread_self),
+    C(pthread_mutex_trylock), C(pthread_mutex_unlock), C(pthread_self), C(pthread_getspecific),
+    C(pthread_setspecific), C(pthread_key_create), C(pthread_key_delete),
     C(pthread_sigmask), C(realloc), C(sched_getaffinity),
     C(sched_setaffinity), C(sched_yield), C(sigfillset), C(syscall), C(strtol), C(close), C(open), C(read), C(snprintf),
     /* And these, for a GPU. */

@@ -32,8 +32,13 @@ static const uint64_t MODEL_COMPILE_NS = 300000000000u;
 typedef struct {
     Plan plan;
     bool is_mirrored; /* the plan runs on a GPU */
-    int (*model)(const void *const *inputs, void *const *outputs);
-    const char *(*model_error)(void);
+    /* A model's entry point, which model.c describes. Its request is the job's last input. */
+    const char *(*model)(unsigned gpu, const int64_t *request, const void *const *inputs, void *const *outputs);
+    const int64_t *request;
+    unsigned gpu_number;
+    /* Those of a model in format 1. */
+    int (*old_model)(const void *const *inputs, void *const *outputs);
+    const char *(*old_error)(void);
     const void *inputs[MAX_OPERANDS];
     void *outputs[MAX_OPERANDS];
 } Program;
@@ -50,18 +55,25 @@ void job_allow(Report *report, uint64_t ns) {
 }
 
 static bool run_model(const Program *program) {
-    return !program->model(program->inputs, program->outputs) || fail(program->model_error());
+    if (program->old_model) return !program->old_model(program->inputs, program->outputs) || fail(program->old_error());
+    const char *error = program->model(program->gpu_number, program->request, program->inputs, program->outputs);
+    return !error || fail(error);
 }
 
 /* On a GPU, the first run compiles every kernel. */
 static bool load_model(Program *program, const Job *job, Report *report, const Image *image) {
-    void (*use_gpu)(unsigned);
-    *(void **)&program->model = image_symbol(image, "tunefleet_run");
-    *(void **)&program->model_error = image_symbol(image, "tunefleet_error");
-    *(void **)&use_gpu = image_symbol(image, "tunefleet_use_gpu");
-    if (!program->model || !program->model_error || !use_gpu) return fail("the program is not a model");
+    if (!job->input_count) return fail("the job has no request for the model");
+    program->request = program->inputs[job->input_count - 1];
+    program->gpu_number = job->gpu_number;
+    if (!(*(void **)&program->model = image_symbol(image, "__tunefleet_try"))) {
+        void (*use_gpu)(unsigned);
+        *(void **)&program->old_model = image_symbol(image, "tunefleet_run");
+        *(void **)&program->old_error = image_symbol(image, "tunefleet_error");
+        *(void **)&use_gpu = image_symbol(image, "tunefleet_use_gpu");
+        if (!program->old_model || !program->old_error || !use_gpu) return fail("the program is not a model");
+        use_gpu(job->gpu_number);
+    }
     if (job->backend == ON_CPU) return true;
-    use_gpu(job->gpu_number);
     job_allow(report, job->deadline_ns + MODEL_COMPILE_NS);
     bool ran = run_model(program);
     job_allow(report, job->deadline_ns);
@@ -90,8 +102,8 @@ static bool load(Program *program, const Job *job, Report *report, const Image *
         return fail("the plan is malformed");
     if ((program->is_mirrored = job->backend != ON_CPU)) return job_gpu_load(job, report, kernels);
     imports_attach_backend(image);
-    pool_start((int)job->threads);
-    return true;
+    Pool *pool = pool_start((int)job->threads);
+    return (pool && pool_enter(pool)) || fail("the device is out of memory");
 }
 
 static void release(Program *program, const Job *job) {
@@ -105,7 +117,7 @@ static bool run(const Program *program, uint64_t repeats, uint64_t *elapsed_ns) 
     if (program->is_mirrored) return job_gpu_run(&program->plan, repeats, elapsed_ns);
     uint64_t started = now_ns();
     for (uint64_t repeat = 0; repeat < repeats; repeat++)
-        if (!(program->model ? run_model(program) : !plan_run(&program->plan) || fail("the program returned an error")))
+        if (!(program->request ? run_model(program) : !plan_run(&program->plan) || fail("the program returned an error")))
             return false;
     *elapsed_ns = now_ns() - started + 1;
     return true;

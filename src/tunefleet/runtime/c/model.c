@@ -1,126 +1,140 @@
-/* The entry points of model.so. */
-#include <fcntl.h>
-#include <linux/futex.h>
-#include <stdatomic.h>
-#include <stdio.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+/* The entry points of model.so. compiler/link/header.py describes them. */
+#include <stdlib.h>
 
-#include "engine.h"
-#include "processor.h"
+#include "context.h"
+#include "per_thread.h"
 
-/* The lock is the id of the process whose thread holds it, so a forked child can tell that the
- * holder is not with it. pthread_atfork would do, but no one symbol has it in every C library. */
-static atomic_int holder, waiters;
-static pid_t started_in; /* the process that last called `engine_start`, until it is stopped */
-static Plan plan;
-static bool is_prepared;
-static unsigned gpu_number;
-static const char *last_error;
+static Context default_context; /* of `tunefleet_run` and of TVM */
+static atomic_uint gpu_number, live_contexts;
+static const char *default_error;
 
-static bool try_lock(void) {
-    int seen = atomic_load(&holder), self = getpid();
-    return seen != self && atomic_compare_exchange_strong(&holder, &seen, self);
+static int report(const char *error) {
+    thread_set(THREAD_ERROR, error);
+    return error ? -1 : 0;
 }
 
-static void lock(void) {
-    while (!try_lock()) {
-        atomic_fetch_add(&waiters, 1);
-        syscall(SYS_futex, &holder, FUTEX_WAIT_PRIVATE, getpid(), NULL, NULL, 0);
-        atomic_fetch_sub(&waiters, 1);
-    }
+static int unlock_and_report(Context *context, const char *error) {
+    lock_release(&context->lock);
+    return report(error);
 }
 
-static void unlock(void) {
-    atomic_store(&holder, 0);
-    if (atomic_load(&waiters)) syscall(SYS_futex, &holder, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+TF_EXPORT const char *tunefleet_error(void) { return (const char *)thread_get(THREAD_ERROR) ?: default_error ?: ""; }
+
+TF_EXPORT int tunefleet_expect(unsigned long long signature) {
+    return signature == model_facts.signature ? 0 : report("the program was compiled with the header of another model");
 }
 
-/* What a parent made may have been in mid-change at the fork, so a child never frees it. */
-static void release(void) {
-    if (started_in != getpid()) return;
-    is_prepared = false;
-    engine_stop();
-    plan_free(&plan);
-    started_in = 0;
+TF_EXPORT Context *tunefleet_create(unsigned threads) {
+    Context *context = calloc(1, sizeof *context);
+    if (report(context ? context_start(context, threads, gpu_number) : NO_MEMORY)) return free(context), NULL;
+    live_contexts++;
+    return context;
 }
 
-static const char *why_unfit(void) {
-    static char text[128];
-    /* Reading past the end of a mapped file kills a process, but only makes a system call fail. */
-    const uint8_t *end = model_weights + model_facts.weights_size;
-    if (syscall(SYS_faccessat, AT_FDCWD, end, F_OK)) return "the model's library is cut off: copy it again";
-    const char *feature = missing_feature(model_features);
-    if (!feature) return NULL;
-    snprintf(text, sizeof text, "the model was tuned for a processor with %s, which this one lacks", feature);
-    return text;
+TF_EXPORT void tunefleet_destroy(Context *context) {
+    if (!context) return;
+    if (thread_get(THREAD_ERROR) == context->error) report(NULL);
+    context_stop(context);
+    free(context);
+    live_contexts--;
 }
 
-static const char *prepare(void) {
-    pid_t self = getpid();
-    if (is_prepared && started_in == self) return NULL;
-    if ((last_error = (started_in ? engine_forget() : NULL) ?: why_unfit())) return last_error;
-    plan = (Plan){0};
-    is_prepared = false;
-    started_in = self;
-    if ((last_error = engine_start(&plan, gpu_number))) release();
-    is_prepared = !last_error;
-    return last_error;
+/* Without a context these fail, and leave the error of `tunefleet_create` as it is. */
+TF_EXPORT int tunefleet_set_shape(Context *context, unsigned input, const int64_t *shape) {
+    if (!context) return -1;
+    lock_take(&context->lock);
+    return unlock_and_report(context, context_set_shape(context, input, shape));
+}
+
+TF_EXPORT const int64_t *tunefleet_output_shape(Context *context, unsigned output) {
+    const int64_t *shape = NULL;
+    if (!context) return NULL;
+    lock_take(&context->lock);
+    return unlock_and_report(context, context_output_shape(context, output, &shape)) ? NULL : shape;
+}
+
+TF_EXPORT int tunefleet_invoke(Context *context, const void *const *inputs, void *const *outputs) {
+    if (!context) return -1;
+    lock_take(&context->lock);
+    return unlock_and_report(context, context_invoke(context, inputs, outputs));
+}
+
+TF_EXPORT void tunefleet_reset(Context *context) {
+    if (!context) return;
+    lock_take(&context->lock);
+    context_reset(context);
+    lock_release(&context->lock);
+}
+
+static const char *take_default(void) {
+    lock_take(&default_context.lock);
+    return default_context.engine ? NULL : context_start(&default_context, 0, gpu_number);
 }
 
 TF_EXPORT int tunefleet_run(const void *const *inputs, void *const *outputs) {
-    lock();
-    int status = (last_error = prepare() ?: engine_run(&plan, inputs, outputs)) ? -1 : 0;
-    unlock();
-    return status;
+    const char *error = take_default() ?: context_invoke(&default_context, inputs, outputs);
+    return unlock_and_report(&default_context, default_error = error);
 }
 
-TF_EXPORT const char *tunefleet_error(void) { return last_error ?: ""; }
-
 TF_EXPORT void tunefleet_use_gpu(unsigned number) {
-    lock();
-    if (number != gpu_number) release();
-    gpu_number = number;
-    unlock();
+    lock_take(&default_context.lock);
+    if (atomic_exchange(&gpu_number, number) != number && model_facts.backend) context_stop(&default_context);
+    lock_release(&default_context.lock);
+}
+
+/* What the runner calls, under this name whatever the model's is. `request` says whether the state
+ * is moved, and then has the dimensions; see `context_try`. Returns an error or NULL. */
+TF_EXPORT const char *__tunefleet_try(unsigned gpu, const int64_t *request, const void *const *inputs, void *const *outputs) {
+    gpu_number = gpu;
+    const char *error = take_default() ?: context_try(&default_context, request + 1, request[0], inputs, outputs);
+    lock_release(&default_context.lock);
+    return error;
 }
 
 /* A run still going on in another thread at exit keeps its memory. */
 __attribute__((destructor)) static void unload(void) {
-    if (!try_lock()) return;
-    release();
-    unlock();
+    if (!lock_try(&default_context.lock)) return;
+    context_stop(&default_context);
+    if (!live_contexts) thread_values_release();
+    lock_release(&default_context.lock);
 }
 
-static void *data_if_like(const FfiAny *argument, const Tensor *wanted) {
-    if (argument->type != FFI_TENSOR && argument->type != FFI_DLTENSOR_PTR) return NULL;
-    const DLTensor *given =
-        (const DLTensor *)((char *)argument->pointer + (argument->type == FFI_TENSOR ? FFI_OBJECT_HEADER_BYTES : 0));
-    const DLTensor *like = &wanted->dl;
-    if (given->device_type != DL_CPU || given->ndim != like->ndim) return NULL;
-    if (given->code != like->code || given->bits != like->bits || given->lanes != 1) return NULL;
-    for (int axis = 0; axis < like->ndim; axis++) {
-        if (given->shape[axis] != like->shape[axis]) return NULL;
-        if (given->strides && given->shape[axis] > 1 && given->strides[axis] != like->strides[axis]) return NULL;
+static const DLTensor *tensor_if_like(const FfiAny *argument, const Tensor *wanted, const Edge *edge) {
+    const DLTensor *given = argument->type == FFI_DLTENSOR_PTR ? argument->pointer
+                            : argument->type == FFI_TENSOR ? (void *)((char *)argument->pointer + FFI_OBJECT_HEADER_BYTES)
+                                                           : NULL;
+    if (!given || given->device_type != DL_CPU || given->ndim != edge->rank || given->code != wanted->dl.code ||
+        given->bits != wanted->dl.bits)
+        return NULL;
+    for (int64_t axis = given->ndim, dense = 1; axis-- > 0; dense *= given->shape[axis])
+        if (given->strides && given->shape[axis] > 1 && given->strides[axis] != dense) return NULL;
+    return given;
+}
+
+static const char *run_tvm_arguments(Context *context, const FfiAny *arguments, unsigned count) {
+    static const char MISFIT[] = "an argument is not a dense CPU tensor of the type and shape in model.h";
+    const unsigned input_count = (unsigned)model_facts.input_count;
+    if (count != input_count + model_facts.output_count)
+        return "the model takes its inputs and then its outputs; model.h lists them";
+    void *pointers[count + 1];
+    for (unsigned index = 0; index < count; index++) {
+        const DLTensor *given = tensor_if_like(&arguments[index], &context->plan.tensors[index], &model_edges[index]);
+        if (!given) return MISFIT;
+        const int64_t *shape = given->shape;
+        const char *error = index < input_count ? context_set_shape(context, index, shape)
+                                                : context_output_shape(context, index - input_count, &shape);
+        if (error) return error;
+        for (int32_t axis = 0; axis < given->ndim; axis++)
+            if (given->shape[axis] != shape[axis]) return MISFIT;
+        pointers[index] = (char *)given->data + given->byte_offset;
     }
-    return (char *)given->data + given->byte_offset;
-}
-
-static const char *run_tvm_arguments(const FfiAny *arguments, uint64_t count) {
-    if (count != model_facts.input_count + model_facts.output_count)
-        return "main takes the model's inputs and then its outputs; model.h lists them";
-    if (prepare()) return last_error;
-    void *data[count];
-    for (uint64_t index = 0; index < count; index++)
-        if (!(data[index] = data_if_like(&arguments[index], &plan.tensors[index])))
-            return "an argument is not a contiguous CPU tensor of the shape and type that model.h lists";
-    return engine_run(&plan, (const void *const *)data, data + model_facts.input_count);
+    return context_invoke(context, (const void *const *)pointers, pointers + input_count);
 }
 
 TF_EXPORT int __tvm_ffi_main(void *self, const FfiAny *arguments, int32_t count, FfiAny *result) {
     (void)self, (void)result;
-    lock();
-    const char *error = run_tvm_arguments(arguments, (uint64_t)count);
-    unlock();
+    const char *error = take_default() ?: run_tvm_arguments(&default_context, arguments, (unsigned)count);
     if (error && TVMFFIErrorSetRaisedFromCStr) TVMFFIErrorSetRaisedFromCStr("ValueError", error);
+    lock_release(&default_context.lock);
     return error ? -1 : 0;
 }

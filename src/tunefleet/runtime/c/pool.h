@@ -1,14 +1,19 @@
-/* The threads behind every parallel loop. One caller at a time. */
+/* The thread pool behind TVM's parallel loops. Each of a model's contexts has its own. */
 #pragma once
+#include <stdbool.h>
+
 #include "abi.h"
+#include "workspace.h"
 
 enum { MAX_THREADS = 256 };
 
+typedef struct Pool Pool;
+
 /* The caller counts as one of `threads`. If some cannot start, the others do their share. */
-void pool_start(int threads);
-void pool_stop(void);
-/* For the child of a fork, which has none of the threads. */
-void pool_forget(void);
-/* Which thread this is: zero for the caller. */
-int pool_lane(void);
+Pool *pool_start(int threads);
+void pool_stop(Pool *pool);
+/* Kernels that this thread calls from now on use that pool. One thread may be in it at a time. */
+bool pool_enter(Pool *pool);
 int pool_launch(ParallelBody body, void *closure, int requested_tasks);
+/* This thread's own, within its pool. */
+Workspace *pool_workspace(void);

@@ -19,10 +19,12 @@ def kernel_result(
     origins: Sequence[NodeOrigin] = (),
     reason: str | None = None,
     seconds: float | None = None,
+    share: float = 1,
 ) -> KernelResult:
     """Describes the task as built by `recipe`. `reason` says why a better one was not used.
 
-    `seconds` is the time of one call in the finished model, once that is known.
+    `seconds` is the time of one call in the finished model, once that is known. That call does
+    this `share` of a trial's arithmetic.
     """
     seconds = seconds or search.measured_seconds(recipe)
     if recipe == Untuned() and not search.is_scheduled:
@@ -32,8 +34,8 @@ def kernel_result(
         calls=search.calls,
         trials=search.trial_count,
         time_ms=milliseconds(seconds),
-        untuned_time_ms=milliseconds(_untuned_seconds(search, recipe, seconds)),
-        gflops=float(decimal(search.task.flops / seconds / 1e9, 2)) if seconds else None,
+        untuned_time_ms=milliseconds(_untuned_seconds(search, recipe, seconds, share)),
+        gflops=float(decimal(share * search.task.flops / seconds / 1e9, 2)) if seconds else None,
         schedule=search.label(recipe),
         fallback_reason=reason,
         nodes=node_names(origins),
@@ -42,10 +44,13 @@ def kernel_result(
     )
 
 
-def _untuned_seconds(search: History, recipe: Recipe, seconds: float | None) -> float | None:
+def _untuned_seconds(
+    search: History, recipe: Recipe, seconds: float | None, share: float
+) -> float | None:
     """An untuned kernel is only timed alone. In the model it would lose what the tuned one does."""
     untuned, tuned = search.untuned, search.trial(recipe)
     alone_s = search.measured_seconds(Untuned())
+    alone_s = alone_s and alone_s * share
     if not (seconds and alone_s and untuned and untuned.seconds and tuned and tuned.seconds):
         return alone_s
     gain = untuned.seconds / tuned.seconds

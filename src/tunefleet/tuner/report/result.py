@@ -69,6 +69,7 @@ class Result(msgspec.Struct, frozen=True):
     latency_spread_ms: tuple[float, float] | UnsetType | None = UNSET
     onnxruntime_spread_ms: tuple[float, float] | UnsetType | None = UNSET
     device_shared: bool | UnsetType = UNSET
+    timed_shapes: dict[str, list[int]] | UnsetType = UNSET  # of the inputs whose sizes can vary
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tunefleet.core.quantities import counted, format_duration, format_time
+from tunefleet.core.tensors import shape_text
 from tunefleet.tuner.report.result import Result
 from tunefleet.tuner.report.wording import decimal, unexercised_remark
 from tunefleet.tuner.store.folder import LIBRARY, latest_library
@@ -26,6 +27,12 @@ def _latency_lines(result: Result) -> list[str]:
 def remarks(result: Result) -> list[str]:
     """Caveats about the times and the accuracy, for both the summary and the report."""
     lines = []
+    if result.timed_shapes:
+        names: dict[str, str] = {}  # of the first input with each shape
+        for name, shape in result.timed_shapes.items():
+            names.setdefault(shape_text(tuple(shape)), name)
+        sizes = ", ".join(f"{name} at {size}" for size, name in names.items())
+        lines.append(f"The times are for {sizes}.")
     if result.device_shared and result.latency_spread_ms:
         peer = result.onnxruntime_spread_ms
         lines.append(

@@ -6,11 +6,13 @@ almost no upload, and its outputs mean nothing.
 
 import io
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 from tunefleet.compiler.link.memory import aligned
 from tunefleet.compiler.link.planning import ARENA, Constants, Planner
 from tunefleet.compiler.recipes import Kernel, Packing
 from tunefleet.compiler.tasks import Model
+from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.runtime import toolchain
 from tunefleet.runtime.formats.plan import Placed
@@ -19,8 +21,13 @@ from tunefleet.runtime.formats.runner import Blob, Output, Program
 _MADE_UP = ARENA + 1  # the plan's region for the weights that the device fills in
 
 
-def profiling_run(model: Model, variants: Sequence[Mapping[str, Kernel]], threads: int) -> Program:
-    """A program that goes through the model once for each variant.
+def profiling_run(
+    model: Model,
+    variants: Sequence[Mapping[str, Kernel]],
+    threads: int,
+    points: Sequence[Point] = (),
+) -> Program:
+    """A program that goes through the model once for each variant, at each size that is tuned for.
 
     A variant has one kernel for every task. All variants read their weights from the same memory,
     so the caches hold what they would for one alone.
@@ -36,9 +43,9 @@ def profiling_run(model: Model, variants: Sequence[Mapping[str, Kernel]], thread
         sizes[-1] += aligned(kind.nbytes)
         return placed
 
-    for kernels in variants:
+    for kernels, point in product(variants, points or model.graph.space.tuning_points):
         sizes.append(0)
-        planner.add_pass(kernels, store)
+        planner.add_pass(kernels, store, point)
     real.write(written := io.BytesIO())
     return Program(
         Blob(toolchain.link_bytes([kernel.object_code for kernel in planner.kernels.values()])),

@@ -51,7 +51,9 @@ class TaskSearch(History):
         super().__init__(calls)
         self.task = task
         self._target, self._warm_start = target, warm_start or WarmStart()
-        self._samples = self._empty_samples = 0
+        self._samples = 0
+        # MetaSchedule's rules need fixed sizes.
+        self._empty_samples = _EMPTY_SAMPLES_TO_GIVE_UP if task.varies else 0
         self.is_known = False  # from another folder, and so not searched in this run
         self._latest: deque[str] = deque(maxlen=_LEARNED_TRIALS)
         self._forecasts: Array | None = None

@@ -16,7 +16,7 @@ def sizes_of(task: Task) -> Shape:
     """The dimensions that decide which knobs suit a task: its first node's operands and output."""
     first = task.graph.nodes[0]
     names = (*first.inputs[: 2 if task.anchor else 1], first.output)
-    return tuple(size for name in names for size in task.graph.shape(name))
+    return tuple(size for name in names for size in task.typical.graph.shape(name))
 
 
 def nearest_recipe(template: ScheduleTemplate, wanted: Knobs) -> Templated | None:

@@ -153,7 +153,7 @@ class _Callable:
         if isinstance(self._library, Model):
             outputs = self._library.run(inputs)
         else:
-            arrays = conform(description, inputs)
+            arrays = dict(zip(inputs, conform(description, inputs), strict=True))
             ran = run_remotely(
                 self._device, self._library, description, arrays, self._expected_s, timed=False
             )

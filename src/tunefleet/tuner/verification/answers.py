@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
+from tunefleet.compiler.frontend.points import checking_points
 from tunefleet.compiler.ir import Graph
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.log import Log
@@ -97,7 +99,12 @@ class Answers:
                 raise InputError(failures[-1], "Correct that sample, or leave it out")
             self.samples.append(sample)
             self._expected.append(outputs)
-        for number, sample in enumerate(made_up_samples(graph)):
+        # The model is timed on the first. The other kinds of value need no size as large.
+        smaller = graph.space.tuning_points[-2:][0]
+        kinds = chain(
+            islice(made_up_samples(graph), 1), islice(made_up_samples(graph, smaller), 1, None)
+        )
+        for number, sample in enumerate(kinds):
             is_usual, unexercised = number < USUAL_COUNT and not given, self.unexercised
             if self.samples and not (is_usual or unexercised):
                 break
@@ -108,6 +115,12 @@ class Answers:
             self._expected.append(outputs)
             if not is_usual and len(self.samples) > 1 and self.unexercised == unexercised:
                 del self.samples[-1], self._expected[-1]
+        # Whatever else there is, both ends of each range are tried, and odd sizes between them.
+        for point in checking_points(graph.space) if graph.space.symbols else ():
+            sample = next(islice(made_up_samples(graph, point), 1, None))
+            if (outputs := answer(sample)) is not None:
+                self.samples.append(sample)
+                self._expected.append(outputs)
         if not self.samples:
             raise InputError(
                 failures[0],
@@ -124,7 +137,8 @@ class Answers:
                 return True
             first = values if first is None else first
             # That a value is no longer NaN shows something. That it has become NaN does not.
-            if (self._tolerances[name].differences(values, first) & np.isfinite(values)).any():
+            new, old = (each.ravel()[: min(values.size, first.size)] for each in (values, first))
+            if (self._tolerances[name].differences(new, old) & np.isfinite(new)).any():
                 return True
         return False
 

@@ -50,6 +50,8 @@ class Linkable(Protocol):
 
     def link(self, kernels: Mapping[str, Kernel]) -> memoryview: ...
 
+    def work_at(self, sample: Sample) -> float: ...
+
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement: ...
 
 
@@ -149,11 +151,15 @@ class Assembler:
         )
         outputs: list[dict[str, Array]] = []
         for sample in workload.samples:
-            inputs = list(sample.inputs.values())
-            timing = policy.model_timing(seconds, timed and not outputs)
+            timing = policy.model_timing(seconds * workload.work_at(sample), timed and not outputs)
             try:
                 run = await run_model(
-                    self._trials.pool, assembly.library, workload.describe(), inputs, timing
+                    self._trials.pool,
+                    assembly.library,
+                    workload.describe(),
+                    sample.inputs,
+                    timing,
+                    True,
                 )
             except ModelFailure as error:
                 assembly.problem = f"on {sample.name}, {error}"

@@ -91,6 +91,14 @@ class Workload(ABC):
         """A program that times these kernels where they run in the model, if there is a model."""
         return None
 
+    def work_at(self, sample: Sample) -> float:
+        """The arithmetic of a run on the sample, as a multiple of that of the tasks' trials."""
+        return 1
+
+    def timed_share(self, key: str) -> float:
+        """The same for one task, on the sample on which model.so is timed."""
+        return 1
+
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
         """What to time model.so against on this machine."""
         return []

@@ -19,7 +19,8 @@ from tunefleet.compiler.builder.jobs import (
     Subject,
     TraceOf,
 )
-from tunefleet.compiler.link.library import describe_edges, link_function
+from tunefleet.compiler.link.interface import describe_edges
+from tunefleet.compiler.link.library import link_function
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.hardware import Target

@@ -10,6 +10,8 @@ from typing import Any
 from tunefleet.compiler.builder.deadlines import BUILD_DEADLINE_S
 from tunefleet.compiler.builder.jobs import Built, Define, Executor, JobError, Subject
 from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.frontend.points import sizes_remark
+from tunefleet.compiler.link.header import check_name
 from tunefleet.compiler.link.library import describe_model, link_model
 from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.passes.float16 import store_in_halves
@@ -19,14 +21,16 @@ from tunefleet.core.errors import InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
 from tunefleet.core.memory import is_out_of_memory, release_memory
-from tunefleet.core.quantities import counted
-from tunefleet.core.samples import SampleSource, read_samples
-from tunefleet.core.tensors import Array, Shape
+from tunefleet.core.quantities import GivenShape, counted
+from tunefleet.core.samples import Sample, SampleSource, read_samples
+from tunefleet.core.sizes import Point
+from tunefleet.core.tensors import Array
 from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
 from tunefleet.measure.reference import Reference, task_reference
 from tunefleet.measure.requests import PoolError
 from tunefleet.runtime.formats.runner import MAX_KERNELS, Program
+from tunefleet.runtime.model import DEFAULT_NAME
 from tunefleet.tuner.options import Options
 from tunefleet.tuner.report.wording import unexercised_remark
 from tunefleet.tuner.search.allocation import has_stalled, model_seconds
@@ -45,22 +49,25 @@ from tunefleet.tuner.workloads.base import Workload
 class ModelWorkload(Workload):
     """Its kernels are chosen by their times inside the model, and shared with later tunes."""
 
-    has_peers = True
     _searches: dict[str, TaskSearch]
 
     def __init__(
         self,
         path: Path,
-        shapes: Mapping[str, Shape],
+        shapes: Mapping[str, GivenShape],
         precision: str = "float32",
         samples: SampleSource | Iterable[SampleSource] = (),
+        states: Mapping[str, str] | None = None,
+        prefix: str = DEFAULT_NAME,
     ) -> None:
+        check_name(prefix)
+        self._states, self._prefix = states, prefix
         self.name, self.precision = path.name, precision
         self._path, self._shapes, self._sample_sources = path, dict(shapes), samples
 
     def read(self) -> None:
         given = read_samples(self._sample_sources)
-        self._graph = graph = import_model(self._path, self._shapes, given)
+        self._graph = graph = import_model(self._path, self._shapes, given, self._states)
         release_memory()
         types = {name: graph.types[tensor] for name, tensor in graph.inputs.items()}
         self.samples = [sample.conformed(types) for sample in given]
@@ -74,13 +81,17 @@ class ModelWorkload(Workload):
         release_memory()
         if unexercised := self._answers.unexercised:
             log.note(unexercised_remark(unexercised))
-        model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes)
+        model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes, bool(target.gpu))
         del self._graph
         release_memory()
         self._refuse_missing_floats(model, target)
         if in_halves:
             model = await asyncio.to_thread(store_in_halves, model)
         self._model = model
+        if remark := sizes_remark(model.graph):
+            log.note(remark)
+        # A run fills a state that grows, so such a model cannot be timed from Python at one size.
+        self.has_peers = all(state.before == state.after for state in model.states)
         self.weights_bytes = sum(value.nbytes for value in model.graph.constants.values())
         self.target = target.for_weights(model.anchor_weight_bytes)
         self._programs = ProgramMaker(self.target)
@@ -147,10 +158,10 @@ class ModelWorkload(Workload):
         return self._programs.make(task, built)
 
     def describe(self) -> dict[str, Any]:
-        return describe_model(self._model.graph, self.target)
+        return describe_model(self._model, self.target, self._prefix)
 
     def link(self, kernels: Mapping[str, Kernel]) -> memoryview:
-        return link_model(self._model, kernels, self.target)
+        return link_model(self._model, kernels, self.target, self._prefix)
 
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
         return self._answers.judge(outputs)
@@ -158,7 +169,22 @@ class ModelWorkload(Workload):
     def profiling_run(self, kernels: Mapping[str, Kernel]) -> Program | None:
         if not 0 < len(kernels) <= MAX_KERNELS:
             return None
-        return profiling_run(self._model, [kernels], self.target.threads)
+        return profiling_run(
+            self._model, [kernels], self.target.threads, [self._point(self.samples[0])]
+        )
+
+    def work_at(self, sample: Sample) -> float:
+        calls, tasks, point = self._model.calls, self._model.tasks, self._point(sample)
+        there = sum(calls[key] * task.at(point).flops for key, task in tasks.items())
+        return (there + 1) / (sum(calls[key] * task.flops for key, task in tasks.items()) + 1)
+
+    def timed_share(self, key: str) -> float:
+        task = self._model.tasks[key]
+        return (task.at(self._point(self.samples[0])).flops + 1) / (task.flops + 1)
+
+    def _point(self, sample: Sample) -> Point:
+        symbols = self._model.graph.space.symbols
+        return tuple(sample.inputs[symbol.input].shape[symbol.axis] for symbol in symbols)
 
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
         threads = self.target.profile.cores if self.target.gpu else self.target.threads
@@ -176,7 +202,7 @@ class ModelWorkload(Workload):
         async def problem(task: Task) -> str | None:
             try:
                 await executor.run(Define(task, self.target), BUILD_DEADLINE_S)
-                await asyncio.to_thread(task_reference, task)
+                await asyncio.to_thread(task_reference, task.typical)
             except Exception as error:  # ONNX Runtime's errors have no base of their own
                 if type(error) is TunefleetError or is_out_of_memory(error):  # of this machine
                     raise

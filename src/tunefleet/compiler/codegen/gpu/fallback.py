@@ -9,23 +9,26 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tunefleet.compiler.codegen.lowering import Definition
 from tunefleet.compiler.codegen.stages import Block, Loop, StageScheduler
 from tunefleet.compiler.recipes import Knobs
 from tunefleet.core.hardware import Gpu
 
 _FEWEST_TERMS_ACROSS = 16
 _UNTUNED_THREADS = 64
+_BLOCKS_PER_UNIT = 32
 
 
-def schedule_for_gpu(function: Any, knobs: Knobs | None, gpu: Gpu) -> Any:
+def schedule_for_gpu(definition: Definition, knobs: Knobs | None, gpu: Gpu) -> Any:
     """The function's schedule, or None if it has no blocks to schedule.
 
     With no knobs, it does only as much as a GPU needs to run the function.
     """
-    if not isinstance(function.body, s_tir.SBlockRealize):
+    if not isinstance(definition.function.body, s_tir.SBlockRealize):
         return None
     least = {"threads": min(_UNTUNED_THREADS, gpu.threads, gpu.block[0]), "across": 0}
-    return _Scheduler(function, knobs or least).run(inlines=bool(knobs))
+    most_blocks = gpu.units * _BLOCKS_PER_UNIT
+    return _Scheduler(definition, knobs or least, most_blocks).run(inlines=bool(knobs))
 
 
 def bind_remaining_stages(function: Any) -> Any:
@@ -67,8 +70,9 @@ def _on_one_thread(statement: Any) -> Any:
 class _Scheduler(StageScheduler):
     """Binds each block of a function to GPU threads, by the knobs of the `fallback` template."""
 
-    def __init__(self, function: Any, knobs: Knobs) -> None:
-        super().__init__(function)
+    def __init__(self, definition: Definition, knobs: Knobs, most_blocks: int) -> None:
+        super().__init__(definition)
+        self._most_blocks = most_blocks
         self._threads, self._across = knobs["threads"], knobs["across"]
 
     def run(self, inlines: bool) -> Any:
@@ -115,13 +119,25 @@ class _Scheduler(StageScheduler):
 
     def _bind(self, block: Block) -> Loop:
         schedule, results = self._schedule, self._results_and_terms(block)[0]
-        blocks, threads = schedule.split(results, [None, min(self._threads, self._extent(results))])
-        schedule.bind(blocks, "blockIdx.x")
+        width = (
+            min(self._threads, self._extent(results)) if self._is_fixed(results) else self._threads
+        )
+        blocks, threads = schedule.split(results, [None, width])
+        self._bind_blocks(blocks)
         schedule.bind(threads, "threadIdx.x")
         return threads
 
+    def _bind_blocks(self, loop: Loop) -> None:
+        """A launch has one size, so where the work varies, its blocks go on until that is done."""
+        if not self._is_fixed(loop):
+            count = min(self._most_blocks, max(1, self._extent(loop)))
+            turns, loop = self._schedule.split(loop, [None, count])
+            self._schedule.reorder(loop, turns)
+        self._schedule.bind(loop, "blockIdx.x")
+
     def _sum_across_threads(self, block: Block) -> bool:
-        if not self._across or self._terms(block) < _FEWEST_TERMS_ACROSS:
+        is_fixed = all(map(self._is_fixed, self._schedule.get_loops(block)))
+        if not (self._across and is_fixed) or self._terms(block) < _FEWEST_TERMS_ACROSS:
             return False
         schedule, (results, summed) = self._schedule, self._results_and_terms(block)
         width = min(self._threads, 1 << (self._terms(block) - 1).bit_length())

@@ -11,6 +11,8 @@ from tvm import tirx
 from tunefleet.compiler.codegen.gpu import source
 from tunefleet.compiler.codegen.gpu.objects import GpuCode
 from tunefleet.compiler.codegen.ieee import keep_special_values
+from tunefleet.compiler.codegen.pipelines import WithoutHostCode
+from tunefleet.compiler.codegen.size_variables import SizeVariables
 from tunefleet.core.hardware import Gpu
 from tunefleet.core.tensors import ALIGNMENT, ceil_div
 from tunefleet.runtime.formats.gpu import IN_SCRATCH, MAX_ARGUMENTS, Extents, Launch
@@ -23,31 +25,31 @@ _OPENCL = {"kind": "opencl", "host": {"kind": "llvm"}, "thread_warp_size": 1}
 Place = tuple[int, int]
 
 
-@tvm.instrument.pass_instrument
-class _WithoutHostCode:
-    """Skips the passes that make a packed function for the host, or legalise storage types."""
-
-    def should_run(self, module: Any, about: Any) -> bool:
-        return not about.name.endswith(("MakePackedAPI", "StorageLegalize"))
-
-
 def lower_for_gpu(
-    function: Any, gpu: Gpu, halves: Collection[int], from_loop_template: bool, is_task: bool
+    function: Any,
+    gpu: Gpu,
+    halves: Collection[int],
+    from_loop_template: bool,
+    is_task: bool,
+    sizes: SizeVariables | None = None,
 ) -> GpuCode:
     """Gives the function's OpenCL C and its launches.
 
     `halves` are the parameters that are stored as float16. A loop template's TIR skips TVM's
-    optimising passes. Only a model's task, and not a user's function, gets IEEE's maximum.
+    optimising passes. Only a model's task, and not a user's function, gets IEEE's maximum. With
+    `sizes`, the kernel takes those as an argument before its output.
     """
-    module = _lower(function, from_loop_template, is_task)
+    module = _lower(function, from_loop_template, is_task, sizes)
     host = module["main"]
-    places: dict[Any, Place] = {buffer: (number, 0) for number, buffer in enumerate(host.params)}
+    *inputs, output = (each for each in host.params if not isinstance(each.ty, tvm.ir.PrimType))
+    operands = [*inputs, *[None] * bool(sizes), output]
+    places: dict[Any, Place] = {buffer: (number, 0) for number, buffer in enumerate(operands)}
     launches: list[Launch] = []
     scratch_size, sources = 0, []
     for statement in host.body.seq if isinstance(host.body, tirx.SeqStmt) else [host.body]:
         if isinstance(statement, tirx.AllocBuffer):
             places[statement.buffer] = IN_SCRATCH, scratch_size
-            scratch_size += ceil_div(_size(statement.buffer), ALIGNMENT) * ALIGNMENT
+            scratch_size += ceil_div(_size(statement.buffer, sizes), ALIGNMENT) * ALIGNMENT
         elif isinstance(statement, tirx.DeclBuffer):
             places[statement.buffer] = _place(statement.data, places)
         else:
@@ -61,15 +63,19 @@ def lower_for_gpu(
     return GpuCode(source.join(sources), launches, scratch_size)
 
 
-def _lower(function: Any, from_loop_template: bool, is_task: bool) -> Any:
+def _lower(
+    function: Any, from_loop_template: bool, is_task: bool, sizes: SizeVariables | None
+) -> Any:
     passes = tirx.transform
     module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
     module = passes.BindTarget(tvm.target.Target(_OPENCL))(module)
     pipeline, _, finalise = tirx.get_tir_pipeline("default")
     config = {"tirx.disable_cse_tir": True}  # it would move values out to the host
-    with tvm.transform.PassContext(config=config, instruments=[_WithoutHostCode()]):
+    with tvm.transform.PassContext(config=config, instruments=[WithoutHostCode()]):
         module = (passes.SplitHostDevice() if from_loop_template else pipeline)(module)
         kernels = passes.Filter(lambda each: "calling_conv" in each.attrs)(module)
+        if sizes:
+            kernels = tvm.IRModule({n: sizes.with_pointer(f) for n, f in kernels.functions.items()})
         kernels = keep_special_values(kernels) if is_task else kernels
         module.update((passes.LowerIntrin() if from_loop_template else finalise())(kernels))
     return module
@@ -83,14 +89,17 @@ def _read_launch(
         raise ValueError("a part of it is bound to no thread of the GPU")
     callee, *values = call.args
     kernel, tags = module[callee.value], list(call.attrs.launch_params)
-    count = len(kernel.params)
+    count = len(values) - len(tags)
     extents = dict(zip(map(str, tags), map(int, values[count:]), strict=True))
 
     def along(kind: str) -> Extents:
         x, y, z = (extents.pop(f"{kind}.{axis}", 1) for axis in "xyz")
         return x, y, z
 
-    arguments = [_place(value, places) for value in values[:count]]
+    arguments = [
+        _place(value, places) for value in values[:count] if not isinstance(value, tirx.Var)
+    ]
+    arguments += [places[None]] if None in places else []
     launch = Launch(name, along("blockIdx"), along("threadIdx"), arguments)
     if extents:
         raise ValueError(f"it launches with {', '.join(extents)}, which is unsupported")
@@ -103,9 +112,13 @@ def _place(pointer: Any, places: dict[Any, Place]) -> Place:
     return places[pointer.args[0]]
 
 
-def _size(buffer: Any) -> int:
+def _size(buffer: Any, sizes: SizeVariables | None = None) -> int:
     element = buffer.ty.dtype.dtype
-    return math.prod(map(int, buffer.ty.shape)) * ceil_div(element.bits, 8) * int(element.lanes)
+    return (
+        math.prod(map(sizes.upper_bound if sizes else int, buffer.ty.shape))
+        * ceil_div(element.bits, 8)
+        * int(element.lanes)
+    )
 
 
 def _check_limits(launch: Launch, kernel: Any, gpu: Gpu) -> None:

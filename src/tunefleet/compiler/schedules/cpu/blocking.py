@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tunefleet.compiler.recipes import Knobs
+from tunefleet.compiler.schedules.tiling import VALUES_PER_LINE
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import greatest, typical, varies
 from tunefleet.core.tensors import ceil_div
 
 if TYPE_CHECKING:
@@ -91,23 +93,27 @@ class Blocking:
         With slices, one thread must take a whole chunk and panel, as partial sums pass from slice
         to slice. Without, threads may divide the work at any tile.
         """
-        size = ceil_div(tiles, self.chunks)
-        whole_chunks, rest = divmod(tiles, size)
+        chunks = self.chunks
+        if varies(tiles):  # a chunk keeps the size that it has where it was tuned
+            chunks = ceil_div(tiles, ceil_div(typical(tiles), chunks))
+        size = ceil_div(tiles, chunks)
+        whole_chunks, rest = tiles // size, tiles % size
         if self.slices > 1:
-            for item in code.parallel(self.chunks * self.panels):
-                chunk, panel = code.unravel(item, (self.chunks, self.panels))
-                first, stop = (code.share((chunk + end) * tiles // self.chunks) for end in (0, 1))
+            for item in code.parallel(chunks * self.panels):
+                chunk, panel = code.unravel(item, (chunks, self.panels))
+                first, stop = (code.share((chunk + end) * tiles // chunks) for end in (0, 1))
                 for part in code.loop(0, self.slices):
                     for tile in code.loop(first, stop):
-                        sharers = tiles // self.chunks
+                        sharers = tiles // chunks
                         yield Visit(code, self.slices, tile, panel, part, tile - first, sharers)
             return
         for item in code.parallel(tiles * self.panels):
             chunk, within = code.unravel(item, (ceil_div(tiles, size), size * self.panels))
             turn, panel = within % size, within // size
             if rest:
-                turn = code.select(chunk == whole_chunks, within % rest, turn)
-                panel = code.select(chunk == whole_chunks, within // rest, panel)
+                is_last, rest = code.equal(chunk, whole_chunks), greatest(rest, 1)
+                turn = code.select(is_last, within % rest, turn)
+                panel = code.select(is_last, within // rest, panel)
             tile, panel, turn = map(code.share, (chunk * size + turn, panel, turn))
             yield Visit(code, 1, tile, panel, 0, turn, size)
 
@@ -134,7 +140,13 @@ class Visit:
         """
         stride = ceil_div(width, self.sharers)
         start = weights + terms * width + (self.turn * terms + term) * stride
-        self.code.prefetch(self.code.weights, start, stride * count)
+        if not varies(stride):
+            return self.code.prefetch(self.code.weights, start, stride * count)
+        # Enough for a chunk of two tiles. Alone, a tile fetches every other line.
+        lines = ceil_div(width * count, 2 * VALUES_PER_LINE)
+        for line in range(lines):
+            self.code.prefetch(self.code.weights, start + stride * count * line // lines)
+        return None
 
     def resume(self, sums: Sequence[tuple[Any, "Place"]]) -> None:
         """Loads the partial sums that the slice before left in the output."""

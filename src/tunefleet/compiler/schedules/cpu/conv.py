@@ -43,12 +43,8 @@ class DirectConv(LoopTemplate["KernelWriter"]):
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
-        window = Window.of(task)
-        if window.rows.is_pointwise and window.columns.is_pointwise:  # one long row tiles better
-            pixels = window.rows.size * window.columns.size
-            row, columns = Axis(1, 1, 1, 1, 1, 0), Axis(pixels, pixels, 1, 1, 1, 0)
-            window = replace(window, rows=row, columns=columns)
-        self._window = window
+        self._window, window = _tiled_window(task, task), _tiled_window(task.typical, task)
+        self._typical = window
         self._group_blocks = window.output_blocks // window.groups
         self._source_blocks = ceil_div(window.group_inputs, window.input_block)
         self._tiles = {
@@ -68,7 +64,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
         }
 
     def estimate(self, knobs: Knobs) -> float:
-        window, columns = self._window, self._tiles[knobs["pixels"]]
+        window, columns = self._typical, self._tiles[knobs["pixels"]]
         rows = window.batch * window.rows.results
         straddles_groups = window.groups > 1 and self._group_blocks % knobs["vectors"]
         if knobs["chunks"] > rows * tiling.tile_count(columns) or straddles_groups:
@@ -93,7 +89,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
         )
 
     def write(self, knobs: Knobs, code: "KernelWriter") -> None:
-        window, columns = self._window, self._tiles[knobs["pixels"]]
+        window, columns = self._window, self._window.columns.tiles(knobs["pixels"])
         vectors = tiling.full_tiles(window.output_blocks, knobs["vectors"])
         grid = (window.batch, window.rows.results, tiling.tile_count(columns))
         for visit in Blocking.of(knobs, tiling.tile_count(vectors)).visits(code, math.prod(grid)):
@@ -149,11 +145,19 @@ class DirectConv(LoopTemplate["KernelWriter"]):
                     )
 
         # Column taps are outermost. Further in, LLVM would reuse their loads and spill the tile.
-        for first_tap, last_tap, pixels in window.columns.tap_runs(run.start, run.width):
-            for tap in code.loop(first_tap, last_tap):
-                for channels in tiling.full_tiles(window.group_inputs // visit.slices, block):
-                    for source in code.loop(channels.first, channels.first + channels.tiles):
-                        add_block(source, channels.width, tap, pixels)
+        for tap, pixels in window.columns.tile_taps(code, run, column):
+            for channels in tiling.full_tiles(window.group_inputs // visit.slices, block):
+                for source in code.loop(channels.first, channels.first + channels.tiles):
+                    add_block(source, channels.width, tap, pixels)
+
+
+def _tiled_window(task: Task, general: Task) -> Window:
+    """A pointwise convolution's image is taken as one long row, which tiles better."""
+    window, shape = Window.of(task), Window.of(general)
+    if not (shape.rows.is_pointwise and shape.columns.is_pointwise):
+        return window
+    pixels = window.rows.size * window.columns.size
+    return replace(window, rows=Axis(1, 1, 1, 1, 1, 0), columns=Axis(pixels, pixels, 1, 1, 1, 0))
 
 
 def _place(image: Any, block: Any, pixel: Any) -> list[tuple[Any, int]]:

@@ -38,10 +38,10 @@ class DepthwiseConv(LoopTemplate["KernelWriter"]):
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
-        self._window = Window.of(task)
+        self._window, self._typical = Window.of(task), Window.of(task.typical)
 
     def choices(self) -> dict[str, Sequence[int]]:
-        columns = self._window.columns
+        columns = self._typical.columns
         return {
             "pixels": tiling.useful_widths(columns.results, self.target.registers - 2),
             "unroll": [1, 0] if 1 < columns.taps <= _MOST_UNROLLED_TAPS else [0],
@@ -49,7 +49,7 @@ class DepthwiseConv(LoopTemplate["KernelWriter"]):
         }
 
     def estimate(self, knobs: Knobs) -> float:
-        window = self._window
+        window = self._typical
         if knobs["chunks"] > window.batch * window.rows.results:
             return math.inf
         # Neighbouring convolutions split the larger of the image and their weights among threads.
@@ -81,12 +81,11 @@ class DepthwiseConv(LoopTemplate["KernelWriter"]):
         window, (image, block, row, column) = self._window, at
         rows, columns, lanes = window.rows, window.columns, window.lanes
         for row_tap in rows.taps_inside(code, row):
-            for first, stop, pixels in columns.tap_runs(run.start, run.width):
-                for tap in range(first, stop) if knobs["unroll"] else code.loop(first, stop):
-                    corner = (rows.source(row, row_tap), columns.source(column, tap))
-                    data = code.offset(window.input_shape, (image, block, *corner, 0))
-                    at_tap = code.offset(self.packing(knobs).shape, (block, row_tap, tap, 0))
-                    weights = code.load(code.weights, at_tap, lanes)
-                    for pixel in pixels:
-                        values = code.load(code.data, data + pixel * columns.stride * lanes, lanes)
-                        code.add(sums[pixel], values * weights)
+            for tap, pixels in columns.tile_taps(code, run, column, bool(knobs["unroll"])):
+                corner = (rows.source(row, row_tap), columns.source(column, tap))
+                data = code.offset(window.input_shape, (image, block, *corner, 0))
+                at_tap = code.offset(self.packing(knobs).shape, (block, row_tap, tap, 0))
+                weights = code.load(code.weights, at_tap, lanes)
+                for pixel in pixels:
+                    values = code.load(code.data, data + pixel * columns.stride * lanes, lanes)
+                    code.add(sums[pixel], values * weights)

@@ -11,7 +11,7 @@ _SMALLEST_PARALLEL = 8192
 
 
 def is_worth_threads(task: Task) -> bool:
-    return max(task.flops, task.output_type.size) >= _SMALLEST_PARALLEL
+    return max(task.typical.flops, task.typical.output_type.size) >= _SMALLEST_PARALLEL
 
 
 class Fallback(ScheduleTemplate):

@@ -11,6 +11,7 @@ from tunefleet.compiler.schedules.cpu.blocking import Blocking, Visit, chunk_cou
 from tunefleet.compiler.schedules.matrices import Matrices
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import varies
 from tunefleet.core.tensors import ceil_div
 
 if TYPE_CHECKING:
@@ -36,35 +37,36 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
-        self._shapes = Matrices(task)
-        self._vectors = ceil_div(self._shapes.columns, target.lanes)
+        self._shapes, self._typical = Matrices(task), Matrices(task.typical)
+        self._vectors = ceil_div(self._typical.columns, target.lanes)
         self._tiles = {
-            rows: tiling.even_tiles(self._shapes.rows, rows)
-            for rows in tiling.useful_widths(self._shapes.rows, target.registers - 2)
+            rows: tiling.even_tiles(self._typical.rows, rows)
+            for rows in tiling.useful_widths(self._typical.rows, target.registers - 2)
         }
 
     def choices(self) -> dict[str, Sequence[int]]:
+        terms = self._shapes.terms
         return {
             "rows": list(self._tiles),
             "vectors": [count for count in (1, 2, 3, 4, 6, 8) if count <= self._vectors],
             "chunks": chunk_counts(self.target),
-            "slices": slice_counts(self._shapes.terms, self._shapes.terms),
-            "unroll": [count for count in (1, 2, 4) if count <= self._shapes.terms],
+            "slices": [1] if varies(terms) or self._shapes.block else slice_counts(terms, terms),
+            "unroll": [count for count in (1, 2, 4) if count <= self._typical.terms],
             "ahead": [0, 1, 2] if self._shapes.is_packed else [0, 2],
         }
 
     def estimate(self, knobs: Knobs) -> float:
         rows = self._tiles[knobs["rows"]]
-        if knobs["chunks"] > self._shapes.batches * tiling.tile_count(rows):
+        if knobs["chunks"] > self._typical.batches * tiling.tile_count(rows):
             return math.inf
         vectors = tiling.full_tiles(self._vectors, knobs["vectors"])
         blocking = Blocking.of(knobs, tiling.tile_count(vectors))
-        cycles = tiling.product_cycles(rows, vectors, self.target) * self._shapes.batches
-        cycles *= blocking.steps(self._shapes.terms, self.target)
+        cycles = tiling.product_cycles(rows, vectors, self.target) * self._typical.batches
+        cycles *= blocking.steps(self._typical.terms, self.target)
         cycles *= 1 + 0.004 * abs(math.log2(knobs["unroll"]) - 1)
         inputs, weights = (
-            math.prod(self._shapes.left.shape),
-            self._shapes.terms * self._shapes.columns * self._shapes.is_packed,
+            math.prod(self._typical.left.shape),
+            self._typical.terms * self._typical.columns * self._typical.is_packed,
         )
         return blocking.cycles(cycles, inputs, weights, knobs["ahead"], self.target)
 
@@ -72,17 +74,22 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
         return self._shapes.packing(knobs["vectors"] * self.target.lanes)
 
     def write(self, knobs: Knobs, code: "KernelWriter") -> None:
-        lanes, rows = self.target.lanes, self._tiles[knobs["rows"]]
+        lanes, rows = self.target.lanes, tiling.row_tiles(self._shapes.rows, knobs["rows"])
         width = knobs["vectors"] * lanes
-        columns = tiling.full_tiles(self._shapes.columns, width)
+        if varies(self._shapes.columns):
+            columns = tiling.varying_tiles(self._shapes.columns, (width, lanes, 4, 1))
+        else:
+            columns = tiling.full_tiles(self._shapes.columns, width)
         grid, panels = (self._shapes.batches, tiling.tile_count(rows)), tiling.tile_count(columns)
         for visit in Blocking.of(knobs, panels).visits(code, math.prod(grid)):
             batch, row_tile = code.unravel(visit.tile, grid)
             batch = code.unravel(batch, self._shapes.batch_shape)
             first_term = visit.slice * (self._shapes.terms // visit.slices)
             left = self._shapes.left.offset(batch, 0, first_term)
-            right = self._shapes.right.offset(batch, first_term, visit.panel * width)
-            if self._shapes.is_packed:
+            right = self._shapes.right.offset(batch, first_term, 0)
+            if self._shapes.block:
+                right = visit.panel * (self._shapes.terms * width)
+            elif self._shapes.is_packed:
                 matrix = self._shapes.right.offset(batch, 0, 0) // (
                     self._shapes.terms * self._shapes.columns
                 )
@@ -101,7 +108,8 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
                         code.prefetch_finish(place, column_run.width)
                     visit.resume(placed)
                     top = code.share(left + row * self._shapes.left.strides[-2])
-                    self._reduce(visit, knobs, sums, top, code.share(right))
+                    corner = right if self._shapes.is_packed else right + column
+                    self._reduce(visit, knobs, sums, top, code.share(corner))
                     visit.leave(placed)
 
     def _reduce(
@@ -115,6 +123,7 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
             if self._shapes.is_packed
             else self._shapes.right.strides[-2]
         )
+        block = self._shapes.block or 0
         for first, count in code.unrolled_loop(terms, knobs["unroll"]):
             if knobs["ahead"] and self._shapes.is_packed:
                 visit.prefetch(right, terms, step, first, count)
@@ -123,4 +132,4 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
             for term in (first + each for each in range(count)):
                 places = [left + term * term_stride + row * row_stride for row in range(height)]
                 scalars = [code.load(code.data, place, 1) for place in places]
-                code.add_outer_product(sums, scalars, right + term * step)
+                code.add_outer_product(sums, scalars, right + term * (block or step), block * terms)

@@ -1,6 +1,7 @@
 """The loops of a Winograd convolution: transform patches, multiply them, and transform back."""
 
 import math
+import operator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from tunefleet.compiler.schedules import tiling
 from tunefleet.compiler.schedules.cpu.blocking import Visit
 from tunefleet.compiler.schedules.transforms import Transform
 from tunefleet.compiler.schedules.window import Axis, Window, place_in_image
+from tunefleet.core.sizes import always, upper_bound, varies
 from tunefleet.core.tensors import ceil_div
 
 if TYPE_CHECKING:
@@ -32,10 +34,15 @@ class PatchLayout:
             ceil_div(window.columns.results, self.columns.results),
         )
         self.patches = math.prod(self.grid)
-        self.tiles = tiling.even_tiles(self.patches, knobs["patches"])
+        if varies(self.patches):  # the last tile may reach past the patches, into unused scratch
+            count = ceil_div(self.patches, knobs["patches"])
+            self.tiles = [tiling.TileRun(0, count, 0, knobs["patches"])]
+        else:
+            self.tiles = tiling.even_tiles(self.patches, knobs["patches"])
         self.tile_count = tiling.tile_count(self.tiles)
         self.chunks = ceil_div(self.tile_count, knobs["chunk"])
-        self.chunk_tiles = ceil_div(self.tile_count, self.chunks)
+        self.chunk_tiles = upper_bound(ceil_div(self.tile_count, self.chunks))
+        self.chunk_tiles = min(self.chunk_tiles, knobs["chunk"])
         self.chunk_patches = self.chunk_tiles * self.tiles[0].width
         self.panels = tiling.full_tiles(window.output_blocks, knobs["vectors"])
         self.panel_count = tiling.tile_count(self.panels)
@@ -62,7 +69,10 @@ class PatchWriter:
     def write(self) -> None:
         window, shape, code = self._window, self._shape, self._code
         if self._shares:
-            patches = code.scratch(shape.patches * self._patch_stride)
+            held = (
+                shape.tile_count * shape.tiles[0].width if varies(shape.patches) else shape.patches
+            )
+            patches = code.scratch(held * self._patch_stride)
             for item in code.parallel(shape.patches * window.input_blocks):
                 block, patch = code.unravel(item, (window.input_blocks, shape.patches))
                 self._transform(patches, 0, patch, block, code.scratch(self._square_size))
@@ -84,6 +94,8 @@ class PatchWriter:
         return [self._first_patch(tile) for tile in self._tile_range(chunk)]
 
     def _first_patch(self, tile: Any) -> Any:
+        if varies(patches := self._shape.patches):
+            return self._code.share(self._code.min(tile * self._shape.tiles[0].width, patches))
         narrow, wider = divmod(self._shape.patches, self._shape.tile_count)
         return self._code.share(tile * narrow + self._code.min(tile, wider))
 
@@ -130,7 +142,9 @@ class PatchWriter:
         code, last_corner = self._code, (axis.results - 1) // transform.results * transform.results
         lowest, highest = (0, transform.points - 1) if known is None else (known, known)
         place = axis.source(corner, point)
-        if axis.source(0, lowest) >= 0 and axis.source(last_corner, highest) < axis.size:
+        if axis.source(0, lowest) >= 0 and always(
+            operator.lt, axis.source(last_corner, highest), axis.size
+        ):
             return place, None
         nearest = code.share(code.max(0, code.min(place, axis.size - 1)))
         return nearest, code.one_if(nearest == place)
@@ -220,14 +234,17 @@ class PatchWriter:
             ]
             for row, value in enumerate(shape.rows.of_products(values, self._number)):
                 code.store(square, points[row] * lanes, value)
-        always_inside = window.columns.results % shape.columns.results or shape.columns.results
+        in_last_patch = (window.columns.results - 1) % shape.columns.results + 1
         for row in code.loop(0, code.min(shape.rows.results, window.rows.results - top)):
             values = [
                 code.named(code.load(square, (row * width + column) * lanes, lanes))
                 for column in range(width)
             ]
             for column, value in enumerate(shape.columns.of_products(values, self._number)):
-                is_inside = column < always_inside or left + column < window.columns.results
+                is_inside = (
+                    always(operator.lt, column, in_last_patch)
+                    or left + column < window.columns.results
+                )
                 for _ in code.when(is_inside):
                     place = place_in_image(image, block, top + row, left + column)
                     code.finish(code.variable(value), place)

@@ -19,6 +19,7 @@ from tunefleet.compiler.schedules.row_values import (
 )
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import typical, varies
 
 if TYPE_CHECKING:
     from tunefleet.compiler.schedules.writer import KernelWriter
@@ -46,7 +47,7 @@ class RowPasses(LoopTemplate["KernelWriter"]):
         self._rows = math.prod(self._shape[:-1])
 
     def choices(self) -> dict[str, Sequence[int]]:
-        most_vectors = max(1, self._shape[-1] // self.target.lanes)
+        most_vectors = max(1, typical(self._shape[-1]) // self.target.lanes)
         return {
             "rows": [count for count in (1, 2, 3, 4) if self._rows % count == 0],
             "vectors": [count for count in (1, 2, 4) if count <= most_vectors],
@@ -57,7 +58,7 @@ class RowPasses(LoopTemplate["KernelWriter"]):
         chains = knobs["rows"] * knobs["vectors"]
         misfit = abs(math.log2(chains) - 2) + 0.5 / knobs["rows"]
         misfit += 8 * (knobs["parallel"] != is_worth_threads(self.task))
-        return (1 + 0.03 * misfit) * self.task.flops if chains <= 8 else math.inf
+        return (1 + 0.03 * misfit) * self.task.typical.flops if chains <= 8 else math.inf
 
     def packing(self, knobs: Knobs) -> None:
         return None
@@ -84,10 +85,11 @@ class RowPasses(LoopTemplate["KernelWriter"]):
         for first, count in code.unrolled_loop(size // lanes, knobs["vectors"]):
             yield from (((first + chain) * lanes, lanes, chain) for chain in range(count))
         column = size - size % lanes
-        while column < size:  # in ever narrower vectors
-            lanes = 1 << (size - column).bit_length() - 1
-            yield column, lanes, -1
-            column += lanes
+        while lanes := lanes // 2:  # the rest, in ever narrower vectors
+            count = (size - column) // lanes
+            for _ in code.loop(0, count):
+                yield column, lanes, -1
+            column += count * lanes
 
     def _reduce(self, code: "KernelWriter", knobs: Knobs, rows: list[Row], node: Node) -> None:
         """Writes one pass over the rows, and keeps the reduction's result as each row's scalar."""
@@ -106,6 +108,9 @@ class RowPasses(LoopTemplate["KernelWriter"]):
         for row, (*vectors, rest) in zip(rows, totals, strict=True):
             total = join(code.fold(reduce(join, (each[0] for each in vectors)), join), rest[0])
             if node.op == "ReduceMean":
-                total = total * code.number(1 / self._shape[-1], 1)
+                size = self._shape[-1]
+                total = (
+                    total / code.real(size) if varies(size) else total * code.number(1 / size, 1)
+                )
             row.scalars[node.output] = code.named(total)
             row.parked = source if parks else row.parked

@@ -17,6 +17,7 @@ from tunefleet.compiler.schedules.transforms import point_counts
 from tunefleet.compiler.schedules.window import Window, is_conv
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import upper_bound
 
 if TYPE_CHECKING:
     from tunefleet.compiler.schedules.writer import KernelWriter
@@ -53,7 +54,7 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
-        self._window = Window.of(task)
+        self._window, self._typical = Window.of(task), Window.of(task.typical)
 
     def choices(self) -> dict[str, Sequence[int]]:
         window, registers = self._window, self.target.registers
@@ -68,14 +69,15 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
         }
 
     def estimate(self, knobs: Knobs) -> float:
-        window, target = self._window, self.target
+        window, target = self._typical, self.target
         if knobs["patches"] * knobs["vectors"] >= target.registers:
             return math.inf
         shape = PatchLayout(window, knobs)
         transformed = shape.patches * shape.points * window.group_inputs
         widest = max(2, shape.tiles[0].width)
         repeats_another = knobs["chunk"] >= 2 * shape.tile_count or knobs["patches"] > widest
-        if repeats_another or (knobs["share"] and transformed > _MOST_SCRATCH):
+        most = transformed * upper_bound(self._window.input_size) // window.input_size
+        if repeats_another or (knobs["share"] and most > _MOST_SCRATCH):
             return math.inf
         cycles = tiling.product_cycles(shape.tiles, shape.panels, target)
         cycles *= shape.points * (window.group_inputs + 4)
@@ -92,7 +94,7 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
 
     def packing(self, knobs: Knobs) -> Packing:
         """Transforms the weights, and packs them as [panel, point, input channel, output]."""
-        shape, inputs = PatchLayout(self._window, knobs), self._window.group_inputs
+        shape, inputs = PatchLayout(self._typical, knobs), self._window.group_inputs
         return Packing(
             (shape.panel_count * shape.panel_width, inputs, knobs["height"], knobs["width"]),
             (shape.panel_count, shape.panel_width, inputs, shape.points),

@@ -27,11 +27,11 @@ class GpuFallback(ScheduleTemplate):
         return True
 
     def choices(self) -> dict[str, Sequence[int]]:
-        across = [0, 1] if self.task.reduction_length > 1 else [0]
+        across = [0, 1] if self.task.reduction_length > 1 and not self.task.varies else [0]
         return {"threads": block_sizes(self.target), "across": across}
 
     def estimate(self, knobs: Knobs) -> float:
-        task, gpu = self.task, self.target.gpu
+        task, gpu = self.task.typical, self.target.gpu
         assert gpu
         largest = max(kind.size for kind in task.graph.types.values())
         sums = task.output_type.size if task.anchor else largest // task.reduction_length

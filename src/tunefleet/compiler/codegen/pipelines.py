@@ -1,0 +1,60 @@
+"""Takes a task's TIR through TVM's passes, to machine code for a CPU."""
+
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tunefleet.compiler.codegen.ieee import keep_special_values
+from tunefleet.compiler.codegen.size_variables import SizeVariables
+from tunefleet.core.hardware import Target
+
+
+@tvm.instrument.pass_instrument
+class WithoutHostCode:
+    """Skips the passes that make a packed function for the host, or legalise storage types."""
+
+    def should_run(self, module: Any, about: Any) -> bool:
+        return not about.name.endswith(("MakePackedAPI", "StorageLegalize"))
+
+
+def compile_definition(module: Any, target: Any, sizes: SizeVariables | None) -> Any:
+    """TVM's usual passes, with the sizes made an argument before the function is packed."""
+    target, passes = target.with_host(target), tirx.transform
+    usual, finalise, _ = tirx.get_tir_pipeline("default")
+    config = tvm.transform.PassContext.current().config
+    with tvm.transform.PassContext(config=dict(config), instruments=[WithoutHostCode()]):
+        module = usual(passes.BindTarget(target)(module))
+    module = keep_special_values(passes.MakePackedAPI()(_with_sizes(module, sizes)))
+    return _machine_code(passes.SkipAssert()(finalise()(module)), target)
+
+
+def compile_template(module: Any, target: Target, sizes: SizeVariables | None) -> Any:
+    """Compiles a loop template's TIR, with only the passes that LLVM's code generator needs.
+
+    The loops are already as they should be. TVM's usual passes would spend seconds failing to
+    improve them.
+    """
+    llvm = tvm.target.Target({"opt-level": 1, **target.llvm})
+    llvm, passes, module = llvm.with_host(llvm), tirx.transform, _with_sizes(module, sizes)
+    for step in (
+        keep_special_values,
+        passes.BindTarget(llvm),
+        passes.AnnotateEntryFunc(),
+        passes.MakePackedAPI(),
+        passes.LowerTVMBuiltin(),
+        passes.LowerIntrin(),
+        passes.SkipAssert(),
+    ):
+        module = step(module)
+    return _machine_code(module, llvm)
+
+
+def _with_sizes(module: Any, sizes: SizeVariables | None) -> Any:
+    if not sizes:
+        return module
+    return tvm.IRModule({name: sizes.with_argument(f) for name, f in module.functions.items()})
+
+
+def _machine_code(module: Any, target: Any) -> Any:
+    return tvm.get_global_func("target.build.llvm")(module, target)

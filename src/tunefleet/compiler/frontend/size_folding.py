@@ -1,0 +1,114 @@
+"""Folds the arithmetic that a model does on shapes, where some of their sizes vary.
+
+Such a constant is an array of objects, each an int or a `Size`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.ir import Graph, Node
+from tunefleet.compiler.varying_shapes import varying_shape
+from tunefleet.core.sizes import VaryingSizeError, decide, greatest, least, varies
+from tunefleet.core.tensors import Array
+
+_TYPES = {TensorProto.FLOAT: "float32", TensorProto.INT32: "int32", TensorProto.INT64: "int64"}
+_MOST_ELEMENTS = 64
+
+
+def _decided(compare: Callable[[Any, Any], Any], left: int, right: int) -> bool:
+    if (answer := decide(compare, left, right)) is None:
+        raise VaryingSizeError("the answer varies")
+    return answer
+
+
+def _truncated(left: int, right: int) -> int:
+    sign = -1 if (left < 0) != (right < 0) else 1
+    return sign * (greatest(left, -left) // greatest(right, -right))
+
+
+_COMPARISONS = {
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+}
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{op: partial(_decided, compare) for op, compare in _COMPARISONS.items()},
+    **dict.fromkeys(("Ceil", "Floor"), lambda size: size),
+    "Abs": lambda size: greatest(size, -size),
+    "Add": operator.add,
+    "Div": _truncated,
+    "Max": lambda *sizes: reduce(greatest, sizes),
+    "Min": lambda *sizes: reduce(least, sizes),
+    "Mod": operator.mod,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Sub": operator.sub,
+    "Where": lambda flag, chosen, other: chosen if flag else other,
+}
+
+
+def fold_sizes(graph: Graph, node: Node) -> str | None:
+    """The node's result as a constant, or None if it must be computed when the model runs."""
+    if node.op in ("Shape", "Size"):
+        shape = graph.shape(node.inputs[0])[
+            node.attributes.get("start") : node.attributes.get("end")
+        ]
+        return graph.constant(np.array(shape if node.op == "Shape" else math.prod(shape), object))
+    kinds = [graph.types[name] for name in node.inputs if name]
+    settings = (node.inputs[at] for at in operators.SETTINGS.get(node.op, ()) if node.inputs[at:])
+    if any(kind.size > _MOST_ELEMENTS for kind in kinds):
+        return None
+    values = [graph.constants.get(name) for name in node.inputs]
+    if any(kind.is_float for kind in kinds):  # which are exact only while they are whole numbers
+        floats = [each for each in values if each is not None and each.dtype.kind == "f"]
+        if node.op in ("Div", "Mod") or any(
+            (np.modf(each)[0] != 0).any() or not np.isfinite(each).all() for each in floats
+        ):
+            return None
+        values = [
+            each if each is None or each.dtype == object else each.astype(int) for each in values
+        ]
+    if any(varies(*graph.constants[name].flat) for name in settings if name):
+        return None
+    if node.op == "Cast":
+        dtype = _TYPES.get(node.attributes["to"])
+        return graph.constant(graph.constants[node.inputs[0]], dtype) if dtype else None
+    try:
+        value = _evaluate(graph, node, values)
+    except VaryingSizeError:
+        return None
+    dtype = "bool" if node.op in _COMPARISONS else kinds[-1 if node.op == "Where" else 0].dtype
+    return None if value is None else graph.constant(np.asarray(value, object), dtype)
+
+
+def _evaluate(graph: Graph, node: Node, values: list[Any]) -> Array | None:
+    data, axis = values[0], node.attributes.get("axis", 0)
+    if function := _ELEMENTWISE.get(node.op):
+        return np.asarray(np.frompyfunc(function, len(values), 1)(*values), object)
+    if node.op in operators.RESHAPING:
+        return np.reshape(data, varying_shape(graph, node))
+    if node.op == "ReduceProd" and data.ndim == 1:
+        return np.array(math.prod(data), object).reshape(varying_shape(graph, node))
+    if node.op == "Slice":
+        places = [slice(None)] * data.ndim
+        _, starts, stops, axes, steps = [*values, *[None] * 2][:5]
+        assert starts is not None and stops is not None
+        for at, each in enumerate(range(len(starts)) if axes is None else axes):
+            places[each] = slice(starts[at], stops[at], None if steps is None else steps[at])
+        return np.asarray(data[tuple(places)], object)
+    simple: dict[str, Callable[[], Any]] = {
+        "Concat": lambda: np.concatenate(values, axis),
+        "Expand": lambda: np.broadcast_to(data, varying_shape(graph, node)),
+        "Gather": lambda: np.take(data, values[1].astype(np.int64), axis),
+        "Transpose": lambda: data.transpose(node.attributes.get("perm")),
+    }
+    return simple[node.op]() if node.op in simple else None

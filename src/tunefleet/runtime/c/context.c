@@ -1,0 +1,163 @@
+#include "context.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "processor.h"
+
+static const char *why_unfit(void) {
+    static char text[128];
+    /* Reading past the end of a mapped file kills a process, but only makes a system call fail. */
+    const uint8_t *end = model_weights + model_facts.weights_size;
+    if (syscall(SYS_faccessat, AT_FDCWD, end, F_OK)) return "the model's library is cut off: copy it again";
+    const char *feature = missing_feature(model_features);
+    if (!feature) return NULL;
+    snprintf(text, sizeof text, "the model was tuned for a processor with %s, which this one lacks", feature);
+    return text;
+}
+
+const char *context_start(Context *context, unsigned threads, unsigned gpu_number) {
+    const char *error = why_unfit();
+    if (error) return error;
+    context->sizes = sizes_create();
+    context->reported = calloc((size_t)(model_facts.symbol_count + model_facts.output_count * MAX_RANK) + 1, sizeof(int64_t));
+    context_reset(context);
+    error = context->sizes && context->reported ? engine_start(&context->engine, &context->plan, threads, gpu_number) : NO_MEMORY;
+    if (error) context_stop(context);
+    return error;
+}
+
+void context_stop(Context *context) {
+    engine_stop(context->engine);
+    plan_free(&context->plan);
+    free(context->sizes);
+    free(context->reported);
+    context->engine = NULL, context->sizes = context->reported = NULL;
+}
+
+void context_reset(Context *context) {
+    context->is_fresh = true;
+    context->is_current = context->is_reported = false;
+}
+
+const char *context_set_shape(Context *context, unsigned input, const int64_t *shape) {
+    if (input >= model_facts.input_count) return "the model has no input with that number";
+    const Edge *edge = &model_edges[input];
+    for (int64_t axis = 0; axis < edge->rank; axis++) context->sizes[edge->dimensions[axis]] = shape[axis];
+    context->is_current = context->is_reported = false;
+    return sizes_check_input(context->sizes, edge, context->error) ? NULL : context->error;
+}
+
+static void set_state_dimensions(Context *context, const State *state, const Slot *sources) {
+    const Edge *edge = &state->before.edge;
+    for (int64_t axis = 0; axis < edge->rank; axis++) {
+        int64_t *size = &context->sizes[edge->dimensions[axis]];
+        context->is_current &= *size == context->sizes[sources[axis]];
+        *size = context->sizes[sources[axis]];
+    }
+}
+
+static const char *complete(Context *context) {
+    if (!sizes_complete(context->sizes, context->error)) return context->error;
+    int64_t *reported = context->reported;
+    for (uint64_t symbol = 0; symbol < model_facts.symbol_count; symbol++) *reported++ = context->sizes[model_symbols[symbol]];
+    for (uint64_t output = 0; output < model_facts.output_count; output++, reported += MAX_RANK) {
+        const Edge *edge = &model_edges[model_facts.input_count + output];
+        for (int64_t axis = 0; axis < edge->rank; axis++) reported[axis] = context->sizes[edge->dimensions[axis]];
+    }
+    context->is_current = context->is_reported = true;
+    return NULL;
+}
+
+static const char *bring_up_to_date(Context *context) {
+    for (const State *state = model_states; context->is_fresh && state < model_states + model_facts.state_count; state++)
+        set_state_dimensions(context, state, state->fresh);
+    return context->is_current ? NULL : complete(context);
+}
+
+const char *context_output_shape(Context *context, unsigned output, const int64_t **shape) {
+    if (output >= model_facts.output_count) return "the model has no output with that number";
+    *shape = context->reported + model_facts.symbol_count + output * MAX_RANK;
+    return context->is_reported ? NULL : bring_up_to_date(context);
+}
+
+static const Tensor *state_tensor(const Context *context, uint64_t number) {
+    return &context->plan.tensors[model_facts.input_count + model_facts.output_count + model_facts.check_count + number];
+}
+
+static size_t edge_bytes(const Context *context, const Edge *edge, const Tensor *tensor) {
+    return sizes_elements(context->sizes, edge) * (tensor->dl.bits / 8);
+}
+
+/* Copies between a state's buffer and a dense array. With neither array, it fills the buffer with zeros. */
+static const char *move_state(Context *context, uint64_t number, const uint8_t *from, uint8_t *to) {
+    const StateLayout *layout = to ? &model_states[number].after : &model_states[number].before;
+    const Tensor *tensor = state_tensor(context, number);
+    size_t count = sizes_elements(context->sizes, &layout->edge), width = tensor->dl.bits / 8;
+    if (!count) return NULL;
+    uint8_t *buffer = calloc(tensor->size, 1);
+    if (!buffer) return NO_MEMORY;
+    const char *error = to ? engine_read(context->engine, tensor, buffer, tensor->size) : NULL;
+    for (size_t element = 0; (from || to) && element < count; element++) {
+        size_t offset = 0, rest = element;
+        for (int64_t axis = layout->edge.rank; axis-- > 0;) {
+            size_t size = (size_t)context->sizes[layout->edge.dimensions[axis]];
+            offset += rest % size * (size_t)context->sizes[layout->strides[axis]];
+            rest /= size;
+        }
+        if (to) memcpy(to + element * width, buffer + offset * width, width);
+        else memcpy(buffer + offset * width, from + element * width, width);
+    }
+    if (!to) error = engine_write(context->engine, tensor, buffer, tensor->size);
+    free(buffer);
+    return error;
+}
+
+static const char *run(Context *context, bool moves_state, const void *const *inputs, void *const *outputs) {
+    Engine *engine = context->engine;
+    const Tensor *tensors = context->plan.tensors;
+    const uint64_t input_count = model_facts.input_count, output_count = model_facts.output_count;
+    const char *error = engine_write(engine, state_tensor(context, model_facts.state_count), context->reported,
+                                     (size_t)model_facts.symbol_count * sizeof(int64_t));
+    for (uint64_t at = 0; !error && at < input_count; at++)
+        error = engine_write(engine, &tensors[at], inputs[at], edge_bytes(context, &model_edges[at], &tensors[at]));
+    for (uint64_t at = 0; !error && (moves_state || context->is_fresh) && at < model_facts.state_count; at++)
+        error = move_state(context, at, moves_state ? inputs[input_count + at] : NULL, NULL);
+    error = error ?: engine_run(engine, &context->plan);
+    for (uint64_t check = 0; !error && check < model_facts.check_count; check++) {
+        int32_t has_failed;
+        error = engine_read(engine, &tensors[input_count + output_count + check], &has_failed, sizeof has_failed);
+        if (!error && has_failed) error = model_error_text(check);
+    }
+    for (uint64_t at = input_count; !error && at < input_count + output_count; at++)
+        error = engine_read(engine, &tensors[at], outputs[at - input_count], edge_bytes(context, &model_edges[at], &tensors[at]));
+    for (uint64_t at = 0; !error && moves_state && at < model_facts.state_count; at++)
+        error = move_state(context, at, NULL, outputs[output_count + at]);
+    return error;
+}
+
+static const char *enter_and_run(Context *context, bool moves_state, const void *const *inputs, void *const *outputs) {
+    const char *error = engine_enter(context->engine);
+    if (error) return error;
+    error = run(context, moves_state, inputs, outputs);
+    engine_leave(context->engine);
+    if (!error) context->is_fresh = false;
+    return error;
+}
+
+const char *context_invoke(Context *context, const void *const *inputs, void *const *outputs) {
+    const char *error = bring_up_to_date(context) ?: enter_and_run(context, false, inputs, outputs);
+    for (const State *state = model_states; !error && state < model_states + model_facts.state_count; state++)
+        set_state_dimensions(context, state, state->after.edge.dimensions);
+    return error;
+}
+
+const char *context_try(Context *context, const int64_t *dimensions, bool moves_state, const void *const *inputs,
+                        void *const *outputs) {
+    memcpy(context->sizes, dimensions, (size_t)model_facts.dimension_count * sizeof *dimensions);
+    return complete(context) ?: enter_and_run(context, moves_state, inputs, outputs);
+}

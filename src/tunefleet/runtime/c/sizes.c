@@ -1,0 +1,70 @@
+#include "sizes.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *model_error_text(uint64_t number) {
+    const char *text = model_errors;
+    while (number--) text += strlen(text) + 1;
+    return text;
+}
+
+int64_t *sizes_create(void) {
+    uint64_t first_step = model_facts.dimension_count + model_facts.constant_count;
+    int64_t *sizes = calloc((size_t)(first_step + model_facts.step_count) + 1, sizeof *sizes);
+    if (!sizes) return NULL;
+    memcpy(sizes + model_facts.dimension_count, model_constants, (size_t)model_facts.constant_count * sizeof *sizes);
+    for (const SizeRule *range = model_rules; range < model_rules + model_facts.dimension_count; range++)
+        sizes[range->value] = range->low == range->high ? sizes[range->low] : UNSET;
+    return sizes;
+}
+
+static bool obeys(const int64_t *sizes, const SizeRule *rule, char *error) {
+    long long value = sizes[rule->value], low = sizes[rule->low];
+    if (low <= value && value <= sizes[rule->high]) return true;
+    if (value == UNSET && rule < model_rules + model_facts.dimension_count)
+        snprintf(error, SIZE_ERROR_BYTES, "the model takes inputs of many sizes: set each one's shape in a context");
+    else
+        snprintf(error, SIZE_ERROR_BYTES, model_error_text((uint64_t)rule->error), value, low);
+    return false;
+}
+
+bool sizes_check_input(const int64_t *sizes, const Edge *input, char *error) {
+    for (int64_t axis = 0; axis < input->rank; axis++)
+        if (!obeys(sizes, &model_rules[input->dimensions[axis]], error)) return false;
+    return true;
+}
+
+/* Division rounds down, as in Python. By zero it gives zero, and a rule then refuses the sizes. */
+static int64_t apply(const SizeStep *step, int64_t left, int64_t right) {
+    int64_t quotient = step->operation >= DIVIDE && right ? left / right : 0;
+    quotient -= right && quotient * right != left && (left < 0) != (right < 0);
+    switch (step->operation) {
+    case ADD: return left + right;
+    case SUBTRACT: return left - right;
+    case MULTIPLY: return left * right;
+    case DIVIDE: return quotient;
+    case MODULO: return right ? left - quotient * right : 0;
+    case LEAST: return left < right ? left : right;
+    default: return left > right ? left : right;
+    }
+}
+
+bool sizes_complete(int64_t *sizes, char *error) {
+    const SizeRule *rule = model_rules;
+    for (; rule < model_rules + model_facts.dimension_count; rule++)
+        if (!obeys(sizes, rule, error)) return false;
+    int64_t *result = sizes + model_facts.dimension_count + model_facts.constant_count;
+    for (const SizeStep *step = model_steps; step < model_steps + model_facts.step_count; step++)
+        *result++ = apply(step, sizes[step->left], sizes[step->right]);
+    for (; rule < model_rules + model_facts.rule_count; rule++)
+        if (!obeys(sizes, rule, error)) return false;
+    return true;
+}
+
+size_t sizes_elements(const int64_t *sizes, const Edge *edge) {
+    size_t count = 1;
+    for (int64_t axis = 0; axis < edge->rank; axis++) count *= (size_t)sizes[edge->dimensions[axis]];
+    return count;
+}

@@ -1,0 +1,14 @@
+/* Works out a run's sizes from those of its inputs, and checks them. */
+#pragma once
+#include <stdbool.h>
+
+#include "model_data.h"
+
+enum { UNSET = -1, SIZE_ERROR_BYTES = 1024 };
+
+/* With each dimension that can vary unset. NULL if memory ran out. */
+int64_t *sizes_create(void);
+/* These two return whether the sizes are allowed, and otherwise write why to `error`. */
+bool sizes_check_input(const int64_t *sizes, const Edge *input, char *error);
+bool sizes_complete(int64_t *sizes, char *error);
+size_t sizes_elements(const int64_t *sizes, const Edge *edge);

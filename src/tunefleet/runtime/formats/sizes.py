@@ -1,0 +1,69 @@
+"""The table by which model.so works out a run's sizes, and checks them (runtime/c/model_data.h).
+
+It is part of the library's description too, so a host that cannot load the library can do the same.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": lambda left, right: left // right if right else 0,
+    "%": lambda left, right: left % right if right else 0,
+    "min": min,
+    "max": max,
+}
+Slots = list[int]
+
+
+class StateLayout(msgspec.Struct):
+    dimensions: Slots
+    strides: Slots
+
+
+class State(msgspec.Struct):
+    before: StateLayout
+    after: StateLayout
+    fresh: Slots
+
+
+class SizeTable(msgspec.Struct):
+    """A slot is a place in a list: of the given dimensions, the constants and the steps' results.
+
+    A rule is the slots of a value and of its two limits, and the error for a value outside them.
+    That is a format of C's, which may show the value and then the lower limit.
+    """
+
+    constants: list[int]
+    steps: list[tuple[str, int, int]]
+    rules: list[tuple[int, int, int, str]]
+    symbols: Slots
+    inputs: list[Slots]
+    outputs: list[Slots]
+    states: list[State]
+
+    @property
+    def dimension_count(self) -> int:
+        return sum(map(len, [*self.inputs, *(state.before.dimensions for state in self.states)]))
+
+    def fresh_shapes(self, inputs: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+        """The states' shapes at the first run, which has inputs of those shapes."""
+        given = [size for shape in inputs for size in shape]
+        values = [*given, *[0] * (self.dimension_count - len(given)), *self.constants]
+        return [tuple(values[slot] for slot in state.fresh) for state in self.states]
+
+    def result_shapes(self, shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+        """From the inputs' and the states' shapes, the outputs' and the states' next ones."""
+        values = [*(size for shape in shapes for size in shape), *self.constants]
+        for operation, left, right in self.steps:
+            values.append(OPERATIONS[operation](values[left], values[right]))
+        for value, low, high, error in self.rules:
+            if not values[low] <= values[value] <= values[high]:
+                shown = (values[value], values[low])[: error.replace("%%", "").count("%")]
+                raise ValueError(error.replace("%lld", "%d") % shown)
+        results = (*self.outputs, *(state.after.dimensions for state in self.states))
+        return [tuple(values[slot] for slot in slots) for slots in results]
