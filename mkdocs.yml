@@ -21,6 +21,7 @@ nav:
       - guides/board.md
       - guides/phone.md
       - guides/gpu.md
+      - guides/sizes.md
       - guides/lab.md
       - guides/scaling.md
       - guides/deploying.md

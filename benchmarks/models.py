@@ -45,6 +45,10 @@ class Builder:
         self.nodes.append(helper.make_node(kind, names, results, **attributes))
         return results[0] if outputs == 1 else results
 
+    def named(self, tensor, name):
+        self.nodes.append(helper.make_node("Identity", [tensor], [name]))
+        return name
+
     def weight(self, value):
         name = f"w{len(self.weights)}"
         value = np.float32(value) if isinstance(value, float) else value
@@ -175,6 +179,77 @@ def minilm(path):
     return shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
+def decoder(path, weights, heads):
+    """GPT-2 with its key-value cache, from arrays by their names in Hugging Face's checkpoints.
+
+    It has the inputs, outputs and operators that an export of that model with its past has.
+    """
+    m, (_, width) = Builder(), weights["wte.weight"].shape
+    layers = sum(name.endswith("attn.c_attn.weight") for name in weights)
+    ids, renamed = m.input("batch", "tokens", name="input_ids", dtype="int64"), {}
+    mask = m.input("batch", "past + tokens", name="attention_mask", dtype="int64")
+    pasts = {
+        (n, part): m.input(
+            "batch", heads, "past", width // heads, name=f"past_key_values.{n}.{part}"
+        )
+        for n in range(layers)
+        for part in ("key", "value")
+    }
+
+    def size(x, axis):
+        return m.op("Gather", m.op("Shape", x), np.int64(axis))
+
+    def dense(x, name):
+        return m.op("Add", m.op("MatMul", x, weights[f"{name}.weight"]), weights[f"{name}.bias"])
+
+    def norm(x, name):
+        return m.op("LayerNormalization", x, weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    def by_head(x):
+        split = m.op("Reshape", x, np.array([0, 0, heads, width // heads]))
+        return m.op("Transpose", split, perm=[0, 2, 1, 3])
+
+    past = size(pasts[0, "key"], 2)
+    total = m.op("Add", past, size(ids, 1))
+    places = m.op("Range", past, total, np.int64(1))
+    x = m.op(
+        "Add",
+        m.op("Gather", weights["wte.weight"], ids),
+        m.op("Gather", weights["wpe.weight"], places),
+    )
+    earlier = m.op(
+        "LessOrEqual",
+        m.op("Range", np.int64(0), total, np.int64(1)),
+        m.op("Unsqueeze", places, [1]),
+    )
+    seen = m.op("And", earlier, m.op("Cast", m.op("Unsqueeze", mask, [1, 2]), to=9))
+    bias = m.op("Where", seen, 0.0, float(np.finfo("f").min))
+    for n in range(layers):
+        mixed = dense(norm(x, f"h.{n}.ln_1"), f"h.{n}.attn.c_attn")
+        query, *new = map(by_head, m.op("Split", mixed, [width] * 3, axis=2, outputs=3))
+        for part, values in zip(("key", "value"), new, strict=True):
+            renamed[f"present.{n}.{part}"] = m.op("Concat", pasts[n, part], values, axis=-2)
+        keys, values = list(renamed.values())[-2:]
+        scores = m.op("MatMul", query, m.op("Transpose", keys, perm=[0, 1, 3, 2]))
+        shares = m.op("Softmax", m.op("Add", m.op("Div", scores, (width / heads) ** 0.5), bias))
+        joined = m.op("Transpose", m.op("MatMul", shares, values), perm=[0, 2, 1, 3])
+        x = m.op("Add", x, dense(m.op("Reshape", joined, [0, 0, width]), f"h.{n}.attn.c_proj"))
+        h = dense(norm(x, f"h.{n}.ln_2"), f"h.{n}.mlp.c_fc")
+        cubic = m.op("Add", h, m.op("Mul", m.op("Pow", h, 3.0), 0.044715))
+        curve = m.op("Add", m.op("Tanh", m.op("Mul", cubic, (2 / np.pi) ** 0.5)), 1.0)
+        x = m.op("Add", x, dense(m.op("Mul", m.op("Mul", h, 0.5), curve), f"h.{n}.mlp.c_proj"))
+    logits = m.op("MatMul", norm(x, "ln_f"), weights["wte.weight"].T)
+    return m.save(path, *(m.named(at, name) for name, at in {"logits": logits, **renamed}.items()))
+
+
+def distilgpt2(path):
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    stored = load_file(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
+    return decoder(path, {name.removeprefix("transformer."): a for name, a in stored.items()}, 12)
+
+
 def product(path, size):
     model = Builder()
     return model.save(path, model.op("MatMul", model.input(size, size), model.normal(size, size)))
@@ -195,7 +270,8 @@ def as_plain_data(path):
     return nodes, {each.name: numpy_helper.to_array(each) for each in graph.initializer}
 
 
-MAKERS = {maker.__name__: maker for maker in (convnet, resnet18, minilm, mobilenet, unet, resnet50)}
+_ALL = (convnet, resnet18, minilm, mobilenet, unet, resnet50, distilgpt2)
+MAKERS = {maker.__name__: maker for maker in _ALL}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(MAKERS):
