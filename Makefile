@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/tunefleet run build/demo/out
 
 test:
-	$(SIDE_BY_SIDE) lint pytest
+	$(SIDE_BY_SIDE) lint pytest ONLY="not long"
 
 quick:
 	$(SIDE_BY_SIDE) lint pytest ONLY="not slow"
@@ -35,6 +35,7 @@ lint: $(READY)
 
 bench: $(READY) system-packages
 	$(BIN)/python benchmarks/end_to_end.py
+	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/logs.py
@@ -47,11 +48,17 @@ bench: $(READY) system-packages
 	$(BIN)/python benchmarks/chaos.py
 
 checks: $(READY) system-packages
+	$(PYTEST) -m long
 	$(BIN)/python checks/onnx_suite.py operators
 	$(BIN)/python checks/onnx_suite.py models
 	PYTHONPATH=tests:benchmarks $(BIN)/python checks/operator_sweep.py
 	PYTHONPATH=benchmarks $(BIN)/python checks/planted_faults.py
 	PYTHONPATH=tests:benchmarks $(BIN)/python checks/oclgrind.py
+	PYTHONPATH=tests:benchmarks $(BIN)/python checks/varying_sizes.py
+	PYTHONPATH=tests:benchmarks $(BIN)/python checks/varying_sizes.py --backend opencl --models 0
+	$(BIN)/python examples/sentence_embeddings.py build/embeddings | grep 'cat sleeps.*kitten'
+	$(BIN)/python benchmarks/models.py build distilgpt2
+	$(BIN)/python examples/text_generation.py build/distilgpt2.onnx build/generation
 	$(BIN)/python checks/limits.py
 	$(BIN)/pytest tests/device/test_emulated.py --static-runners
 	prlimit --data=2000000000 $(BIN)/pytest tests/fleet/test_admission.py tests/fleet/test_page.py -k "not follows_the_fleet"

@@ -34,7 +34,11 @@ def contents(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "shape"), [(convnet, (1, 3, 64, 64)), (depthwise_network, (1, 3, 45, 37))]
+    ("make", "shape"),
+    [
+        (convnet, (1, 3, 64, 64)),
+        pytest.param(depthwise_network, (1, 3, 45, 37), marks=pytest.mark.long),
+    ],
 )
 def test_tune_then_run(make, shape, tmp_path):
     model, out = (

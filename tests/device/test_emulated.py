@@ -18,6 +18,7 @@ from support.networks import depthwise_network
 from support.planting import CRASHING, c_kernel, outcomes, plant, tune_with
 from support.processes import TUNEFLEET, family, is_alive, tunefleet
 from support.random_models import random_operators, random_recipes
+from support.varying_models import attention, compare_at_many_sizes, varying_model
 from support.workbench import ONCE, Workbench
 
 from tunefleet.compiler.link.header import header_text
@@ -111,6 +112,16 @@ def test_odd_sizes_and_what_the_processor_calls_functions_for(executor, tmp_path
     with emulated(executor, architecture) as bench:
         assert_same_outputs(*bench.compare(m.save(tmp_path / "calls.onnx", *outputs)))
         assert_same_outputs(*bench.compare(depthwise_network(tmp_path / "m.onnx")))
+
+
+@pytest.mark.parametrize("architecture", SYSTEMS, indirect=True)
+@pytest.mark.long
+def test_sizes_that_vary(executor, tmp_path, architecture):
+    chance = random.Random(3)
+    with emulated(executor, architecture) as bench:
+        compare_at_many_sizes(
+            bench, *varying_model(tmp_path / "m.onnx", [attention], chance), chance, 0
+        )
 
 
 def run_health_check(bench):

@@ -139,6 +139,7 @@ def test_a_phone_whose_caches_come_and_go_is_one_kind_of_device():
     assert not awake.is_like(profile(files, Platform("aarch64"), Cores(4, 4)))
 
 
+@pytest.mark.slow
 def test_a_tune_says_when_stored_trials_do_not_apply(
     executor, rack, one_product, small_model, tmp_path, capsys
 ):

@@ -23,7 +23,7 @@ from support.fleet import (
     status,
     wait_for_log,
 )
-from support.processes import TUNEFLEET, family, is_alive, tunefleet, wait_until
+from support.processes import TUNEFLEET, family, is_alive, send_signal, tunefleet, wait_until
 from tvm import rpc
 
 
@@ -275,6 +275,7 @@ def test_the_next_server_removes_only_a_killed_ones_folder(processes, tmp_path):
 
     work = tmp_path / "work"
     (_, living), (victim, abandoned) = start(), start()
+    send_signal(family(victim.pid), signal.SIGSTOP)  # or one that dies last might clear up
     processes.kill(victim)
     assert set(work.glob("*")) == living | abandoned
     _, newest = start()

@@ -54,6 +54,7 @@ def test_one_local_gpu_needs_no_tracker_and_a_missing_driver_is_called_that(tmp_
 
 
 @pytest.mark.needs("opencl")
+@pytest.mark.long
 def test_a_depthwise_network_through_a_stock_server_with_a_tiny_budget(
     executor, processes, tmp_path
 ):
@@ -90,6 +91,7 @@ def test_a_kernel_that_fails_costs_one_trial(executor, one_product, tmp_path):
 
 
 @pytest.mark.needs("opencl")
+@pytest.mark.long
 def test_opencl_on_a_phone_that_reboots(executor, adb, new_phone, one_product, tmp_path):
     phone, out = new_phone(), tmp_path / "out"
     (phone.tools / "ld").symlink_to("/usr/bin/ld")  # PoCL links each kernel

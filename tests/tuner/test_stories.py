@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.needs("qemu")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the host must differ from the board")
+@pytest.mark.long
 def test_an_x86_host_tunes_a_large_image_model_for_an_arm_board(processes, tmp_path):
     tracker = processes.stock_tracker()
     flags = ["--tracker-port", tracker.port, "--key", "jetson"]
