@@ -24,9 +24,9 @@ from tunefleet.compiler.builder.jobs import Build
 from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.compiler.link.library import link_model
+from tunefleet.compiler.partitioning import extract_tasks
 from tunefleet.compiler.recipes import Templated
 from tunefleet.compiler.schedules.gpu.fallback import GpuFallback
-from tunefleet.compiler.tasks import extract_tasks
 from tunefleet.core.hardware import derive_target
 from tunefleet.measure.latency import time_in_turns
 from tunefleet.measure.made_up_samples import model_inputs

@@ -18,8 +18,8 @@ from models import convnet
 
 from tunefleet.compiler.builder.jobs import Job
 from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.partitioning import extract_tasks
 from tunefleet.compiler.recipes import Traced
-from tunefleet.compiler.tasks import extract_tasks
 from tunefleet.core.hardware import Profile, derive_target
 from tunefleet.tuner.report.kernels import kernel_result
 from tunefleet.tuner.search.allocation import next_task

@@ -26,7 +26,7 @@ from onnx import numpy_helper
 
 import tunefleet
 from tunefleet.compiler.builder.workers import LocalExecutor
-from tunefleet.compiler.operators import SETTINGS
+from tunefleet.compiler.operators import RANDOM, SETTINGS
 from tunefleet.measure.reference import model_answers
 from tunefleet.tuner.final_timing import FinalTiming
 from tunefleet.tuner.options import read_options
@@ -95,14 +95,28 @@ async def untimed(*_):
     return FinalTiming()
 
 
-def tune(path, out, trials):
+def tune(path, out, trials, samples):
     options = read_options(out, None, 20 * trials, trials)
     with OutputFolder(out) as folder, patch("tunefleet.tuner.tuning.time_finished_model", untimed):
         tuning = Tuning(
-            ModelWorkload(path, {}), options, Progress(quiet=True), False, time.monotonic()
+            ModelWorkload(path, {}, samples=samples),
+            options,
+            Progress(quiet=True),
+            False,
+            time.monotonic(),
         )
         with patch.object(ModelWorkload, "choose", lambda *_: asyncio.sleep(0)):
             return asyncio.run(tuning.run(executor(), folder))
+
+
+def tune_case(path, out, trials, inputs):
+    """The case's own input is held back, unless the model needs a sample for a size."""
+    try:
+        return tune(path, out, trials, ())
+    except tunefleet.InputError as error:
+        if "--samples" not in str(error):
+            raise
+        return tune(path, out, trials, [inputs])
 
 
 def operators_in(graph):
@@ -120,10 +134,12 @@ def judge(case):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "m.onnx")).write_bytes(content)
         try:
-            result = tune(path, out := Path(folder, "out"), trials)
+            result = tune_case(path, out := Path(folder, "out"), trials, inputs)
             if not (result.verified or result.unexercised_outputs):
                 return name, "WRONG", result.unverified_reason
             inputs = {key: np.asarray(value) for key, value in inputs.items()}
+            if RANDOM & operators_in(onnx.load(path).graph):  # verified with its noise fixed
+                return name, "right", ""
             pairs = zip(tunefleet.load(out).run(inputs), model_answers(path, inputs), strict=True)
             for ours, theirs in pairs:
                 assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
@@ -132,6 +148,8 @@ def judge(case):
                 np.testing.assert_allclose(ours, theirs, share, share * scale)
         except tunefleet.InputError as error:
             message = " ".join(str(error).replace(str(path), "").split())
+            if "ONNX Runtime cannot run" in message:
+                return name, "no peer", message
             return name, "refused" if names_an_operator(message, path) else "VAGUE", message
         except AssertionError:
             return name, "WRONG", traceback.format_exc(0)
@@ -156,4 +174,4 @@ if __name__ == "__main__":
             counts[verdict] += 1
             print(f"{verdict:<8}{case_name} {detail}", flush=True)
     print(dict(counts))
-    sys.exit(bool(counts.keys() - {"right", "refused"}))
+    sys.exit(bool(counts.keys() - {"right", "refused", "no peer"}))

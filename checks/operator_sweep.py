@@ -31,10 +31,11 @@ from tunefleet.core.errors import InputError
 from tunefleet.measure.float64 import Float64Model
 from tunefleet.measure.reference import loaded_model, model_reference
 
+# The operators that the frontend expands, and operator_forms.py has forms of.
+EXPANDED = {"Attention", "Celu", "Einsum", "RotaryEmbedding", "Swish"}
 # Where these overflow depends on the order of their steps, so they get milder extremes.
 ACCUMULATING = (
-    (operators.COMPOUND | operators.REDUCING | operators.REWRITTEN | operators.EXPANDED)
-    | {"Upsample"}
+    (operators.COMPOUND | operators.REDUCING | operators.REWRITTEN | EXPANDED) | {"Upsample"}
 ) - {"ArgMax", "ArgMin", "GlobalMaxPool", "Hardmax", "MaxPool", "ReduceMax", "ReduceMin", "Split"}
 # These may multiply by weights of zero, which spreads NaN and infinity as NaN.
 WEIGHTING = {"Attention", "Conv", "ConvTranspose", "GridSample", "Resize", "Upsample"}
@@ -209,7 +210,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     cases = [
         (op, opset, number, arguments.backend)
-        for op in sorted(operators.SUPPORTED | operators.RETIRED)
+        for op in sorted((operators.SUPPORTED - operators.FILLING) | EXPANDED)
         for opset in opsets_of(op)
         if re.search(arguments.pattern, f"{op}-{opset}")
         for number in range(count_for(op, arguments.forms))

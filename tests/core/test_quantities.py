@@ -51,7 +51,7 @@ def test_shapes(sizes, separator, frame):
     assert parse_shape(sizes) == tuple(sizes)
 
 
-@pytest.mark.parametrize("text", ["", "1x", "1xx3", "0x3", "-1x3", "Nx3", "1.5", "[1,3", [1.5]])
+@pytest.mark.parametrize("text", ["", "1x", "1xx3", "3..2", "-1x3", "Nx3", "1.5", "[1,3", [1.5]])
 def test_unreadable_shapes(text):
     with pytest.raises(InputError, match="such as 1x3x224x224"):
         parse_shape(text)

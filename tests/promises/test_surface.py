@@ -39,6 +39,7 @@ def surface():
         "Runner": tunefleet.Runner._cls.__init__,
         "Model.run": model.Model.run,
         "Model.reset": model.Model.reset,
+        "Model.seed": model.Model.seed,
         **{f"model.{name}": getattr(model, name) for name in ("load", "run")},
         **{f"knobs.{n}": getattr(TemplateKnobs, n) for n in ("choice", "order", "split")},
     }

@@ -19,12 +19,17 @@ static void *take(void) {
     return fread(data, 1, (size_t)size, stdin) == (size_t)size ? data : NULL;
 }
 
+static int64_t bytes_of(const int64_t *shape, const char *rank) {
+    int64_t size = shape ? sizeof(float) : 0;
+    for (int axis = 0; shape && axis < atoi(rank); axis++) size *= shape[axis];
+    return size;
+}
+
 int main(int count, char **ranks) {
     tunefleet_context *context = tunefleet_create(2);
     if (!context || count != 1 + TUNEFLEET_OUTPUT_COUNT) return 1;
     for (;;) {
         void *inputs[TUNEFLEET_INPUT_COUNT], *outputs[TUNEFLEET_OUTPUT_COUNT];
-        int64_t sizes[TUNEFLEET_OUTPUT_COUNT];
         for (unsigned at = 0; at < TUNEFLEET_INPUT_COUNT; at++) {
             int64_t *shape = take();
             if (!shape) return tunefleet_destroy(context), 0;
@@ -33,15 +38,13 @@ int main(int count, char **ranks) {
             inputs[at] = take();
         }
         for (unsigned at = 0; at < TUNEFLEET_OUTPUT_COUNT; at++) {
-            const int64_t *shape = tunefleet_output_shape(context, at);
-            sizes[at] = shape ? sizeof(float) : 0;
-            for (int axis = 0; shape && axis < atoi(ranks[1 + at]); axis++) sizes[at] *= shape[axis];
-            outputs[at] = malloc((size_t)sizes[at]);
+            outputs[at] = malloc((size_t)bytes_of(tunefleet_output_shape(context, at), ranks[1 + at]));
         }
         int failed = tunefleet_invoke(context, (const void *const *)inputs, outputs);
         put(tunefleet_error(), (int64_t)strlen(tunefleet_error()));
         for (unsigned at = 0; at < TUNEFLEET_OUTPUT_COUNT; at++) {
-            if (!failed) put(tunefleet_output_shape(context, at), 8 * atoi(ranks[1 + at])), put(outputs[at], sizes[at]);
+            const int64_t *shape = tunefleet_output_shape(context, at);
+            if (!failed) put(shape, 8 * atoi(ranks[1 + at])), put(outputs[at], bytes_of(shape, ranks[1 + at]));
             free(outputs[at]);
         }
         for (unsigned at = 0; at < TUNEFLEET_INPUT_COUNT; at++) free(inputs[at]);

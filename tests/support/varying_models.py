@@ -215,7 +215,11 @@ def gated(m, x, chance):
 @sequence_step
 def conv_in_time(m, x, chance):
     by_channel = m.op("Transpose", x, perm=[0, 2, 1])
-    filtered = m.op("Conv", by_channel, m.normal(C, C, 3, scale=0.1), pads=[2, 0])
+    wide = m.op("Conv", by_channel, m.normal(32 + C, C, 3, scale=0.1), pads=[2, 0])
+    values, gate = (m.op("Slice", wide, ints(at), ints(at + C), ints(1)) for at in (32, 3))
+    padded = m.op("Pad", m.op("Mul", values, m.op("Sigmoid", gate)), ints(0, 0, 1, 0, 0, 0))
+    halved = m.op("MaxPool", padded, kernel_shape=[2], strides=[2])
+    filtered = m.op("ConvTranspose", halved, m.normal(C, C, 4, scale=0.1), strides=[2], pads=[1, 1])
     return m.op("Transpose", filtered, perm=[0, 2, 1])
 
 

@@ -48,6 +48,13 @@ def tune(
         list[str] | None,
         Option(metavar="OUTPUT=INPUT", help="Keep an output as the next run's input. Repeatable."),
     ] = None,
+    outputs: Annotated[
+        str | None, Option(metavar="A,B", help="End the model at these tensors.")
+    ] = None,
+    bound: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N", help="The limit on a size that depends on the data. Repeatable."),
+    ] = None,
     name: Annotated[
         str, Option("--name", metavar="NAME", help="The prefix of the library's C functions.")
     ] = "tunefleet",
@@ -98,7 +105,10 @@ def tune(
     check_precision(precision, backend)
     shapes = parse_assignments("--shape", shape or ())
     states = parse_assignments("--state", state or ())
-    workload = model_workload(model, shapes, precision, samples or (), states, name)
+    bounds = parse_assignments("--bound", bound or ())
+    workload = model_workload(
+        model, shapes, precision, samples or (), states, name, outputs or (), bounds
+    )
     options = read_options(
         output,
         device,

@@ -2,11 +2,12 @@
 
 Its operators are ONNX's, with a few of our own. Every node has one output, and every tensor has a
 name of ours, such as `t12`. A shape, an attribute or a small constant may hold sizes that vary.
+control.py has the nodes for branches and loops.
 """
 
 import mmap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +17,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tunefleet.compiler import control
 from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.varying_shapes import varying_type
+from tunefleet.core.data_sizes import DataSize, ModelSpace
 from tunefleet.core.memory import SpillFiles
-from tunefleet.core.sizes import Point, SizeSpace, value_at, varies
+from tunefleet.core.samples import Sample
+from tunefleet.core.sizes import Point, Size, value_at, varies
 from tunefleet.core.tensors import Array, Shape, TensorType
 
 # Our own operators. A view gives its input another shape, without a copy.
@@ -38,7 +42,7 @@ RIGHT_SHAPE, RIGHT_BLOCK = "right_shape", "right_block"
 # Attributes of a MatMul that hold the permutations of the transposes folded into it.
 OPERAND_ORDERS, RESULT_ORDER = ("left_order", "right_order"), "result_order"
 
-_CHECK = "\0"  # starts the name of an output that is a check, and not one of the model's
+_NOTHING = TensorType((0,), "int64")
 _LARGEST_SHAPE_OPERAND = 1024
 _LEAST_SPILLED_BYTES = 256 << 10
 _SPILL_FILES = SpillFiles()
@@ -76,27 +80,29 @@ class Graph:
     origins: dict[str, NodeOrigin] = field(default_factory=dict)  # by tensor
     # Of an imported model: for each output, the element types of all that it is computed from.
     source_dtypes: dict[str, set[str]] = field(default_factory=dict)
-    space: SizeSpace = field(default_factory=SizeSpace)
+    space: ModelSpace = field(default_factory=ModelSpace)
     states: dict[str, str] = field(default_factory=dict)  # the input that each such output becomes
+    # The outputs by which choices are verified, and those of them that the caller does not get.
+    selection_keys: Sequence[str] = ()
+    hidden: frozenset[str] = frozenset()
+    samples: Sequence[Sample] = ()  # of an imported model: the user's, in the inputs' own types
 
     @property
     def results(self) -> dict[str, str]:
-        """The model's own outputs, which come before the checks."""
-        return {name: at for name, at in self.outputs.items() if not name.startswith(_CHECK)}
-
-    @property
-    def checks(self) -> list[str]:
-        """The error that each check stands for."""
-        return [name.removeprefix(_CHECK) for name in self.outputs if name.startswith(_CHECK)]
+        """The model's own outputs."""
+        return {name: at for name, at in self.outputs.items() if name not in self.hidden}
 
     def fail_if(self, flags: str, error: str) -> None:
         """Makes a run end with that error if any of the flags is true."""
-        numbers = self.apply("Cast", flags, to=onnx.TensorProto.INT32)
+        numbers = self.apply("Cast", flags, to=onnx.TensorProto.INT64)
         if self.types[numbers].size != 1:
-            numbers = self.apply("ReduceMax", numbers)
-        if earlier := self.outputs.get(_CHECK + error):
-            numbers = self.apply("Max", earlier, numbers)
-        self.outputs[_CHECK + error] = numbers
+            numbers = self.apply("ReduceSum", numbers)
+        symbol = self.space.add(DataSize(0, 0, 0, 0, error))
+        self.steer(control.READ, numbers, symbol=symbol, sizes=[0])
+
+    def steer(self, op: str, *inputs: str, **attributes: Any) -> None:
+        """Appends a control node that has no result."""
+        self.append(op, inputs, _NOTHING, **attributes)
 
     def tensor(self, kind: TensorType) -> str:
         name = f"t{len(self.types)}"
@@ -125,16 +131,37 @@ class Graph:
 
     def at(self, point: Point) -> "Graph":
         """The graph for one size."""
+        return self.with_sizes(ModelSpace(), lambda size: value_at(size, point))
+
+    def with_sizes(self, space: ModelSpace, convert: Callable[[Size], int]) -> "Graph":
+        """The graph in another space, with each size that varies converted."""
+
+        def converted(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return type(value)(map(converted, value))
+            return convert(value) if isinstance(value, Size) else value
+
         graph = self.successor()
-        graph.space, graph.outputs = SizeSpace(), self.outputs
-        graph.types = {name: kind.at(point) for name, kind in self.types.items()}
+        graph.space, graph.outputs = space, self.outputs
+        graph.types = {n: TensorType(converted(k.shape), k.dtype) for n, k in self.types.items()}
         for name in filter(self.holds_sizes, self.constants):
-            values = value_at(self.constants[name].tolist(), point)
-            graph.constants[name] = np.array(values, self.types[name].dtype)
+            values = np.array(converted(self.constants[name].tolist()), object)
+            is_fixed = not varies(*values.flat)
+            graph.constants[name] = values.astype(self.types[name].dtype) if is_fixed else values
         for node in self.nodes:
-            settings = {name: value_at(value, point) for name, value in node.attributes.items()}
+            settings = {name: converted(value) for name, value in node.attributes.items()}
             graph.nodes.append(Node(node.op, node.inputs, node.output, settings))
         return graph
+
+    def sizes(self) -> list[Size]:
+        """All that vary, wherever they stand."""
+        values = (value for node in self.nodes for value in node.attributes.values())
+        groups: tuple[Any, ...] = (
+            *(kind.shape for kind in self.types.values()),
+            *(self.constants[name].flat for name in filter(self.holds_sizes, self.constants)),
+            *(value if isinstance(value, list) else [value] for value in values),
+        )
+        return [size for group in groups for size in group if isinstance(size, Size)]
 
     def shape(self, tensor: str) -> Shape:
         return self.types[tensor].shape
@@ -194,6 +221,9 @@ class Graph:
         bounds = [self.integers([value]) for value in (start, stop, axis)]
         return self.apply("Slice", tensor, *bounds)
 
+    def producer(self, tensor: str) -> Node | None:
+        return next((node for node in reversed(self.nodes) if node.output == tensor), None)
+
     def consumers(self) -> dict[str, list[Node]]:
         """The nodes that read each tensor."""
         readers = defaultdict(list)
@@ -204,12 +234,19 @@ class Graph:
 
     def prune(self) -> "Graph":
         """Drops the nodes and constants that no output needs."""
-        needed, kept = set(self.outputs.values()), []
-        for node in reversed(self.nodes):
-            if node.output in needed:
+        needed, count = set(self.outputs.values()), -1
+
+        def is_needed(node: Node) -> bool:
+            if node.op == control.COPY:
+                return node.inputs[1] in needed
+            has_effect = node.op in control.BARRIERS or node.op == control.CHECK
+            return has_effect or "symbol" in node.attributes or node.output in needed
+
+        while count < len(needed):  # In a loop, a variable is read before it is written.
+            count = len(needed)
+            for node in filter(is_needed, reversed(self.nodes)):
                 needed.update(node.inputs)
-                kept.append(node)
-        self.nodes = kept[::-1]
+        self.nodes = list(filter(is_needed, self.nodes))
         self.constants = {name: value for name, value in self.constants.items() if name in needed}
         return self
 
@@ -217,9 +254,13 @@ class Graph:
         """A new graph for a pass to fill, with the same tensors but no nodes or outputs."""
         tensors = dict(self.types), dict(self.constants), dict(self.inputs)
         origins = dict(self.origins)
-        return Graph(
-            self.opset, [], *tensors, origins=origins, space=self.space, states=self.states
+        graph = Graph(self.opset, [], *tensors, origins=origins, space=self.space)
+        graph.states, graph.selection_keys, graph.hidden = (
+            self.states,
+            self.selection_keys,
+            self.hidden,
         )
+        return graph
 
 
 def spilled(value: Array) -> Array:

@@ -36,7 +36,7 @@ ROW_REDUCING = _names("ReduceMax ReduceMean ReduceSum")
 ROW_NORMALISING = _names("LayerNormalization Softmax")
 # Each result of these depends on many inputs, or on where it lies.
 COMPOUND = _names(
-    "AveragePool Conv ConvTranspose CumSum DepthToSpace Einsum GlobalLpPool GridSample "
+    "AveragePool Conv ConvTranspose CumSum DepthToSpace GlobalLpPool GridSample "
     "LayerNormalization LogSoftmax LpPool LRN MatMul MaxPool Resize ScatterElements ScatterND "
     "Softmax SpaceToDepth"
 )
@@ -49,39 +49,50 @@ REWRITTEN = _names(
 )
 # Newer opsets have other names for these.
 RETIRED = _names("Scatter Upsample")
-# ONNX itself defines these in terms of others.
-EXPANDED = _names("Attention Celu RotaryEmbedding Swish")
-SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN | EXPANDED
+# These make a tensor from its shape alone.
+FILLING = _names("ConstantOfShape Range")
+# The importer takes these as they are. It expands others into them.
+SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN | RETIRED | FILLING
 
 # Only the type of their input matters, so they always fold into constants.
 TYPE_READING = _names("EyeLike Shape Size")
-# The shape of their output depends on their inputs' values.
-DATA_SHAPED = _names("Compress ConstantOfShape NonMaxSuppression NonZero Range Unique")
+# They choose among their data, so rounding can change which they take, or in what order.
+SELECTING = _names("Compress NonMaxSuppression NonZero TopK Unique")
 RANDOM = _names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 )
 QUANTISED = _names(
     "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul "
-    "QuantizeLinear"
+    "QuantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
+    "QAttention QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool "
+    "QLinearMul QLinearSigmoid QLinearSoftmax"
 )
 # Their second input picks elements of their first.
 INDEXING = _names("Gather GatherElements GatherND ScatterElements ScatterND")
 
-# Positions of the inputs that are settings rather than data, and so must be constant.
+# Positions of the inputs that are settings rather than data. In a `Graph` they are constant.
 SETTINGS: Mapping[str, tuple[int, ...]] = {
-    **dict.fromkeys(REDUCING | _names("CumSum Expand Split Tile Trilu"), (1,)),
-    **dict.fromkeys(_names("Reshape Squeeze Unsqueeze Upsample"), (1,)),
+    **dict.fromkeys(REDUCING | _names("CumProd CumSum Expand Split Tile Trilu"), (1,)),
+    **dict.fromkeys(_names("AffineGrid CenterCropPad Reshape Squeeze Unsqueeze Upsample"), (1,)),
     **dict.fromkeys(("ConstantOfShape", "Sizes"), (0,)),
-    "OneHot": (1, 2),
+    **dict.fromkeys(("Col2Im", "DFT", "OneHot"), (1, 2)),
+    "MaxUnpool": (2,),
+    "STFT": (1, 3),
+    "TopK": (1,),
     "Pad": (1, 2, 3),
     "Range": (0, 1, 2),
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
 }
 
-# Attributes that TVM's importer would ignore, with the one value for which that is right.
-IGNORED_ATTRIBUTES: Mapping[str, Mapping[str, int]] = {
-    "BatchNormalization": {"training_mode": 0},
+# Those that a model may compute from its data all the same.
+COMPUTABLE: Mapping[str, tuple[int, ...]] = {
+    **dict.fromkeys(_names("AffineGrid CenterCropPad Expand OneHot Reshape Split"), (1,)),
+    **dict.fromkeys(_names("Tile TopK Trilu"), (1,)),
+    **dict.fromkeys(("Pad", "Slice"), (1, 2)),
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Resize": (3,),
 }
 
 DTYPES = _names("bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64")

@@ -47,7 +47,8 @@ class NodeOrigin:
 def merge_origins(origins: Sequence[NodeOrigin]) -> NodeOrigin:
     """The origin of a node that does the work of several, which are given in running order."""
     nodes = dict.fromkeys(node for origin in origins for node in origin.nodes)
-    return replace(origins[-1], nodes=tuple(nodes))
+    part = next((origin.part for origin in origins if origin.part), "")
+    return replace(origins[-1], nodes=tuple(nodes), part=part)
 
 
 def node_names(origins: Iterable[NodeOrigin]) -> tuple[str, ...]:
@@ -83,6 +84,6 @@ def kernel_name(ops: Sequence[str], origins: Sequence[NodeOrigin]) -> str:
             words[0] = "depthwise"
         words[0] += shape_text(weights[2:]) + (f"s{first.stride}" if first.stride > 1 else "")
         size = f"{data[1]}>{result[1]} {shape_text(result[2:])}"
-    elif is_product and len(first.input_shapes[1]) > 1:
+    elif is_product and first.op in _PRODUCTS and len(first.input_shapes[1]) > 1:
         size = f"{shape_text(first.input_shapes[0])}>{result[-1]}"
     return f"{'_'.join(words)} {size}"

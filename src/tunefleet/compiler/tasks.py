@@ -1,12 +1,7 @@
-"""Cuts a model into tasks, which are the units of tuning.
-
-A task is a group of fused nodes that becomes one kernel. Groups that compute the same thing on the
-same shapes share a task, so a block that a model repeats is tuned once.
-"""
+"""A task is the unit of tuning: a group of fused nodes that becomes one kernel."""
 
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,15 +9,14 @@ import msgspec
 import numpy as np
 
 from tunefleet.compiler import operators
-from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, JOIN, SIZES, VIEW, Graph, Node
+from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, SIZES, Graph, Node
 from tunefleet.compiler.origins import NodeOrigin, kernel_name
-from tunefleet.compiler.passes.concatenation import join_in_place
-from tunefleet.compiler.passes.folding import fold
-from tunefleet.compiler.passes.fusion import fuse, is_anchor
-from tunefleet.compiler.passes.layout import block_channels
-from tunefleet.compiler.passes.states import State, keep_states
-from tunefleet.compiler.passes.tying import tie_weights
-from tunefleet.core.sizes import Point, Size, expression_of, varies
+from tunefleet.compiler.passes.fusion import is_anchor
+from tunefleet.core.sizes import (
+    Point,
+    Size,
+    expression_of,
+)
 from tunefleet.core.tensors import Array, TensorType
 
 
@@ -59,11 +53,7 @@ class Task:
     @cached_property
     def varies(self) -> bool:
         """Whether any of its sizes does. Its one kernel then takes them as an argument."""
-        values = (value for node in self.graph.nodes for value in node.attributes.values())
-        settings = (
-            each for value in values for each in (value if isinstance(value, list) else [value])
-        )
-        return self.graph.varies(*self.graph.types) or varies(*settings)
+        return bool(self.graph.sizes())
 
     def at(self, point: Point) -> "Task":
         """The task for one size."""
@@ -152,117 +142,10 @@ def _terms(node: Node, graph: Graph) -> int:
     if "kernel_shape" in node.attributes:
         return int(math.prod(node.attributes["kernel_shape"]))
     if node.op in operators.REDUCING:
-        return max(1, data.size // result.size)
+        return max(1, data.size // max(1, result.size))
     if node.op in operators.COMPOUND:  # which axes they sum over varies, so bound it
-        return max(data.size // max(data.shape[:2], default=1), *data.shape, 1)
+        return max(data.size // max((1, *data.shape[:2])), *data.shape, 1)
     return 1
-
-
-@dataclass(frozen=True)
-class Step:
-    """One call of a task on the model's tensors. A view or a join needs no kernel, so no task."""
-
-    task: Task | None
-    inputs: tuple[str, ...]
-    output: str
-    origins: tuple[NodeOrigin, ...] = ()  # of this call's nodes
-
-
-@dataclass(frozen=True)
-class Model:
-    """A model as the steps that run it, with its distinct tasks by key."""
-
-    graph: Graph
-    steps: list[Step]
-    tasks: dict[str, Task]
-    calls: dict[str, int]  # how often each task runs, which is its weight in the search
-    states: Sequence[State] = ()
-
-    @property
-    def inputs(self) -> dict[str, str]:
-        """Those that the caller gives."""
-        return {n: at for n, at in self.graph.inputs.items() if n not in self.graph.states.values()}
-
-    @property
-    def outputs(self) -> dict[str, str]:
-        """Those that the caller gets."""
-        return {n: at for n, at in self.graph.results.items() if n not in self.graph.states}
-
-    @cached_property
-    def origins(self) -> dict[str, list[NodeOrigin]]:
-        """The origins of each task's nodes over all of its calls, by the task's key."""
-        origins: dict[str, list[NodeOrigin]] = {key: [] for key in self.tasks}
-        for step in self.steps:
-            if step.task:
-                origins[step.task.key] += step.origins
-        return origins
-
-    @property
-    def anchor_weight_bytes(self) -> int:
-        """The size of the convolutions' and products' weights, which every run reads in full."""
-        names = {
-            step.inputs[1]
-            for step in self.steps
-            if step.task and step.task.anchor and step.inputs[1:]
-        }
-        return sum(
-            self.graph.constants[name].nbytes for name in names & self.graph.constants.keys()
-        )
-
-
-def extract_tasks(source: Graph, lanes: int, on_gpu: bool = False) -> Model:
-    """Runs the passes and groups the nodes. `lanes` is the size of a block of channels."""
-    graph, states = keep_states(source)
-    graph = block_channels(fold(graph if on_gpu else tie_weights(graph, lanes)), lanes)
-    join_in_place(graph)
-    model = Model(graph, [], {}, {}, states)
-    for group in fuse(graph):
-        if group[0].op in (VIEW, JOIN):
-            model.steps.append(Step(None, group[0].inputs, group[0].output))
-            continue
-        task, inputs = _isolate(group, graph)
-        model.calls[task.key] = model.calls.get(task.key, 0) + 1
-        shared = model.tasks.setdefault(task.key, task)
-        model.steps.append(Step(shared, inputs, group[-1].output, task.origins))
-    return model
-
-
-def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
-    """Makes a task of a group, and returns it with the model's tensors that are its arguments.
-
-    Tensors are renamed in order of use, so that equal groups give equal tasks.
-    """
-    graph, renamed = Graph(source.opset, space=source.space), {"": ""}
-    arguments, weights = [], set()
-    for node in group:
-        inputs = []
-        for position, name in enumerate(node.inputs):
-            value = source.constants.get(name)
-            is_setting = position in operators.SETTINGS.get(node.op, ())
-            is_operand = position < 2 and is_anchor(node, source)
-            is_literal = (
-                value is not None and value.size == 1 and not (is_operand or node.op == APPEND)
-            )
-            # TVM would simplify a product with zero, though that is NaN for an infinity.
-            is_simplified = is_literal and node.op in ("Div", "Mul") and not np.any(value)
-            is_inlined = (
-                is_setting or source.holds_sizes(name) or (is_literal and not is_simplified)
-            )
-            if value is not None and is_inlined:
-                inputs.append(graph.constant(np.array(value), source.types[name].dtype))
-                continue
-            if name not in renamed:
-                renamed[name] = tensor = graph.tensor(source.types[name])
-                graph.inputs[tensor] = tensor
-                arguments.append(name)
-                if value is not None:
-                    weights.add(tensor)
-            inputs.append(renamed[name])
-        kind = source.types[node.output]
-        renamed[node.output] = graph.append(node.op, inputs, kind, **node.attributes)
-    graph.outputs = {"result": graph.nodes[-1].output}
-    origins = tuple(source.origin(node.output) for node in group)
-    return Task(graph, frozenset(weights), origins=origins), tuple(arguments)
 
 
 def _size_text(size: Size) -> str:

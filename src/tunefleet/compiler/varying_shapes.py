@@ -61,6 +61,11 @@ class _Operands:
         require_at_least(size, low, f"{self.reason} needs a larger input")
         return size
 
+    def picking(self, result: Shape) -> Shape:
+        """Only an empty result can be picked from empty data."""
+        self.at_least(math.prod(self.first), least(1, math.prod(result)))
+        return result
+
     def broadcast(self, *shapes: Sequence[int]) -> Shape:
         """A size that varies is never stretched, even where it happens to be 1."""
         rank = max(map(len, shapes))
@@ -116,7 +121,7 @@ def _gemm(given: _Operands) -> Shape:
         shape[::-1] if given.attributes.get(flag) else shape
         for shape, flag in zip(given.shapes, ("transA", "transB"), strict=False)
     )
-    given.equal(left[1], right[0])
+    given.at_least(given.equal(left[1], right[0]), 1)
     return given.broadcast((left[0], right[1]), *given.shapes[2:])
 
 
@@ -173,21 +178,20 @@ def _slice(given: _Operands) -> Shape:
 
 def _gather(given: _Operands) -> Shape:
     axis = given.axis(0)
-    given.at_least(given.first[axis], 1)
-    return (*given.first[:axis], *given.shapes[1], *given.first[axis + 1 :])
+    return given.picking((*given.first[:axis], *given.shapes[1], *given.first[axis + 1 :]))
 
 
 def _gather_elements(given: _Operands) -> Shape:
     for axis, (size, picks) in enumerate(zip(*given.shapes, strict=True)):
-        given.at_least(size, 1 if axis == given.axis(0) else picks)
-    return given.shapes[1]
+        given.at_least(size, 0 if axis == given.axis(0) else picks)
+    return given.picking(given.shapes[1])
 
 
 def _gather_nd(given: _Operands) -> Shape:
     (*picks, depth), batches = given.shapes[1], given.attributes.get("batch_dims", 0)
     for sizes in zip(given.first[:batches], picks, strict=False):
         given.equal(*sizes)
-    return (*picks, *given.first[batches + depth :])
+    return given.picking((*picks, *given.first[batches + depth :]))
 
 
 def _pad(given: _Operands) -> Shape:
@@ -195,6 +199,8 @@ def _pad(given: _Operands) -> Shape:
     for axis, head, tail in zip(given.axes(3), pads, pads[len(pads) // 2 :], strict=False):
         if given.attributes.get("mode") == "reflect":
             given.at_least(given.first[axis], greatest(head, tail) + 1)
+        elif given.attributes.get("mode", "constant") != "constant":
+            given.at_least(given.first[axis], 1)
         sizes[axis] = given.at_least(given.first[axis] + head + tail, 0)
     return _replaced(given.first, sizes)
 
@@ -203,6 +209,8 @@ def _reduce(given: _Operands) -> Shape:
     if given.attributes.get("noop_with_empty_axes") and not given.setting(1):
         return given.first
     axes = [given.axis(0)] if given.op.startswith("Arg") else given.axes(1)
+    if given.op.startswith("Arg"):
+        given.at_least(given.first[axes[0]], 1)
     if given.attributes.get("keepdims", 1):
         return _replaced(given.first, dict.fromkeys(axes, 1))
     return tuple(size for axis, size in enumerate(given.first) if axis not in axes)
@@ -289,7 +297,10 @@ _RULES: dict[str, Callable[[_Operands], Shape]] = {
     **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "MaxPool"), _window),
     **dict.fromkeys(
         ("GlobalAveragePool", "GlobalMaxPool"),
-        lambda given: (*given.first[:2], *[1] * len(given.first[2:])),
+        lambda given: (
+            *given.first[:2],
+            *(least(1, given.at_least(n, 1)) for n in given.first[2:]),
+        ),
     ),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
     **dict.fromkeys(("Resize", "Upsample"), _resize),

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from tunefleet.core.errors import InputError
 
+LONGEST_RANGE = 1 << 24  # the most values that one size may take
+
 _UNIT_SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
@@ -56,13 +58,24 @@ def parse_shape(value: str | Sequence[int | Sequence[int]]) -> GivenShape:
     sizes: list[int | tuple[int, int]] = []
     for size in re.split(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip()):
         ends = re.fullmatch(r"(\d{1,12})(?:\.\.(\d{1,12}))?", size)
-        if not ends or not (high := int(ends[2] or ends[1])) or (low := int(ends[1])) > high:
+        if not ends or (low := int(ends[1])) > (high := int(ends[2] or ends[1])):
             raise InputError(
-                f"cannot read the shape {value!r}: give positive sizes, such as 1x3x224x224, or "
+                f"cannot read the shape {value!r}: give sizes, such as 1x3x224x224, or "
                 "ranges from low to high, such as 1x1..512"
             )
         sizes.append(high if low == high else (low, high))
     return tuple(sizes)
+
+
+def parse_bound(name: str, value: int | str) -> int:
+    digits = re.sub(r"[,_ ]", "", unicodedata.normalize("NFKC", str(value)))
+    if not (
+        name and re.fullmatch(r"\d{1,9}", digits, re.ASCII) and 0 < int(digits) <= LONGEST_RANGE
+    ):
+        raise InputError(
+            f"cannot read the bound {value!r}: give NAME=N, where N is from 1 to {LONGEST_RANGE:,}"
+        )
+    return int(digits)
 
 
 def parse_assignments(flag: str, assignments: Iterable[str]) -> dict[str, str]:

@@ -52,6 +52,11 @@ class Sample:
             )
         return replace(self, inputs={name: inputs[name] for name in names})
 
+    def without(self, names: Collection[str]) -> "Sample":
+        return replace(
+            self, inputs={n: array for n, array in self.inputs.items() if n not in names}
+        )
+
     def conformed(self, types: Mapping[str, TensorType]) -> "Sample":
         """The sample in the model's own types. It is refused unless its values fit them."""
         inputs = self.named(types).inputs

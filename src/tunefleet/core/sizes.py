@@ -27,7 +27,6 @@ Expression = Any
 Point = tuple[int, ...]  # a value for each symbol
 Values = NDArray[np.int64]
 
-LONGEST_RANGE = 1 << 24
 OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": np.add,
     "-": np.subtract,
@@ -38,12 +37,19 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "max": np.maximum,
 }
 _PROBES, _MOST_CORNERS, _MOST_CACHED = 8192, 1024, 512
-_UNBOUNDED = 1 << 62
-_UNSUITED = "no size that was given suits the model"
+UNBOUNDED = 1 << 62
 
 
 class VaryingSizeError(InputError):
     """Code asked a `Size` for one value or one answer, where it has several."""
+
+
+class UnsuitedError(InputError):
+    """The model, or one branch of it, can run at none of the sizes."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"no size that was given suits the model: {reason}")
+        self.reason = reason
 
 
 class Symbol(NamedTuple):
@@ -65,6 +71,10 @@ class Condition(NamedTuple):
     low: Expression
     high: Expression
     reason: str
+
+    @property
+    def symbols(self) -> set[int]:
+        return symbols_in(("+", self.value, ("+", self.low, self.high)))
 
     @property
     def definition(self) -> tuple[int, Expression] | None:
@@ -90,7 +100,7 @@ class SizeSpace:
         self._draw_probes()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared_space, (self.symbols, self.conditions, self.tuning_points)
+        return shared_space, (type(self), self.symbols, self.conditions, self.tuning_points)
 
     @property
     def dependent_symbols(self) -> set[int]:
@@ -114,7 +124,7 @@ class SizeSpace:
         if (values := self._cached.get(expression)) is None:
             operator, *operands = expression
             if operator == "symbol":
-                return np.asarray(self.probes[operands[0]])
+                return self._row(operands[0])
             with np.errstate(all="ignore"):
                 values = OPERATORS[operator](*map(self.values, operands))
             if len(self._cached) > _MOST_CACHED:
@@ -122,14 +132,18 @@ class SizeSpace:
             self._cached[expression] = values
         return values
 
+    def completed(self, point: Point) -> Point:
+        """A value for every symbol, from one for each of the inputs' symbols."""
+        return point
+
     def allows(self, point: Point) -> bool:
         in_range = all(s.low <= at <= s.high for s, at in zip(self.symbols, point, strict=True))
-        return in_range and all(_holds(condition, point) for condition in self.conditions)
+        return in_range and all(holds(condition, point) for condition in self.conditions)
 
     def require(self, value: int, low: int, high: int, reason: str) -> None:
         """From now on, only sizes with `low <= value <= high` are allowed."""
         condition = Condition(expression_of(value), expression_of(low), expression_of(high), reason)
-        if _holds(condition, self.probes).all():
+        if holds(condition, self.probes).all():
             return
         self.conditions += (condition,)
         self._draw_probes()
@@ -138,7 +152,7 @@ class SizeSpace:
         """Limits that hold for certain, though with several symbols they may not be reached."""
         used = symbols_in(expression)
         if len(used) < 2:
-            values = evaluate(expression, self.domains)
+            values = evaluate(expression, {number: self._domain(number) for number in used})
             return int(np.min(values)), int(np.max(values))
         operator, (a, b), (c, d) = expression[0], *map(self.bounds, expression[1:])
         if operator == "%":
@@ -148,14 +162,20 @@ class SizeSpace:
         corners = OPERATORS[operator](*exact)
         return int(corners.min()), int(corners.max())
 
+    def _row(self, number: int) -> Values:
+        return np.asarray(self.probes[number])
+
+    def _domain(self, number: int) -> Values:
+        return self.domains[number]
+
     def _draw_probes(self) -> None:
         self._cached, self._first = {}, {}
         self.domains = [np.arange(each.low, each.high + 1) for each in self.symbols]
         shared = []
         for condition in self.conditions:
-            if len(used := symbols_in(("+", condition.value, ("+", *condition[1:3])))) == 1:
+            if len(used := condition.symbols) == 1:
                 (number,) = used
-                self.domains[number] = self.domains[number][_holds(condition, self.domains)]
+                self.domains[number] = self.domains[number][holds(condition, self.domains)]
                 self._refuse_if_empty(self.domains[number], condition)
             else:
                 shared.append(condition)
@@ -167,7 +187,7 @@ class SizeSpace:
         for row, domain in zip(self.probes, self.domains, strict=True):
             is_allowed &= np.isin(row, domain)
         for condition in shared:
-            is_allowed &= _holds(condition, self.probes)
+            is_allowed &= holds(condition, self.probes)
             self._refuse_if_empty(is_allowed.nonzero()[0], condition)
         self.probes = np.ascontiguousarray(self.probes[:, is_allowed])
         for number in range(len(self.symbols)):
@@ -175,15 +195,18 @@ class SizeSpace:
 
     def _refuse_if_empty(self, allowed: Values, condition: Condition) -> None:
         if not allowed.size:
-            raise InputError(f"{_UNSUITED}: {condition.reason}")
+            raise UnsuitedError(condition.reason)
 
 
-@lru_cache(maxsize=8)
-def _shared_space(
-    symbols: tuple[Symbol, ...], conditions: tuple[Condition, ...], points: tuple[Point, ...]
-) -> SizeSpace:
-    """All the tasks that a build worker is sent for one model share one space."""
-    space = SizeSpace(symbols, conditions)
+@lru_cache(maxsize=64)
+def shared_space(
+    kind: type[SizeSpace],
+    symbols: tuple[Symbol, ...],
+    conditions: tuple[Condition, ...],
+    points: tuple[Point, ...],
+) -> Any:
+    """Tasks with the same ranges share one space, as drawing its probes takes time."""
+    space = kind(symbols, conditions)
     space.tuning_points = points
     return space
 
@@ -203,7 +226,7 @@ def _spread_over(domains: Sequence[Values]) -> Values:
     return np.concatenate([np.array(corners).T, rows], axis=1)
 
 
-def _holds(condition: Condition, point: Any) -> Any:
+def holds(condition: Condition, point: Any) -> Any:
     value, low, high = (evaluate(part, point) for part in condition[:3])
     return np.asarray((low <= value) & (value <= high))
 
@@ -336,7 +359,11 @@ def value_at(size: Any, point: Point) -> Any:
     """The size at that point. Lists are gone through, and anything else is returned as it is."""
     if isinstance(size, list | tuple):
         return type(size)(value_at(each, point) for each in size)
-    return int(evaluate(size.expression, point)) if isinstance(size, Size) else size
+    return (
+        int(evaluate(size.expression, size.space.completed(point)))
+        if isinstance(size, Size)
+        else size
+    )
 
 
 def typical(size: int) -> int:
@@ -349,7 +376,7 @@ def require_equal(left: int, right: int, reason: str) -> int:
     if left == right:
         return left
     if not (space := _space_of((left, right))):
-        raise InputError(f"{_UNSUITED}: {reason}")
+        raise UnsuitedError(reason)
 
     def lateness(size: int) -> float:
         """A lone symbol is said to follow from the other side, and a later one from an earlier."""
@@ -363,6 +390,6 @@ def require_equal(left: int, right: int, reason: str) -> int:
 
 def require_at_least(size: int, low: int, reason: str) -> None:
     if space := _space_of((size, low)):
-        space.require(size, low, _UNBOUNDED, reason)
+        space.require(size, low, UNBOUNDED, reason)
     elif size < low:
-        raise InputError(f"{_UNSUITED}: {reason}")
+        raise UnsuitedError(reason)

@@ -19,8 +19,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tunefleet.compiler import operators
+from tunefleet.compiler.frontend.nodes import qualified_op, subgraphs, tensors_read
 from tunefleet.compiler.frontend.reading import default_opset
-from tunefleet.compiler.frontend.support import tensors_read
 from tunefleet.core.tensors import Array
 from tunefleet.measure.reference import Reference
 
@@ -28,7 +28,7 @@ from tunefleet.measure.reference import Reference
 # They only take maxima or short sums, so without a float64 kernel they stay in float32.
 _NOT_BY_REFERENCE = {
     *("AveragePool", "ConvTranspose", "GlobalLpPool", "GridSample", "LpPool", "MaxPool"),
-    *("Resize", "Upsample"),
+    *("Resize", "Upsample", "DeformConv", "GRU", "LSTM", "NonMaxSuppression", "RNN", "RoiAlign"),
 }
 # ONNX Runtime's kernels for these keep a NaN or drop it by where it lies.
 _BY_REFERENCE = {"ArgMax", "ArgMin", "Hardmax", "ReduceMax", "ReduceMin"}
@@ -38,6 +38,7 @@ _EXACT = (
     | operators.RESHAPING
     | {"Abs", "Ceil", "Clip", "Constant", "Floor", "If", "Max", "MaxPool", "Min", "Neg", "Relu"}
     | {"ReduceMax", "ReduceMin", "Round", "Sign", "Split", "Where"}
+    | operators.SELECTING
 )
 
 
@@ -78,6 +79,8 @@ class Float64Model:
         for attribute in node.attribute:
             if attribute.name == "to" and attribute.i == TensorProto.FLOAT:
                 attribute.i = TensorProto.DOUBLE
+        if subgraphs(node) or not onnx.defs.has(qualified_op(node), default_opset(self._model)):
+            return self._run_whole(source, values)
         feeds = {
             name: values[name] if self._takes_float64(node, at) else _narrowed(values[name])
             for at, name in enumerate(node.input)
@@ -96,8 +99,12 @@ class Float64Model:
             with suppress(Exception):
                 evaluator = ReferenceEvaluator(self._alone(node, feeds))
                 return [np.asarray(each) for each in evaluator.run(None, feeds)]
-        feeds = {name: _narrowed(each) for name, each in feeds.items()}
-        return Reference(self._alone(source, feeds).SerializeToString(), 1, False).run(feeds)
+        return self._run_whole(source, values)
+
+    def _run_whole(self, node: onnx.NodeProto, values: Mapping[str, Array]) -> list[Array]:
+        """In float32, as loops and ONNX Runtime's own operators must."""
+        feeds = {name: _narrowed(values[name]) for name in sorted(tensors_read(node)) if name}
+        return Reference(self._alone(node, feeds).SerializeToString(), 1, False).run(feeds)
 
     def _takes_float64(self, node: onnx.NodeProto, position: int) -> bool:
         formal = onnx.defs.get_schema(node.op_type, default_opset(self._model)).inputs
@@ -117,7 +124,7 @@ class Float64Model:
             for name, x in feeds.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-        opsets = [helper.make_opsetid("", default_opset(self._model))]
+        opsets = self._model.opset_import
         graph = helper.make_graph([node], "alone", inputs, outputs)
         return helper.make_model(graph, opset_imports=opsets, ir_version=self._model.ir_version)
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunefleet.compiler import operators
+from tunefleet.compiler.frontend.points import point_of
 from tunefleet.compiler.ir import VIEW, Graph, Node
 from tunefleet.core.samples import Sample
 from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array, Shape, TensorType, shape_text
 
 _PASSES_INDICES = {VIEW, "Cast", "Concat", "Expand", "Max", "Min", "Slice", "Tile", "Transpose"}
+
+_MOST_SETTINGS = 4
 
 Draw = Callable[[np.random.Generator, Shape], Array]
 
@@ -60,7 +63,8 @@ def made_up_samples(graph: Graph, point: Point | None = None) -> Iterator[Sample
 
     Without a `point`, they have the model's typical size.
     """
-    graph = graph.at(point := graph.space.tuning_points[-1] if point is None else point)
+    point = graph.space.tuning_points[-1] if point is None else point
+    settings, graph = _settings(graph, point), graph.at(point)
     sizes = ", ".join(dict.fromkeys(shape_text(graph.shape(at)) for at in graph.inputs.values()))
     size = f", at {sizes}" if point else ""
     consumers = graph.consumers()
@@ -76,7 +80,9 @@ def made_up_samples(graph: Graph, point: Point | None = None) -> Iterator[Sample
         random, inputs = np.random.default_rng(seed), {}
         for name, tensor in graph.inputs.items():
             kind = graph.types[tensor]
-            if kind.is_float:
+            if name in settings and not distribution.is_plain:
+                values = settings[name]
+            elif kind.is_float:
                 values = distribution.floats(random, kind.shape)
             elif (valid := bounds[name]) and not distribution.is_plain:
                 values = _indices(random, kind, *valid, distribution.negative_indices)
@@ -89,6 +95,33 @@ def made_up_samples(graph: Graph, point: Point | None = None) -> Iterator[Sample
 def model_inputs(graph: Graph, point: Point | None = None) -> dict[str, Array]:
     """One set of ordinary inputs, on which to time a model."""
     return dict(next(made_up_samples(graph, point)).inputs)
+
+
+def _settings(graph: Graph, point: Point) -> dict[str, Array]:
+    """Values for inputs such as a rate or a length, which a model seldom takes at random.
+
+    They are the user's, with a length following its input, or else what the model compares them to.
+    """
+    settings, consumers = {}, graph.consumers()
+    for name, tensor in graph.inputs.items():
+        kind = graph.types[tensor]
+        if kind.varies or kind.size > _MOST_SETTINGS:
+            continue
+        if graph.samples and graph.space.symbols:
+            settings[name] = values = graph.samples[0].inputs[name]
+            for old, new in zip(point_of(graph, graph.samples[0]), point, strict=True):
+                if not kind.is_float and old > 1 and (values == old).all():
+                    settings[name] = np.full_like(values, new)
+        elif kind.size == 1 and not kind.is_float:
+            tests = (node for node in consumers[tensor] if node.op == "Equal")
+            known = (graph.constants.get(each) for node in tests for each in node.inputs)
+            if rates := [
+                x
+                for x in known
+                if x is not None and x.size == 1 and x.dtype != object and x.item() > 1
+            ]:
+                settings[name] = rates[0].reshape(kind.shape)
+    return settings
 
 
 def _integers(

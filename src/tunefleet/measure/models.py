@@ -15,8 +15,10 @@ from tunefleet.measure.pool import DevicePool
 from tunefleet.measure.requests import Request
 from tunefleet.runtime.formats.runner import Blob, Output, Program, Timing, Verdict
 from tunefleet.runtime.formats.sizes import SizeTable
+from tunefleet.runtime.model import has_data_shapes
 
 _PATIENCE_S = 10
+_SHAPES, _MAX_RANK = "\0shapes", 12  # see `context_try` in runtime/c/context.h
 
 
 class ModelFailure(TunefleetError):
@@ -72,10 +74,13 @@ def _output_types(
         )
     except ValueError as error:
         raise InputError(str(error)) from None
-    return {
+    kinds = {
         name: TensorType(shape, dtype)
         for (name, dtype), shape in zip(entries, shapes, strict=False)
     }
+    if has_data_shapes(description):
+        kinds[_SHAPES] = TensorType((len(description["outputs"]), _MAX_RANK), "int64")
+    return kinds
 
 
 async def run_model(
@@ -94,6 +99,11 @@ async def run_model(
     if ended.verdict != Verdict.OK:
         raise ModelFailure(f"the model failed on {device}: {describe_failure(ended, timing)}")
     outputs = split_returned(ended.returned, kinds, device)
+    for name, sizes in zip(kinds, outputs.pop(_SHAPES, ()), strict=False):
+        shape = sizes[: outputs[name].ndim]
+        if (shape < 0).any() or (shape > outputs[name].shape).any():
+            raise ModelFailure(f"{device} sent back outputs of the wrong size")
+        outputs[name] = outputs[name].reshape(-1)[: shape.prod()].reshape(shape)
     return ModelRun(outputs, statistics.median(ended.seconds), device)
 
 

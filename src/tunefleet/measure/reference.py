@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,22 +11,34 @@ import onnx
 import onnxruntime
 
 from tunefleet.compiler.frontend import reading
+from tunefleet.compiler.frontend.cutting import cut_model
 from tunefleet.compiler.frontend.exporting import task_to_onnx
+from tunefleet.compiler.frontend.normalising import normalise
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError
 from tunefleet.core.memory import release_memory
 from tunefleet.core.tensors import Array
+from tunefleet.measure.repeatable import is_repeatable, repeatable
 
 _FATAL_ONLY = 4
 _WEIGHTS_FILE_SETTING = "session.optimized_model_external_initializers_file_name"
+_WEIGHTS_FOLDER_SETTING = "session.model_external_initializers_file_folder_path"
 _NEWEST_RUNNABLE_OPSET = re.compile(r"domain ai\.onnx is till opset (\d+)")
 
 
+Edit = Callable[[onnx.ModelProto], object]
+
+
 class Reference:
-    """An ONNX Runtime session on the CPU."""
+    """An ONNX Runtime session on the CPU. `folder` has the weights of a model given as bytes."""
 
     def __init__(
-        self, model: Path | bytes, threads: int, optimise: bool = True, save_to: Path | None = None
+        self,
+        model: Path | bytes,
+        threads: int,
+        optimise: bool = True,
+        save_to: Path | None = None,
+        folder: Path | None = None,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
@@ -35,31 +48,60 @@ class Reference:
         if save_to:
             options.optimized_model_filepath = str(save_to)
             options.add_session_config_entry(_WEIGHTS_FILE_SETTING, "weights")
+        if folder:
+            options.add_session_config_entry(_WEIGHTS_FOLDER_SETTING, str(folder))
         source = model if isinstance(model, bytes) else str(model)
         self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
     @classmethod
     def of_model(
-        cls, path: Path, threads: int, optimise: bool = True, save_to: Path | None = None
+        cls,
+        path: Path,
+        threads: int,
+        optimise: bool = True,
+        save_to: Path | None = None,
+        edits: Sequence[Edit] = (),
     ) -> "Reference":
-        header = onnx.load(path, format="protobuf", load_external_data=False)
-        if reading.default_opset(header) < reading.OLDEST_RUNNABLE_OPSET:
-            upgraded = reading.runnable(reading.read_model(path))
-            return cls(upgraded.SerializeToString(), threads, optimise, save_to)
-        del header
+        """Unless it is optimised, which is for timing, it gives the same answer every time."""
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        is_old = reading.default_opset(model) < reading.OLDEST_RUNNABLE_OPSET
+        needs_fixing = not (optimise or is_repeatable(model))
+        source: Path | bytes = path
+        if is_old or needs_fixing or edits:
+            model = normalise(model)
+            for edit in edits:
+                edit(model)
+            model = reading.runnable(model)
+            source = (repeatable(model) if needs_fixing else model).SerializeToString()
+        del model
         release_memory()
-        reference = cls(path, threads, optimise, save_to)
+        reference = cls(source, threads, optimise, save_to, None if source is path else path.parent)
         release_memory()  # ONNX Runtime has just freed its own copy of the file
         return reference
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         return [np.asarray(output) for output in self._session.run(None, dict(inputs))]
 
+    def run_within(self, seconds: float, inputs: Mapping[str, Array]) -> list[Array]:
+        """For inputs on which a loop may never end."""
+        options = onnxruntime.RunOptions()
+        alarm = threading.Timer(seconds, setattr, (options, "terminate", True))
+        alarm.start()
+        try:
+            return [np.asarray(each) for each in self._session.run(None, dict(inputs), options)]
+        finally:
+            alarm.cancel()
 
-def model_reference(path: Path) -> Reference:
+
+def cut_at(outputs: Sequence[str]) -> list[Edit]:
+    """The edits that `--outputs` asks for."""
+    return [lambda model: cut_model(model.graph, outputs)] if outputs else []
+
+
+def model_reference(path: Path, edits: Sequence[Edit] = ()) -> Reference:
     """The model as it is written, with none of ONNX Runtime's rewrites."""
     try:
-        return Reference.of_model(path, threads=1, optimise=False)
+        return Reference.of_model(path, threads=1, optimise=False, edits=edits)
     except Exception as error:
         cause = f"{error}\nCheck --shape, or export the model again"
         if newest := _NEWEST_RUNNABLE_OPSET.search(str(error)):
@@ -73,10 +115,10 @@ def model_answers(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
     return model_reference(path).run(inputs)
 
 
-def loaded_model(path: Path) -> onnx.ModelProto:
+def loaded_model(path: Path, edits: Sequence[Edit] = ()) -> onnx.ModelProto:
     """The model as ONNX Runtime loads it, with its functions inlined and its nodes in order."""
     with tempfile.TemporaryDirectory() as folder:
-        Reference.of_model(path, 1, optimise=False, save_to=(saved := Path(folder, "model.onnx")))
+        Reference.of_model(path, 1, False, saved := Path(folder, "model.onnx"), edits)
         release_memory()
         return onnx.load(saved)
 

@@ -60,13 +60,13 @@ class Tolerance:
     largest: float
 
     @classmethod
-    def of(cls, source_dtypes: Collection[str]) -> "Tolerance":
+    def of(cls, source_dtypes: Collection[str], may_flip: bool = True) -> "Tolerance":
         """It follows from the element types that the output is itself computed from."""
         floats = [dtype for dtype in source_dtypes if dtype.startswith("float")]
         largest = float(np.finfo(min(floats, default="float64")).max)
         if "float16" in floats:
-            return cls(_HALF_MODEL_TOLERANCE, _FLIPPED_SHARE, _HALF_NOISE, largest)
-        return cls(_MODEL_TOLERANCE, _FLIPPED_SHARE * bool(floats), _NOISE, largest)
+            return cls(_HALF_MODEL_TOLERANCE, _FLIPPED_SHARE * may_flip, _HALF_NOISE, largest)
+        return cls(_MODEL_TOLERANCE, _FLIPPED_SHARE * bool(floats and may_flip), _NOISE, largest)
 
     def differences(self, got: Array, wanted: Array) -> Array:
         """Marks the values that are too far from the wanted ones."""

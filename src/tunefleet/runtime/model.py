@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import json
+import math
 import mmap
 import os
 import platform
@@ -112,6 +113,11 @@ def _varies(entry: Any) -> bool:
     return not all(isinstance(size, int) for size in entry["shape"])
 
 
+def has_data_shapes(description: Any) -> bool:
+    """Whether an output's shape is known only after a run."""
+    return any(entry.get("depends_on_data") for entry in description["outputs"])
+
+
 def shape_text(shape: Any) -> str:
     """A pair in the shape is a range."""
     return "x".join(str(n) if isinstance(n, int) else f"{n[0]}..{n[1]}" for n in shape) or "scalar"
@@ -135,27 +141,48 @@ class Model:
         self._contexts: list[ctypes.c_void_p] = []  # one, from the first run on
         self._turns: dict[int, threading.Lock] = {}  # by process: a forked child needs its own
         self._varies = any(map(_varies, description["inputs"] + description.get("states", [])))
-        self._outputs = [(e["shape"], np.dtype(e["dtype"])) for e in description["outputs"]]
+        self._outputs = [
+            ([n if isinstance(n, int) else n[1] for n in entry["shape"]], np.dtype(entry["dtype"]))
+            for entry in description["outputs"]
+        ]
+        self._has_data_shapes = has_data_shapes(description)
         weakref.finalize(self, functions.unload, self._contexts).atexit = False
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Takes arrays by input name, and returns arrays in the model's output order."""
         arrays, functions = conform(self._description, inputs), self._functions
         with self._turns.get(os.getpid()) or self._turns.setdefault(os.getpid(), threading.Lock()):
-            if not self._contexts:
-                self._contexts.append(functions.create_context(self._gpu, self._threads))
-            context = self._contexts[0]
+            context = self._context()
             kinds = self._resize(context, arrays) if self._varies else self._outputs
             outputs = [np.empty(shape, dtype) for shape, dtype in kinds]
             if functions.invoke(context, _pointers(arrays), _pointers(outputs)):
                 raise functions.failure(RuntimeError)
-        return outputs
+            return self._trim(context, outputs) if self._has_data_shapes else outputs
+
+    def seed(self, seed: int) -> None:
+        """The same seed gives the same random numbers, run after run. At first it is 0."""
+        with self._turns.setdefault(os.getpid(), threading.Lock()):
+            self._functions.seed(self._context(), ctypes.c_uint64(seed))
 
     def reset(self) -> None:
         """Starts the model's state again."""
         with self._turns.setdefault(os.getpid(), threading.Lock()):
             for context in self._contexts:
                 self._functions.reset(context)
+
+    def _context(self) -> ctypes.c_void_p:
+        if not self._contexts:
+            self._contexts.append(self._functions.create_context(self._gpu, self._threads))
+        return self._contexts[0]
+
+    def _trim(self, context: ctypes.c_void_p, outputs: list[Any]) -> list[Any]:
+        """Each output had room for its greatest size, and lies at the start of that."""
+        for number, room in enumerate(outputs):
+            if (
+                shape := tuple(self._functions.output_shape(context, number)[: room.ndim])
+            ) != room.shape:
+                outputs[number] = room.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+        return outputs
 
     def _resize(self, context: ctypes.c_void_p, arrays: list[Any]) -> list[Any]:
         functions, kinds = self._functions, []
@@ -179,6 +206,7 @@ class _Functions:
 
         self._library, self._use_gpu = library, function("use_gpu")
         self._error = function("error", ctypes.c_char_p)
+        self.seed = function("seed") if hasattr(library, f"{name}_seed") else lambda *_: None
         if hasattr(library, f"{name}_create"):
             self._create, self._destroy = function("create", ctypes.c_void_p), function("destroy")
             self.invoke, self.reset = function("invoke"), function("reset")
@@ -224,3 +252,7 @@ def run(inputs: Mapping[str, Any]) -> list[Any]:
 
 def reset() -> None:
     _beside_this_file().reset()
+
+
+def seed(seed: int) -> None:
+    _beside_this_file().seed(seed)

@@ -23,6 +23,8 @@ def tune(
     shapes: Mapping[str, str | Sequence[int | Sequence[int]]] | None = None,
     samples: SampleSource | Iterable[SampleSource] | None = None,
     state: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+    bounds: Mapping[str, int] | None = None,
     name: str = "tunefleet",
     backend: str | None = None,
     precision: str = "float32",
@@ -61,7 +63,9 @@ def tune(
         ray=ray,
     )
     given = () if samples is None else samples
-    workload = model_workload(model, shapes or {}, precision, given, state or {}, name)
+    workload = model_workload(
+        model, shapes or {}, precision, given, state or {}, name, outputs or (), bounds or {}
+    )
     return supervise_for_caller(workload, options, progress)
 
 

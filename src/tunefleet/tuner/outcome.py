@@ -52,6 +52,8 @@ def tune_result(
         onnxruntime_spread_ms=_spread_ms(timing.peer),
         device_shared=timing.is_shared,
         timed_shapes=_timed_shapes(workload),
+        bounds=[result.BoundResult(*each) for each in workload.bounds],
+        routines=list(workload.routines),
     )
 
 

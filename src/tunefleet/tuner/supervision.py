@@ -19,7 +19,7 @@ from tunefleet.core.errors import TunefleetError
 from tunefleet.core.files import check_room
 from tunefleet.core.log import printable
 from tunefleet.core.memory import explaining_memory
-from tunefleet.core.quantities import parse_shape
+from tunefleet.core.quantities import parse_bound, parse_shape
 from tunefleet.tuner.options import Options, PathLike
 from tunefleet.tuner.report.progress import Progress
 from tunefleet.tuner.report.result import Result
@@ -49,13 +49,18 @@ def model_workload(
     samples: "SampleSource | Iterable[SampleSource]",
     states: Mapping[str, str],
     name: str,
+    outputs: str | Sequence[str],
+    bounds: Mapping[str, int | str],
 ) -> WorkloadMaker:
+    ends = [each.strip() for each in outputs.split(",")] if isinstance(outputs, str) else [*outputs]
+    limits = {key: parse_bound(key, limit) for key, limit in bounds.items()}
     parsed = {key: parse_shape(shape) for key, shape in shapes.items()}
 
     def make() -> "Workload":
         from tunefleet.tuner.workloads.model import ModelWorkload
 
-        return ModelWorkload(Path(model).expanduser(), parsed, precision, samples, states, name)
+        path = Path(model).expanduser()
+        return ModelWorkload(path, parsed, precision, samples, states, name, ends, limits)
 
     return make
 

@@ -6,6 +6,7 @@ import pytest
 from models import Builder
 from support.arrays import assert_same_outputs
 from support.networks import two_layers
+from support.text_models import text_model
 
 from tunefleet import InputError
 from tunefleet.compiler.frontend.importing import import_model
@@ -141,18 +142,41 @@ def test_every_unsupported_operator_is_listed(tmp_path):
     assert "float model" in message
 
 
-def test_shapes_that_depend_on_data(tmp_path):
-    m = Builder()
-    x = m.input(2, 3)
-    outputs = m.op("NonZero", x), m.op("Reshape", x, m.input(2, dtype="int64"))
-    message = refusal(m.save(tmp_path / "m.onnx", *outputs))
-    assert "depend on the data, at: NonZero 'nonzero0', Reshape 'reshape1'" in message
+def test_a_refusal_looks_inside_branches_and_names_a_cut(tmp_path):
+    text = """(float[2, 2] x, bool flag, int64[1] axes) => (y, z, kept) {
+        features = Relu(x)
+        other = Tanh(x)
+        kept = Neg(x)
+        y = If(flag) <
+            then_branch = a () => (r) { r = Det(features) },
+            else_branch = b () => (r) { r = com.microsoft.Inverse(features) }>
+        sums = ReduceSum(other, axes)
+        z = Det(sums)
+    }"""
+    path = text_model(tmp_path, text)
+    assert refusal(path).splitlines()[1:] == [
+        "  unsupported operators: Det (x2)",
+        "  operators that are not ONNX's: com.microsoft.Inverse (x1)",
+        "  axes, steps or scales that depend on the data: ReduceSum 'sums'",
+        "All before that can be tuned, with --outputs features,other,kept",
+    ]
+    graph = import_model(path, {}, outputs=["features", "other", "kept"])
+    assert (list(graph.inputs), list(graph.outputs)) == (["x"], ["features", "other", "kept"])
+    for name, words in [("r", "inside a branch"), ("feature", "These are like it: features")]:
+        with pytest.raises(InputError, match=words):
+            import_model(path, {}, outputs=[name])
 
 
-def test_second_outputs(tmp_path):
-    m = Builder()
-    outputs = m.op("MaxPool", m.input(1, 1, 4, 4), kernel_shape=[2, 2], outputs=2)
-    assert "first output of MaxPool" in refusal(m.save(tmp_path / "m.onnx", *outputs))
+def test_a_branch_that_the_shapes_rule_out_may_hold_anything(tmp_path):
+    text = """(float[n, 2] x) => (y) {
+        count = Size(x)
+        is_small = Less(count, three)
+        y = If(is_small) <
+            then_branch = a () => (r) { r = Relu(x) }, else_branch = b () => (r) { r = Det(x) }>
+    }"""
+    path = text_model(tmp_path, text)
+    assert [node.op for node in import_model(path, {"x": (1, 2)}).nodes] == ["Relu"]
+    assert "in If 'y': Det 'r' is unsupported" in refusal(path, {"x": (2, 2)})
 
 
 def test_a_form_that_onnx_runtime_refuses(tmp_path):
@@ -166,4 +190,4 @@ def test_training_mode(tmp_path):
     dropped = m.op("Dropout", m.input(1, 2, 5), 0.5, np.bool_(True))
     assert "Dropout in training mode" in refusal(m.save(tmp_path / "m.onnx", dropped))
     normal, *_ = m.op("BatchNormalization", "x", *[ones] * 4, training_mode=1, outputs=3)
-    assert "with training_mode (x1)" in refusal(m.save(tmp_path / "m.onnx", normal))
+    assert "for inference: BatchNormalization (x1)" in refusal(m.save(tmp_path / "m.onnx", normal))

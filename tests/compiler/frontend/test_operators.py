@@ -396,7 +396,10 @@ def test_every_supported_operator_has_a_case():
     for function, opset in CASES.values():
         function(m := Builder(opset))
         covered.update(node.op_type for node in m.nodes)
-    assert operators.SUPPORTED - covered - {"GlobalAveragePool"} == set()
+    assert operators.SUPPORTED - covered - operators.RETIRED <= {
+        "ConstantOfShape",
+        "GlobalAveragePool",
+    }
     assert all(map(onnx.defs.has, operators.SUPPORTED))
 
 

@@ -6,8 +6,8 @@ from models import Builder
 
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.compiler.origins import converted_tensors, node_names
+from tunefleet.compiler.partitioning import extract_tasks
 from tunefleet.compiler.passes.float16 import store_in_halves
-from tunefleet.compiler.tasks import extract_tasks
 
 
 @pytest.fixture

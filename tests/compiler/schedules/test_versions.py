@@ -20,8 +20,8 @@ from tunefleet.compiler import schedules
 from tunefleet.compiler.builder.jobs import Build
 from tunefleet.compiler.builder.workers import LocalExecutor
 from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.compiler.partitioning import extract_tasks
 from tunefleet.compiler.recipes import Templated, recipe_label
-from tunefleet.compiler.tasks import extract_tasks
 from tunefleet.core.hardware import X86_FEATURES, Gpu, Profile, derive_target
 
 RECORD = Path(__file__).with_name("generated_code.json")

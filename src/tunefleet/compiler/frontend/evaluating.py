@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnx import helper
 
@@ -11,6 +12,15 @@ from tunefleet.core.tensors import Array, TensorType
 
 _FATAL_ONLY = 4
 _IR_VERSION = 8
+
+
+def quiet_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
 
 
 class NodeSession:
@@ -26,12 +36,8 @@ class NodeSession:
         )
         opsets = [helper.make_opsetid("", opset)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
         self._types = {name: types[name] for name in names}
-        self._session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        self._session = quiet_session(model)
 
     def run(self, values: Mapping[str, Array]) -> Array:
         """An input that `values` lacks is zeros."""

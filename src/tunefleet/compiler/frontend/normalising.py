@@ -4,7 +4,7 @@ Afterwards it has no functions of its own, its nodes are in running order, and i
 all differ.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 
@@ -12,7 +12,7 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
-from tunefleet.compiler.frontend.support import describe
+from tunefleet.compiler.frontend.nodes import describe, given_names, subgraphs, tensors_read
 from tunefleet.core.errors import InputError
 
 
@@ -65,11 +65,11 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
     """Nodes that are already in order stay as they are."""
     nodes = list(graph.node)
     for node in nodes:
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs(node):
             _sort_nodes(subgraph)
     producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     sources = {
-        at: sorted(producers[name] for name in _outer_inputs(node) if name in producers)
+        at: sorted(producers[name] for name in tensors_read(node) if name in producers)
         for at, node in enumerate(nodes)
     }
     if all(earlier < at for at, each in sources.items() for earlier in each):
@@ -83,28 +83,10 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
     graph.node.extend(nodes[at] for at in order)
 
 
-def _outer_inputs(node: onnx.NodeProto) -> set[str]:
-    """Leaves out a branch's own tensors, whose names may be used again outside it."""
-    names = set(node.input)
-    for subgraph in _subgraphs(node):
-        read = {each.name for each in subgraph.output}.union(*map(_outer_inputs, subgraph.node))
-        own = {name for inner in subgraph.node for name in inner.output}
-        names |= read - own - _given_names(subgraph)
-    return names
-
-
-def _given_names(graph: onnx.GraphProto) -> set[str]:
-    return {each.name for each in graph.input} | {each.name for each in graph.initializer}
-
-
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
 def _rename_repeated_outputs(graph: onnx.GraphProto) -> None:
     """An output `y` that is listed again is still returned again, as `y_2`."""
     taken = {name for node in graph.node for name in node.output}
-    taken |= _given_names(graph)
+    taken |= given_names(graph)
     listed = set()
     for output in graph.output:
         if output.name in listed:

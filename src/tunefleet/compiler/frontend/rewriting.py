@@ -47,11 +47,9 @@ def simplify(source: Graph) -> Graph:
                 renamed[node.output] = rule(graph, rewired, kind if is_cast else _widened(kind))
         except _REFUSALS as error:
             raise InputError(f"{node.op} is unsupported in this form: {error}") from None
-    checks, graph.outputs = graph.outputs, {}
     for name, tensor in source.outputs.items():
         with graph.originating(source.origin(tensor).conversion()):
             graph.outputs[name] = cast(graph, renamed[tensor], source.types[tensor].dtype)
-    graph.outputs |= checks
     return graph.prune()
 
 

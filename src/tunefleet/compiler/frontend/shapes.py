@@ -8,14 +8,15 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from tunefleet.compiler.frontend.nodes import tensors_read
 from tunefleet.compiler.frontend.state_names import matching
-from tunefleet.compiler.frontend.support import tensors_read
 from tunefleet.compiler.ir import type_proto
 from tunefleet.compiler.operators import DTYPES
+from tunefleet.core.data_sizes import ModelSpace
 from tunefleet.core.errors import InputError
-from tunefleet.core.quantities import GivenShape
+from tunefleet.core.quantities import LONGEST_RANGE, GivenShape
 from tunefleet.core.samples import Sample
-from tunefleet.core.sizes import LONGEST_RANGE, Size, SizeSpace, Symbol
+from tunefleet.core.sizes import Size, Symbol
 from tunefleet.core.tensors import Shape, TensorType, shape_text
 from tunefleet.runtime.model import shape_text as ranges_text
 
@@ -28,7 +29,7 @@ def bind_shapes(
     shapes: Mapping[str, GivenShape],
     samples: Sequence[Sample] = (),
     states: Collection[str] = (),
-) -> tuple[dict[str, TensorType], SizeSpace]:
+) -> tuple[dict[str, TensorType], ModelSpace]:
     """Returns the inputs' types, and their symbols. The empty name stands for the only input."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = {value.name: value for value in model.graph.input if value.name not in weights}
@@ -37,7 +38,7 @@ def bind_shapes(
     for pattern, shape in sorted(shapes.items(), key=lambda pair: pair[0] in inputs):
         names = [*inputs] if not pattern and len(inputs) == 1 else [*matching(pattern, inputs)]
         for name in names or [pattern]:
-            _check_given(name, shape, declared, name in states)
+            _check_given(name, shape, declared)
             given[name] = shape
     given = _spans(samples, declared, states, given) | given
 
@@ -58,8 +59,8 @@ def bind_shapes(
         request = _ask_for_shapes({name: declared[name] for name in unbound})
         empty = [inputs[name] for name in unbound if _is_declared_empty(inputs[name])]
         notes = (
-            f"{_describe(value, model.graph)} has a size of 0. Empty tensors are unsupported, so "
-            "it counts as symbolic."
+            f"{_describe(value, model.graph)} has a size of 0, which some exporters write for any "
+            "size. If it is empty, give it that 0."
             for value in empty
         )
         raise InputError("\n".join([*notes, request]))
@@ -83,7 +84,7 @@ def _spans(
     for sample in samples:
         for name, array in sample.named(declared).inputs.items():
             if name not in given:
-                _check_given(name, array.shape, declared, name in states, f" in {sample.name}")
+                _check_given(name, array.shape, declared, f" in {sample.name}")
                 seen[name].append(array.shape)
     ends = {n: [(min(x), max(x)) for x in zip(*each, strict=False)] for n, each in seen.items()}
     # A state that grows needs room for what the samples make of it. Its batch does not.
@@ -103,7 +104,7 @@ def _with_symbols(
     shapes: Mapping[str, GivenShape],
     declared: Mapping[str, Dimensions | None],
     states: Collection[str],
-) -> tuple[dict[str, Shape], SizeSpace]:
+) -> tuple[dict[str, Shape], ModelSpace]:
     """Inputs share a symbol where the model gives their dimensions one name.
 
     Within one input a name may just mean "any", as it often does for a height and a width.
@@ -120,7 +121,7 @@ def _with_symbols(
                 places[name, axis] = numbers.setdefault(key, len(symbols))
                 if places[name, axis] == len(symbols):
                     symbols.append(Symbol(name, axis, *size))
-    space = SizeSpace(symbols)
+    space = ModelSpace(symbols)
     # An exporter may name a dimension as the sum of others, as it does an attention mask's.
     by_label = {key[0]: number for key, number in numbers.items() if isinstance(key[1], tuple)}
     for label, number in by_label.items():
@@ -171,7 +172,6 @@ def _check_given(
     name: str,
     shape: GivenShape,
     declared: Mapping[str, Dimensions | None],
-    is_state: bool,
     source: str = "",
 ) -> None:
     if name not in declared:
@@ -182,18 +182,12 @@ def _check_given(
         raise InputError(
             f"a range of the input {name!r} is past the limit of {LONGEST_RANGE:,} sizes"
         )
-    if not is_state and any(low == 0 for low, _ in ranges):
-        raise InputError(f"a range of the input {name!r} starts at 0, as only a --state's may")
     dimensions = declared[name]
     if dimensions is None:
         return
-    if (
-        (0 in shape and not is_state)
-        or len(dimensions) != len(shape)
-        or any(
-            isinstance(fixed, int) and fixed != size
-            for fixed, size in zip(dimensions, shape, strict=True)
-        )
+    if len(dimensions) != len(shape) or any(
+        isinstance(fixed, int) and fixed != size
+        for fixed, size in zip(dimensions, shape, strict=True)
     ):
         raise InputError(
             f"the shape {ranges_text(shape)}{source} does not fit the input {name!r}, which is "

@@ -19,7 +19,7 @@ from tunefleet.core.sizes import VaryingSizeError, decide, greatest, least, vari
 from tunefleet.core.tensors import Array
 
 _TYPES = {TensorProto.FLOAT: "float32", TensorProto.INT32: "int32", TensorProto.INT64: "int64"}
-_MOST_ELEMENTS = 64
+MOST_ELEMENTS = 64
 
 
 def _decided(compare: Callable[[Any, Any], Any], left: int, right: int) -> bool:
@@ -54,6 +54,12 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Sub": operator.sub,
     "Where": lambda flag, chosen, other: chosen if flag else other,
 }
+_REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "ReduceMax": greatest,
+    "ReduceMin": least,
+    "ReduceProd": operator.mul,
+    "ReduceSum": operator.add,
+}
 
 
 def fold_sizes(graph: Graph, node: Node) -> str | None:
@@ -65,7 +71,7 @@ def fold_sizes(graph: Graph, node: Node) -> str | None:
         return graph.constant(np.array(shape if node.op == "Shape" else math.prod(shape), object))
     kinds = [graph.types[name] for name in node.inputs if name]
     settings = (node.inputs[at] for at in operators.SETTINGS.get(node.op, ()) if node.inputs[at:])
-    if any(kind.size > _MOST_ELEMENTS for kind in kinds):
+    if any(kind.size > MOST_ELEMENTS for kind in kinds):
         return None
     values = [graph.constants.get(name) for name in node.inputs]
     if any(kind.is_float for kind in kinds):  # which are exact only while they are whole numbers
@@ -91,13 +97,19 @@ def fold_sizes(graph: Graph, node: Node) -> str | None:
 
 
 def _evaluate(graph: Graph, node: Node, values: list[Any]) -> Array | None:
-    data, axis = values[0], node.attributes.get("axis", 0)
+    data = values[0]
     if function := _ELEMENTWISE.get(node.op):
         return np.asarray(np.frompyfunc(function, len(values), 1)(*values), object)
+    if node.op in _REDUCTIONS and math.prod(shape := varying_shape(graph, node)) == 1 <= data.size:
+        return np.array(reduce(_REDUCTIONS[node.op], data.flat), object).reshape(shape)
+    return moved(graph, node, values)
+
+
+def moved(graph: Graph, node: Node, values: list[Any]) -> Array | None:
+    """The result of a node that only rearranges its inputs, which may be arrays of any objects."""
+    data, axis = values[0], node.attributes.get("axis", 0)
     if node.op in operators.RESHAPING:
         return np.reshape(data, varying_shape(graph, node))
-    if node.op == "ReduceProd" and data.ndim == 1:
-        return np.array(math.prod(data), object).reshape(varying_shape(graph, node))
     if node.op == "Slice":
         places = [slice(None)] * data.ndim
         _, starts, stops, axes, steps = [*values, *[None] * 2][:5]

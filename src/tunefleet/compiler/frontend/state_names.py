@@ -46,6 +46,10 @@ def require_states_to_fit(graph: Graph) -> None:
         reason = f"the output {output!r} is {after}, and cannot become {name!r}, which is {before}"
         if before.dtype != after.dtype or len(before.shape) != len(after.shape):
             raise InputError(reason)
+        if any(map(graph.space.depends_on_data, after.shape)):
+            raise InputError(
+                f"the shape of {output!r} depends on the data, so it cannot be a state"
+            )
         for old, new in zip(before.shape, after.shape, strict=True):
             if isinstance(old, Size):
                 symbol = graph.space.symbols[old.expression[1]]

@@ -3,8 +3,10 @@
 import numpy as np
 from onnx import helper
 
-from tunefleet.compiler.ir import Graph, Node
+from tunefleet.compiler import control
+from tunefleet.compiler.ir import SIZES, Graph, Node
 from tunefleet.core.sizes import varies
+from tunefleet.core.tensors import TensorType
 
 
 def optional_input(node: Node, position: int) -> str:
@@ -38,3 +40,17 @@ def cast(graph: Graph, tensor: str, dtype: str) -> str:
 
 def per_channel(graph: Graph, tensor: str, rank: int) -> str:
     return graph.view(tensor, (1, graph.types[tensor].size) + (1,) * (rank - 2))
+
+
+def computed(graph: Graph, tensor: str) -> str:
+    """The tensor, or for a constant that holds sizes, one that a kernel fills with them."""
+    return (
+        graph.append(SIZES, [tensor], graph.types[tensor]) if graph.holds_sizes(tensor) else tensor
+    )
+
+
+def variable(graph: Graph, kind: TensorType) -> str:
+    """A tensor that no kernel computes. One that is empty and of fixed shape is a constant."""
+    if kind.size == 0 and not kind.varies:
+        return graph.constant(np.zeros(kind.shape, kind.dtype))
+    return graph.append(control.VARIABLE, [], kind)

@@ -1,80 +1,106 @@
 """Finds, all at once, the operators that stop a model from being compiled."""
 
-from collections import Counter
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import onnx
 
 from tunefleet.compiler import operators
+from tunefleet.compiler.frontend.expansions import RULES
+from tunefleet.compiler.frontend.nodes import (
+    describe,
+    needed_nodes,
+    qualified_op,
+    subgraphs,
+    tensors_read,
+)
 from tunefleet.core.errors import InputError
+
+_QUANTISED = "quantised operators, so tune the float model instead"
+_FOREIGN = "operators that are not ONNX's"
+_UNSUPPORTED = "unsupported operators"
+_TRAINING = "operators in training mode, so export it for inference"
+_SETTINGS = "axes, steps or scales that depend on the data"
+
+
+class _Offence(NamedTuple):
+    kind: str
+    subject: str
+    is_certain: bool  # and not in a branch that the inputs' shapes may rule out
+
+
+def has_definition(op: str) -> bool:
+    """Whether ONNX itself defines the operator in terms of others."""
+    if not onnx.defs.has(op):
+        return False
+    schema: Any = onnx.defs.get_schema(op)
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def refuse_unsupported(graph: onnx.GraphProto) -> None:
     """Raises one error that lists them. Most operators are allowed on constants, as they fold."""
-    from_data = {value.name for value in graph.input} - {each.name for each in graph.initializer}
-    unsupported: Counter[str] = Counter()
-    data_shaped = []
+    from_data = _data_inputs(graph)
+    found = [(node, list(_offences(node, from_data))) for node in needed_nodes(graph)]
+    if not any(each.is_certain for _, offences in found for each in offences):
+        return
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for _, offences in found:
+        for each in offences:
+            kinds[each.kind][each.subject] += 1
+    lines = [
+        f"  {kind}: "
+        + ", ".join(name + f" (x{n})" * (kind != _SETTINGS) for name, n in sorted(counts.items()))
+        for kind, counts in kinds.items()
+    ]
+    advice = cut_advice(graph, [node for node, offences in found if offences])
+    raise InputError("\n".join(["the model has", *lines, advice]))
+
+
+def cut_advice(graph: onnx.GraphProto, offenders: list[onnx.NodeProto]) -> str:
+    """Names the last tensors that are computed from the inputs without those nodes."""
+    inputs = _data_inputs(graph)
+    from_data, lost = set(inputs), {name for node in offenders for name in node.output if name}
+    read: list[str] = []
     for node in needed_nodes(graph):
-        op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        if op in operators.TYPE_READING:
-            continue
-        reached = [position for position, name in enumerate(node.input) if name in from_data]
-        if reached or op in operators.RANDOM or any(map(_subgraphs, node.attribute)):
+        names = tensors_read(node)
+        if lost.intersection((*names, *node.output)):
+            lost.update(filter(None, node.output))
+            read += sorted(names)
+        elif names & from_data and node.op_type not in operators.TYPE_READING:
             from_data.update(filter(None, node.output))
-        if op in operators.RANDOM or not onnx.defs.has(op) or op in ("Loop", "Scan"):
-            unsupported[op] += 1
-        elif reached and (
-            op in operators.DATA_SHAPED or set(reached) & set(operators.SETTINGS.get(op, ()))
-        ):
-            data_shaped.append(describe(node))
-        elif reached and op not in operators.SUPPORTED | operators.RETIRED:
-            unsupported[op] += 1
-        elif reached:
-            needed = operators.IGNORED_ATTRIBUTES.get(op, {})
-            set_otherwise = (a.name for a in node.attribute if needed.get(a.name, a.i) != a.i)
-            unsupported.update(f"{op} with {name}" for name in set_otherwise)
-
-    problems = []
-    if unsupported:
-        listed = ", ".join(f"{op} (x{count})" for op, count in sorted(unsupported.items()))
-        advice = "Export the model without them, for example without its pre- and post-processing"
-        if any(op in operators.QUANTISED for op in unsupported):
-            advice = "Quantised models are not supported: tune the float model instead"
-        problems.append(f"the model has unsupported operators: {listed}.\n{advice}")
-    if data_shaped:
-        problems.append(data_dependent_shapes(data_shaped))
-    if problems:
-        raise InputError("\n".join(problems))
+    ends = dict.fromkeys((*read, *(each.name for each in graph.output)))
+    if not (cut := [str(name) for name in ends if name in from_data - inputs]):
+        return "No cut with --outputs avoids that. Export the model without it"
+    return f"All before that can be tuned, with --outputs {shlex.quote(','.join(cut))}"
 
 
-def data_dependent_shapes(nodes: list[str]) -> str:
-    return (
-        f"some shapes depend on the data, at: {', '.join(nodes)}.\n"
-        "Every shape must follow from the inputs' shapes: export the model without these nodes"
-    )
+def _data_inputs(graph: onnx.GraphProto) -> set[str]:
+    return {value.name for value in graph.input} - {each.name for each in graph.initializer}
 
 
-def describe(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} {node.name or node.output[0]!r}"
-
-
-def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that the graph's outputs depend on, in order."""
-    needed, kept = {value.name for value in graph.output}, []
-    for node in reversed(graph.node):
-        if needed.intersection(filter(None, node.output)):
-            needed.update(tensors_read(node))
-            kept.append(node)
-    return kept[::-1]
-
-
-def tensors_read(node: onnx.NodeProto) -> set[str]:
-    """The node's inputs, and the tensors that its subgraphs read."""
-    names = set(node.input)
-    for attribute in node.attribute:
-        for subgraph in _subgraphs(attribute):
-            names.update(*map(tensors_read, subgraph.node), (v.name for v in subgraph.output))
-    return names
-
-
-def _subgraphs(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:
-    return [attribute.g] if attribute.HasField("g") else []
+def _offences(node: onnx.NodeProto, from_data: set[str]) -> Iterator[_Offence]:
+    """Also adds the node's outputs to `from_data`, if they depend on the inputs' values."""
+    op = qualified_op(node)
+    if op in operators.TYPE_READING:
+        return
+    reached = {position for position, name in enumerate(node.input) if name in from_data}
+    if op in operators.RANDOM or tensors_read(node) & from_data:
+        from_data.update(filter(None, node.output))
+    for subgraph in subgraphs(node):
+        inner = from_data | _data_inputs(subgraph)
+        for part in needed_nodes(subgraph):
+            for each in _offences(part, inner):
+                yield each._replace(is_certain=each.is_certain and (op != "If" or bool(reached)))
+    fixed = set(operators.SETTINGS.get(op, ())) - set(operators.COMPUTABLE.get(op, ()))
+    if reached and node.op_type in operators.QUANTISED:
+        yield _Offence(_QUANTISED, op, True)
+    elif op not in RULES and not onnx.defs.has(op):
+        yield _Offence(_FOREIGN, op, True)
+    elif reached & fixed:
+        yield _Offence(_SETTINGS, describe(node), True)
+    elif reached and not (op in RULES or op in operators.SUPPORTED or has_definition(op)):
+        yield _Offence(_UNSUPPORTED, op, True)
+    elif reached and any(each.name == "training_mode" and each.i for each in node.attribute):
+        yield _Offence(_TRAINING, op, True)

@@ -23,14 +23,8 @@ def conv(graph: Graph, node: Node, kind: TensorType) -> str:
     if varies(*attributes["pads"]):  # the templates need to know theirs
         data = _padded(graph, data, attributes["pads"], 0)
         attributes["pads"] = [0] * len(attributes["pads"])
-    if len(kind.shape) == 3:  # one row of a 2D convolution
-        data, weights = (
-            graph.view(name, (*graph.shape(name)[:2], 1, graph.shape(name)[2]))
-            for name in (data, weights)
-        )
-        for name in ("kernel_shape", "strides", "dilations"):
-            attributes[name] = [1, *attributes[name]]
-        attributes["pads"] = [0, attributes["pads"][0], 0, attributes["pads"][1]]
+    if len(kind.shape) == 3:
+        data, weights = _as_rows(graph, data, weights, attributes)
     result = graph.apply("Conv", data, weights, **attributes)
     return graph.view(_with_bias(graph, result, optional_input(node, 2)), kind.shape)
 
@@ -50,7 +44,12 @@ def conv_transpose(graph: Graph, node: Node, kind: TensorType) -> str:
     attributes["pads"] = heads + [max(0, tail) for tail in tails]
     beyond = [max(0, -tail) for tail in tails]  # places that no input reaches
     if all(count < stride for count, stride in zip(beyond, attributes["strides"], strict=True)):
-        return graph.append(node.op, node.inputs, kind, **attributes, output_padding=beyond)
+        if rank != 1:
+            return graph.append(node.op, node.inputs, kind, **attributes, output_padding=beyond)
+        inputs = *_as_rows(graph, data, weights, attributes), *node.inputs[2:]
+        row = TensorType((*kind.shape[:2], 1, *results), kind.dtype)
+        image = graph.append(node.op, inputs, row, **attributes, output_padding=[0, *beyond])
+        return graph.view(image, kind.shape)
     result = _padded(
         graph, graph.apply(node.op, data, weights, **attributes), [0] * rank + beyond, 0
     )
@@ -100,6 +99,14 @@ def pool(graph: Graph, node: Node, kind: TensorType) -> str:
 def global_pool(graph: Graph, node: Node, kind: TensorType) -> str:
     op = "ReduceMean" if node.op == "GlobalAveragePool" else "ReduceMax"
     return graph.apply(op, node.inputs[0], graph.integers(range(2, len(kind.shape))))
+
+
+def _as_rows(graph: Graph, data: str, weights: str, window: dict[str, Any]) -> list[str]:
+    """Makes a 1D convolution one row of a 2D one, changing `window` to suit."""
+    for name in ("kernel_shape", "strides", "dilations"):
+        window[name] = [1, *window[name]]
+    window["pads"] = [0, window["pads"][0], 0, window["pads"][1]]
+    return [graph.view(x, (*graph.shape(x)[:2], 1, graph.shape(x)[2])) for x in (data, weights)]
 
 
 def _spelt_out(node: Node, kernel: Sequence[int]) -> tuple[str, dict[str, Any]]:

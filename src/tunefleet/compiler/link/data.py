@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 
 from tunefleet.compiler.link.interface import signature
+from tunefleet.compiler.link.program import ModelProgram
 from tunefleet.core.binary import pack
 from tunefleet.core.tensors import ALIGNMENT
 from tunefleet.runtime.formats.gpu import BACKENDS
 from tunefleet.runtime.formats.sizes import OPERATIONS, SizeTable, StateLayout
-from tunefleet.runtime.model import MARKER
+from tunefleet.runtime.model import MARKER, has_data_shapes
 
 _MAX_RANK = 12
 
@@ -23,7 +24,7 @@ def data_source(
     symbols: Sequence[str],
     plan: bytes,
     region_sizes: tuple[int, int],
-    checks: Sequence[str],
+    program: ModelProgram,
     folder: Path,
 ) -> str:
     """`region_sizes` are the arena's and the weights'. The source includes files from `folder`."""
@@ -31,9 +32,10 @@ def data_source(
     facts = [
         *(BACKENDS.index(description["backend"]), description["threads"], signature(description)),
         *(len(symbols), *region_sizes, len(plan)),
-        *(len(table.inputs), len(table.outputs), len(checks), len(table.states)),
+        *(len(table.inputs), len(table.outputs), len(table.states)),
         table.dimension_count,
         *(len(table.constants), len(table.steps), len(table.rules), len(table.symbols)),
+        *(len(program.limits), len(program.stretches) - 1, has_data_shapes(description)),
     ]
     states = ([*_layout(s.before), *_layout(s.after), *_padded(s.fresh)] for s in table.states)
     contents = {
@@ -43,10 +45,15 @@ def data_source(
         "states": _numbers(states),
         "constants": _numbers([table.constants]),
         "steps": _numbers((list(OPERATIONS).index(name), *slots) for name, *slots in table.steps),
-        "rules": _numbers((*rule[:3], at) for at, rule in enumerate(table.rules, len(checks))),
+        "rules": _numbers(
+            (*rule[:3], at) for at, rule in enumerate(table.rules, len(program.errors))
+        ),
         "symbols": _numbers([table.symbols]),
+        "program": _numbers([program.words]),
+        "stretches": _numbers([program.stretches]),
+        "limits": _numbers(program.limits),
         "features": _texts(description["features"]),
-        "errors": _texts([*checks, *(rule[3] for rule in table.rules)]),
+        "errors": _texts([*program.errors, *(rule[3] for rule in table.rules)]),
     }
     (folder / "description").write_bytes(MARKER + json.dumps(description).encode() + b"\0")
     lines = [".section .rodata", '.incbin "description"']

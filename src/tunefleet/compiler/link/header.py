@@ -13,11 +13,11 @@ from tunefleet.runtime.model import DEFAULT_NAME, shape_text
 
 FUNCTIONS = (
     *("run", "error", "use_gpu", "expect"),
-    *("create", "set_shape", "output_shape", "invoke", "reset", "destroy"),
+    *("create", "set_shape", "output_shape", "invoke", "reset", "seed", "destroy"),
 )
 # The library has or calls C functions that start with these, and end as one of the above does.
 RESERVED_NAMES = (
-    *("call", "context", "engine", "gpu", "plan", "sizes"),
+    *("call", "context", "engine", "gpu", "plan", "program", "sizes"),
     *("pthread", "pthread_attr", "pthread_key"),
 )
 
@@ -42,12 +42,15 @@ typedef struct {name}_context {name}_context;
 /* Each input whose size can vary needs this before the first run, and when its size changes. */
 int {name}_set_shape({name}_context *context, unsigned input, const int64_t *shape);
 /* After a shape was set, that of the next run, and otherwise that of the last. NULL if the model
- * does not allow the inputs' shapes. */
+ * does not allow the inputs' shapes. An output whose shape depends on the data needs room for its
+ * greatest, and has its true shape here after the run. */
 const int64_t *{name}_output_shape({name}_context *context, unsigned output);
 /* Takes one dense, row-major buffer for each input and output, in the order above. */
 int {name}_invoke({name}_context *context, const void *const *inputs, void *const *outputs);
 /* Starts the state again. */
 void {name}_reset({name}_context *context);
+/* The same seed gives the same random numbers, run after run. A context starts with the seed 0. */
+void {name}_seed({name}_context *context, uint64_t seed);
 void {name}_destroy({name}_context *context);
 
 /* Runs a model of fixed size on a context of the library's own. */
@@ -107,7 +110,8 @@ def header_text(description: dict[str, Any]) -> str:
 
 def _about(entry: dict[str, Any]) -> str:
     name = json.dumps(entry["name"]).replace("*", r"\u002a")  # it must not end the comment
-    return f"{name}: {entry['dtype']}, {shape_text(entry['shape'])}"
+    remark = ", which depends on the data" * entry.get("depends_on_data", False)
+    return f"{name}: {entry['dtype']}, {shape_text(entry['shape'])}{remark}"
 
 
 def _most_bytes(entry: dict[str, Any]) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tunefleet.compiler.link.size_table import limits, size_table
 from tunefleet.compiler.passes.states import State
+from tunefleet.core.data_sizes import ModelSpace
 from tunefleet.core.hardware import Target
 from tunefleet.core.sizes import Point, Size, SizeSpace
 from tunefleet.core.tensors import Shape, TensorType
@@ -21,7 +22,7 @@ def describe_edges(
     outputs: Mapping[str, TensorType],
     target: Target,
     states: Sequence[State] = (),
-    space: SizeSpace | None = None,
+    space: ModelSpace | None = None,
     name: str = DEFAULT_NAME,
 ) -> dict[str, Any]:
     """The description that model.so carries: its inputs, its outputs and what it needs to run."""
@@ -30,8 +31,11 @@ def describe_edges(
         return [{"name": n, "shape": _ranges(k.shape), "dtype": k.dtype} for n, k in kinds.items()]
 
     before = {state.input: state.before for state in states}
-    space = space or SizeSpace()
-    usual = _first_run(space, states)
+    space = space or ModelSpace()
+    usual, results = _first_run(space, states), entries(outputs)
+    for entry, kind in zip(results, outputs.values(), strict=True):
+        if any(map(space.depends_on_data, kind.shape)):
+            entry["depends_on_data"] = True
     return {
         "format": FORMAT,
         "name": name,
@@ -41,7 +45,7 @@ def describe_edges(
         "threads": target.threads,
         "backend": target.profile.backend,
         "inputs": entries(inputs),
-        "outputs": entries(outputs),
+        "outputs": results,
         "states": [e | {"output": s.output} for e, s in zip(entries(before), states, strict=True)],
         "usual_shapes": [list(kind.at(usual).shape) for kind in inputs.values()],
         "sizes": msgspec.to_builtins(size_table(space, inputs, outputs, states)),

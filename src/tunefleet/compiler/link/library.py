@@ -1,7 +1,7 @@
 """Links kernels, their plan and the packed weights into model.so."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from tunefleet.compiler.link.header import FUNCTIONS
 from tunefleet.compiler.link.interface import describe_edges
 from tunefleet.compiler.link.memory import aligned
 from tunefleet.compiler.link.planning import ARENA, Constants, Planner
+from tunefleet.compiler.link.program import ModelProgram, straight_program
+from tunefleet.compiler.partitioning import Model
 from tunefleet.compiler.recipes import Kernel
-from tunefleet.compiler.tasks import Model
 from tunefleet.core.hardware import Target
 from tunefleet.core.memory import map_file
 from tunefleet.core.platforms import Platform
@@ -44,8 +45,8 @@ def link_model(
     """Returns the bytes of model.so. `kernels` holds a kernel for each task, by the task's key."""
     planner, weights = Planner(model), Constants()
     planner.add_pass(kernels, weights.place)
-    description, checks = describe_model(model, target, name), model.graph.checks
-    return _link(description, kernels, planner.encode(), planner.arena_size, weights, checks)
+    description, program = describe_model(model, target, name), planner.program.finish()
+    return _link(description, kernels, planner.encode(), planner.arena_size, weights, program)
 
 
 def link_function(
@@ -60,7 +61,9 @@ def link_function(
     edges.append(Placed(ARENA, 0, TensorType((0,), "int64")))  # no size varies
     call = Call(0, range(len(edges), len(edges) + len(places)))
     plan = encode_plan([*edges, *places.values()], [call])
-    return _link(description, {"function": kernel}, plan, arena_size, Constants())
+    return _link(
+        description, {"function": kernel}, plan, arena_size, Constants(), straight_program(1)
+    )
 
 
 def _link(
@@ -69,12 +72,12 @@ def _link(
     plan: bytes,
     arena_size: int,
     weights: Constants,
-    checks: Sequence[str] = (),
+    program: ModelProgram,
 ) -> memoryview:
     platform = Platform(description["architecture"], description["android"])
     with tempfile.TemporaryDirectory(prefix="tunefleet-") as folder:
         scratch, symbols = Path(folder), [kernel.symbol for kernel in kernels.values()]
-        text = data_source(description, symbols, plan, (arena_size, weights.size), checks, scratch)
+        text = data_source(description, symbols, plan, (arena_size, weights.size), program, scratch)
         parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
         parts.update(binaries_for(platform).model_parts(on_gpu=description["backend"] != "cpu"))
         for file, content in parts.items():

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from tunefleet.compiler.tasks import Model
+from tunefleet.compiler import control
+from tunefleet.compiler.partitioning import Model
 from tunefleet.core.sizes import upper_bound
 from tunefleet.core.tensors import ALIGNMENT, ceil_div
 
@@ -24,11 +25,18 @@ def plan_arena(model: Model, keep_inputs: bool = False) -> tuple[dict[str, int],
     for name, (owner, offset) in homes.items():
         needs[owner] = max(needs[owner], offset + upper_bound(graph.types[name].nbytes))
     dies = dict(born)
+    opened: list[tuple[str, int]] = []
     for moment, step in enumerate(model.steps):
         born.setdefault(homes[step.output][0], moment)
         dies.update(
             {homes[name][0]: moment for name in (*step.inputs, step.output) if name in homes}
         )
+        op = step.control.op if step.control else ""
+        if op in (control.IF, control.LOOP):
+            opened.append((op, moment))
+        elif op == control.END and (region := opened.pop())[0] == control.LOOP:
+            # What a loop reads from before it, its next trip reads again.
+            dies.update({n: moment for n, at in dies.items() if born[n] < region[1] < at})
     kept = (*graph.outputs.values(), *(graph.inputs.values() if keep_inputs else ()))
     dies.update({homes[name][0]: len(model.steps) for name in kept if name in homes})
 
@@ -63,9 +71,9 @@ def _homes(model: Model) -> dict[str, tuple[str, int]]:
         return name, offset
 
     for step in model.steps:
-        if step.task is None and len(step.inputs) == 1:
+        if step.is_alias and len(step.inputs) == 1:
             within[step.output] = step.inputs[0], 0
-        elif step.task is None:
+        elif step.is_alias:
             offset = 0
             for part in step.inputs:
                 within[home(part)[0]] = step.output, offset

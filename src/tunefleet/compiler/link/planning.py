@@ -1,14 +1,17 @@
 """Writes the plan: the kernel calls that run a model, and where each argument lies in memory."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import BinaryIO
 
 import numpy as np
 
 from tunefleet.compiler.link.memory import aligned, plan_arena
+from tunefleet.compiler.link.program import ProgramWriter
+from tunefleet.compiler.partitioning import Model, Step
 from tunefleet.compiler.passes.states import State
 from tunefleet.compiler.recipes import InputOperand, Kernel, Packing, SizesOperand
-from tunefleet.compiler.tasks import Model
 from tunefleet.core.memory import release_memory
 from tunefleet.core.sizes import Point, upper_bound
 from tunefleet.core.tensors import Array, TensorType
@@ -50,10 +53,9 @@ class Planner:
         self.kernels: dict[str, Kernel] = {}  # by symbol, in the order in which calls number them
         self._model = model
         self._offsets, self.arena_size = plan_arena(model, keep_inputs)
-        self._sizes = Placed(
-            ARENA, self.arena_size, TensorType((len(model.graph.space.symbols),), "int64")
-        )
-        self.arena_size += aligned(self._sizes.type.nbytes)
+        self.program = ProgramWriter(model.graph.space)
+        self._sizes = self._reserve(len(model.graph.space.symbols))
+        self._own_sizes = self._reserve(max((len(step.symbols) for step in model.steps), default=0))
         self._calls: list[Call] = []
         self._tensors: list[Placed] = []
 
@@ -66,7 +68,8 @@ class Planner:
         """Appends one run of the whole model, with the given kernel for each task.
 
         `store` is called once for each constant and packing, in the order in which the kernels read
-        them, and returns where it put the constant. Without a `point`, a run sets the sizes.
+        them, and returns where it put the constant. Without a `point`, a run sets the sizes, and
+        follows `program`. With one, the calls alone stand for a usual run, through every branch.
         """
         model, graph, tensors = self._model, self._model.graph, self._tensors
         self.kernels.update((kernel.symbol, kernel) for kernel in kernels.values())
@@ -90,23 +93,50 @@ class Planner:
             return max(buffer, before, key=lambda each: each.type.size)
 
         # In the order of runtime/c/model_data.h.
-        checks = [at for name, at in graph.outputs.items() if name not in graph.results]
-        tensors += map(place, (*model.inputs.values(), *model.outputs.values(), *checks))
+        tensors += map(place, (*model.inputs.values(), *model.outputs.values()))
         tensors += map(place_state, model.states)
         tensors.append(sizes := store(np.array(point), None) if point else self._sizes)
-        for step in self._model.steps:
+        own_sizes = len(tensors)
+        tensors.append(self._own_sizes)
+        arguments: dict[str, range] = {}
+        for step in model.steps if point is None else _usual_run(model.steps):
+            first = len(tensors)
+            if step.control and point is None:
+                tensors += map(place, (*step.inputs, step.output))
+                self.program.steer(step.control, range(first, len(tensors)))
             if step.task is None:
                 continue
-            kernel, first = kernels[step.task.key], len(tensors)
-            for operand in kernel.operands:
+            kernel = kernels[step.task.key]
+            for operand in () if step.output in arguments else kernel.operands:
                 if isinstance(operand, InputOperand):
                     tensors.append(place(step.inputs[operand.position], operand.packing))
-                elif isinstance(operand, SizesOperand):
-                    tensors.append(sizes)
-                else:
+                elif not isinstance(operand, SizesOperand):
                     tensors.append(store_once(operand, operand.array))
-            tensors.append(place(step.output))
-            self._calls.append(Call(numbers[kernel.symbol], range(first, len(tensors))))
+                elif step.symbols and point is not None:
+                    own = step.own_point(graph.space.completed(point))
+                    tensors.append(store_once((SizesOperand, own), np.array(own)))
+                else:
+                    tensors.append(self._own_sizes if step.symbols else sizes)
+            if step.output not in arguments:
+                tensors.append(place(step.output))
+                arguments[step.output] = range(first, len(tensors))
+            self._calls.append(Call(numbers[kernel.symbol], arguments[step.output]))
+            self.program.call(graph.types[step.output].size, step.symbols, own_sizes)
+        for number, shape in enumerate(map(graph.shape, model.outputs.values())):
+            if any(map(graph.space.depends_on_data, shape)):
+                self.program.report_shape(number, shape)
 
     def encode(self) -> bytes:
         return encode_plan(self._tensors, self._calls)
+
+    def _reserve(self, count: int) -> Placed:
+        placed = Placed(ARENA, self.arena_size, TensorType((count,), "int64"))
+        self.arena_size += aligned(placed.type.nbytes)
+        return placed
+
+
+def _usual_run(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each call as often as it is weighed. A loop's calls take turns, as they do in a real run."""
+    for _, stretch in groupby(filter(attrgetter("task"), steps), attrgetter("repeats")):
+        body = list(stretch)
+        yield from body * body[0].repeats

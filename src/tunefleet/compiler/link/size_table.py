@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tunefleet.compiler.passes.states import State
-from tunefleet.core.sizes import Condition, Expression, Size, SizeSpace, expression_of, symbols_in
+from tunefleet.core.data_sizes import ModelSpace
+from tunefleet.core.sizes import Condition, Expression, Size, expression_of, symbols_in
 from tunefleet.core.tensors import Shape, TensorType
 from tunefleet.runtime.formats.sizes import SizeTable
 
@@ -23,7 +24,7 @@ class _Slot(NamedTuple):
 
 
 def size_table(
-    space: SizeSpace,
+    space: ModelSpace,
     inputs: Mapping[str, TensorType],
     outputs: Mapping[str, TensorType],
     states: Sequence[State],
@@ -34,7 +35,7 @@ def size_table(
 def limits(size: int) -> tuple[int, int]:
     if not isinstance(size, Size):
         return size, size
-    if size.expression[0] == "symbol":  # as the user gave it
+    if size.expression[0] == "symbol" and size.expression[1] < len(size.space.symbols):  # as given
         symbol = size.space.symbols[size.expression[1]]
         return symbol.low, symbol.high
     low, high = size.space.bounds(size.expression)
@@ -43,7 +44,7 @@ def limits(size: int) -> tuple[int, int]:
 
 class _Writer:
     def __init__(
-        self, space: SizeSpace, inputs: Mapping[str, TensorType], states: Sequence[State]
+        self, space: ModelSpace, inputs: Mapping[str, TensorType], states: Sequence[State]
     ) -> None:
         self._space, self._inputs, self._states = space, inputs, states
         self._dimensions: dict[str, list[_Slot]] = {}
@@ -79,13 +80,17 @@ class _Writer:
         table = {
             "symbols": [self._symbols[number] for number in range(len(self._space.symbols))],
             "inputs": [self._dimensions[name] for name in self._inputs],
-            "outputs": [self._slots(kind.shape) for kind in outputs.values()],
+            "outputs": [self._slots([*map(self._room, kind.shape)]) for kind in outputs.values()],
             "states": list(map(self._state, self._states)),
             "constants": list(self._constants),
             "steps": [step for _, step in self._steps.values()],
             "rules": self._rules,
         }
         return msgspec.convert(self._numbered(table), SizeTable)
+
+    def _room(self, size: int) -> int:
+        """Before the run, a size that depends on the data can only be given at its greatest."""
+        return limits(size)[1] if self._space.depends_on_data(size) else size
 
     def _add_range(self, name: str, shape: Shape, axis: int) -> _Slot:
         slot, size = _Slot("dimension", len(self._rules)), shape[axis]
@@ -113,12 +118,12 @@ class _Writer:
         return f"the {kind} {name!r} has {_VALUE} as its dimension {axis}"
 
     def _explain(self, condition: Condition) -> str:
-        symbols, (value, low, high, reason) = self._space.symbols, condition
+        symbols, (_, low, _, reason) = self._space.symbols, condition
         if defined := condition.definition:
             symbol, sources = symbols[defined[0]], sorted(symbols_in(low))
             by = f", by {' and '.join(str(symbols[n]) for n in sources)}" * bool(sources)
             return f"{symbol} is {_VALUE}, but must be {_LOW} (of {symbol.low}..{symbol.high}){by}"
-        named = (symbols[number] for number in sorted(symbols_in(("+", value, ("+", low, high)))))
+        named = (symbols[number] for number in sorted(condition.symbols))
         subject = " and ".join(f"{each} (of {each.low}..{each.high})" for each in named)
         return f"the model does not allow this size of {subject}: {reason}"
 

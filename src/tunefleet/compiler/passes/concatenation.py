@@ -2,6 +2,7 @@
 
 import math
 
+from tunefleet.compiler.control import CONTROL
 from tunefleet.compiler.ir import JOIN, VIEW, Graph, Node
 from tunefleet.core.tensors import ALIGNMENT
 
@@ -15,6 +16,8 @@ def join_in_place(graph: Graph) -> None:
     storage: dict[str, str] = {}  # of the computed tensors
     taken: set[str] = set()
     for position, node in enumerate(graph.nodes):
+        if node.op in CONTROL:
+            continue
         if node.op != VIEW:
             storage[node.output] = node.output
         elif node.inputs[0] in storage:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tunefleet.compiler.ir import spilled
-from tunefleet.compiler.tasks import Model
+from tunefleet.compiler.partitioning import Model
 from tunefleet.core.tensors import Array, TensorType
 
 
@@ -27,7 +27,7 @@ def store_in_halves(source: Model) -> Model:
             edges = zip(task.edges, (*step.inputs, step.output), strict=True)
             own_halves = frozenset(own for own, name in edges if name in halves)
             task = replace(task, halves=own_halves, origins=step.origins)
-            model.calls[task.key] = model.calls.get(task.key, 0) + 1
+            model.calls[task.key] = model.calls.get(task.key, 0) + step.repeats
             task = model.tasks.setdefault(task.key, task)
         model.steps.append(replace(step, task=task))
     return model
@@ -44,6 +44,8 @@ def _halvable(model: Model) -> set[str]:
         # Floats that become indices or flags must not be rounded first.
         if step.task and any(node.op == "Cast" for node in step.task.graph.nodes):
             kept.update(step.inputs)
+        if step.control:
+            kept.update(step.inputs, [step.output])
     sharing_memory = [{*step.inputs, step.output} for step in model.steps if not step.task]
     while spread := [names for names in sharing_memory if names & kept and names - kept]:
         kept.update(*spread)

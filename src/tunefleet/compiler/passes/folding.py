@@ -9,7 +9,7 @@ from collections import Counter
 
 import numpy as np
 
-from tunefleet.compiler import operators
+from tunefleet.compiler import control
 from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, VIEW, Graph, Node
 from tunefleet.compiler.origins import merge_origins
 from tunefleet.compiler.passes.fusion import is_anchor
@@ -37,7 +37,6 @@ class _Folder:
         self._uses.update(source.outputs.values())
         self._producers: dict[str, Node] = {}
         self._rules = {
-            **dict.fromkeys(operators.EPILOGUE, self._before_view),
             VIEW: self._single_view,
             "Add": self._shift,
             "Conv": self._padding,
@@ -47,6 +46,8 @@ class _Folder:
         }
 
     def visit(self, node: Node) -> None:
+        if node.op in control.BARRIERS:
+            self._producers.clear()
         rule = self._rules.get(node.op)
         self._emit((rule and rule(node)) or node)
 
@@ -105,17 +106,6 @@ class _Folder:
         conv, bias = found[0], found[1] + operands[1]
         self._absorb(node, operands[0])
         return Node("Add", (conv.output, self.graph.constant(bias)), node.output)
-
-    def _before_view(self, node: Node) -> Node | None:
-        """Moves an activation ahead of a view, so that it can fuse with what made its input."""
-        graph, view = self.graph, self._private(node.inputs[0], VIEW)
-        is_unary = all(not name or not graph.shape(name) for name in node.inputs[1:])
-        if not (view and is_unary and self._shifted_conv(view.inputs[0])):
-            return None
-        moved = graph.tensor(graph.types[view.inputs[0]])
-        graph.origins[moved] = graph.origin(node.output)
-        self._emit(Node(node.op, (*view.inputs, *node.inputs[1:]), moved, node.attributes))
-        return Node(VIEW, (moved,), node.output)
 
     def _single_view(self, node: Node) -> Node | None:
         earlier = self._producers.get(node.inputs[0])

@@ -7,8 +7,9 @@ each node that is left joins the group that reads it, where that repeats no work
 
 import bisect
 from collections.abc import Callable
+from itertools import accumulate
 
-from tunefleet.compiler import operators
+from tunefleet.compiler import control, operators
 from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, JOIN, VIEW, Graph, Node
 from tunefleet.core.sizes import typical
 from tunefleet.core.tensors import Shape, TensorType
@@ -29,12 +30,14 @@ def is_anchor(node: Node, graph: Graph) -> bool:
 
 def is_along_rows(node: Node, graph: Graph) -> bool:
     """Whether the node reduces or normalises float32 values along their last axis alone."""
+    if node.op not in operators.ROW_REDUCING | operators.ROW_NORMALISING:
+        return False
     data = graph.types[node.inputs[0]]
     if node.op in operators.ROW_REDUCING:
         axes = graph.constants[node.inputs[1]].tolist() if any(node.inputs[1:]) else []
         axes = axes if node.attributes.get("keepdims", 1) else []
     else:
-        axes = [node.attributes.get("axis", -1)] if node.op in operators.ROW_NORMALISING else []
+        axes = [node.attributes.get("axis", -1)]
     return data.dtype == "float32" and axes in ([-1], [len(data.shape) - 1]) and data.shape[-1] != 1
 
 
@@ -70,6 +73,8 @@ class _Fuser:
         self._consumers = graph.consumers()
         self._outputs = set(graph.outputs.values())
         self._position = {node.output: position for position, node in enumerate(graph.nodes)}
+        barriers = accumulate(int(node.op in control.BARRIERS) for node in graph.nodes)
+        self._stretch = dict(zip(self._position, barriers, strict=True))
 
     def grow_epilogue(self, anchor: Node) -> None:
         types = self._graph.types
@@ -90,7 +95,7 @@ class _Fuser:
         waiting = {node.output: node for node in self._consumers[first.output]}
         while waiting and len(grown) < _LARGEST_GROUP and grown[-1].output not in self._outputs:
             node = waiting.pop(min(waiting, key=self._position.__getitem__))
-            if node.output in self.group_of or not fits(node):
+            if node.output in self.group_of or not (fits(node) and self._are_near(first, node)):
                 break
             grown.append(node)
             if not waiting:
@@ -105,16 +110,24 @@ class _Fuser:
         readers = self._consumers[node.output]
         group = self.group_of[readers[0].output] if readers else []
         private = node.output not in self._outputs and all(
-            self.group_of[reader.output] is group for reader in readers
+            self.group_of[reader.output] is group and self._are_near(node, reader)
+            for reader in readers
         )
         if not (private and self._may_join(node, readers, group)):
             group = []
         bisect.insort(group, node, key=lambda member: self._position[member.output])
         self.group_of[node.output] = group
 
+    def _are_near(self, node: Node, later: Node) -> bool:
+        """Whether no barrier lies between them."""
+        return self._stretch[node.output] == self._stretch[later.output]
+
     def _may_join(self, node: Node, readers: list[Node], group: list[Node]) -> bool:
         graph = self._graph
-        if node.op in (VIEW, JOIN, APPEND, "CumSum") or len(group) >= _LARGEST_GROUP:
+        if (
+            node.op in (VIEW, JOIN, APPEND, "CumSum", *control.CONTROL)
+            or len(group) >= _LARGEST_GROUP
+        ):
             return False
         if any(is_anchor(member, graph) for member in (node, *group)):
             return False

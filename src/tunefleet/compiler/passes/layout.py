@@ -13,8 +13,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunefleet.compiler import operators
+from tunefleet.compiler import control, operators
 from tunefleet.compiler.ir import BLOCKED_CONV, VIEW, Graph, Node
+from tunefleet.compiler.varying_shapes import slice_bounds
 from tunefleet.core.sizes import greatest, varies
 from tunefleet.core.tensors import Array, Shape, TensorType, ceil_div
 
@@ -43,6 +44,7 @@ class _Layout:
         self._plain = {name: name for name in ("", *source.inputs.values(), *source.constants)}
         self._blocked: dict[str, str] = {}
         self._born_blocked: set[str] = set()
+        self._outside: list[tuple[dict[str, str], dict[str, str]]] = []  # each open branch
         self._rules: dict[str, Callable[[Node], str | None]] = {
             **dict.fromkeys(operators.ELEMENTWISE, self._elementwise),
             **dict.fromkeys(("AveragePool", "MaxPool"), self._pool),
@@ -53,9 +55,14 @@ class _Layout:
             "ConvTranspose": self._conv_transpose,
             "Pad": self._pad,
             "Resize": self._resize,
+            "Slice": self._slice,
         }
 
     def visit(self, node: Node) -> None:
+        if node.op in control.CLOSING:  # A conversion in a branch may not have run.
+            self._plain, self._blocked = self._outside.pop()
+        if node.op in control.OPENING:
+            self._outside.append((dict(self._plain), dict(self._blocked)))
         kind = self.graph.types[node.output]
         is_image = len(kind.shape) == 4 and kind.dtype == "float32" and not varies(kind.shape[1])
         worthwhile = node.op.startswith("Conv") or self._born_blocked.intersection(node.inputs)
@@ -209,7 +216,7 @@ class _Layout:
         return self._append(node.op, inputs, node.output, **node.attributes)
 
     def _view(self, node: Node) -> str | None:
-        """The views between two 1D convolutions cancel out."""
+        """A view may only spell the same sizes in another way."""
         is_same = self.graph.shape(node.inputs[0]) == self.graph.shape(node.output)
         return self.blocked(node.inputs[0]) if is_same else None
 
@@ -234,6 +241,25 @@ class _Layout:
             return None
         inputs = [self.blocked(name) for name in node.inputs]
         return self._append(node.op, inputs, node.output, **node.attributes)
+
+    def _slice(self, node: Node) -> str | None:
+        """Channels can be taken from the start of a block on."""
+        graph, shape = self.graph, self.graph.shape(node.inputs[0])
+        starts, stops, axes, steps = (
+            graph.constants.get(name) for name in (*node.inputs, "", "")[1:5]
+        )
+        assert starts is not None and stops is not None
+        axes = np.arange(len(starts)) if axes is None else axes % len(shape)
+        starts, stops = starts.tolist(), stops.tolist()
+        for at in np.flatnonzero(axes == _CHANNELS):
+            first, count = slice_bounds(shape[_CHANNELS], starts[at], stops[at], 1)
+            if varies(first) or first % self._lanes or (steps is not None and steps[at] != 1):
+                return None
+            starts[at], stops[at] = first // self._lanes, ceil_div(first + count, self._lanes)
+        settings = [graph.integers(each) for each in (starts, stops, axes.tolist())]
+        if steps is not None:
+            settings.append(graph.integers(steps.tolist()))
+        return self._append(node.op, [self.blocked(node.inputs[0]), *settings], node.output)
 
     def _pad(self, node: Node) -> str | None:
         data, amounts, value, axes = (*node.inputs, "", "")[:4]

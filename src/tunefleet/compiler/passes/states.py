@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from tunefleet.compiler.control import BARRIERS
 from tunefleet.compiler.ir import APPEND, RIGHT_SHAPE, VIEW, Graph, Node
 from tunefleet.compiler.passes.fusion import is_anchor
 from tunefleet.core.sizes import upper_bound, varies
@@ -106,7 +107,9 @@ def _read_in_place(
     multiplied by, if any. That moves to the product's other operand.
     """
     for node in nodes:
-        left, right = (*node.inputs, "")[:2]
+        left, right = (*node.inputs, "", "")[:2]
+        if node.op in BARRIERS:  # which may change a factor
+            scales = {tensor: "" for tensor, factor in scales.items() if not factor}
         if node.op == "Mul":
             for tensor, factor in ((left, right), (right, left)):
                 is_scalar = graph.types[factor].size == 1 and graph.shape(node.output) == shape

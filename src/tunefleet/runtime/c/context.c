@@ -20,11 +20,13 @@ static const char *why_unfit(void) {
     return text;
 }
 
+static uint64_t first_shape(void) { return model_facts.symbol_count + model_facts.data_size_count; }
+
 const char *context_start(Context *context, unsigned threads, unsigned gpu_number) {
     const char *error = why_unfit();
     if (error) return error;
     context->sizes = sizes_create();
-    context->reported = calloc((size_t)(model_facts.symbol_count + model_facts.output_count * MAX_RANK) + 1, sizeof(int64_t));
+    context->reported = calloc((size_t)(first_shape() + model_facts.output_count * MAX_RANK) + 1, sizeof(int64_t));
     context_reset(context);
     error = context->sizes && context->reported ? engine_start(&context->engine, &context->plan, threads, gpu_number) : NO_MEMORY;
     if (error) context_stop(context);
@@ -64,7 +66,8 @@ static void set_state_dimensions(Context *context, const State *state, const Slo
 static const char *complete(Context *context) {
     if (!sizes_complete(context->sizes, context->error)) return context->error;
     int64_t *reported = context->reported;
-    for (uint64_t symbol = 0; symbol < model_facts.symbol_count; symbol++) *reported++ = context->sizes[model_symbols[symbol]];
+    for (uint64_t symbol = 0; symbol < model_facts.symbol_count; symbol++) reported[symbol] = context->sizes[model_symbols[symbol]];
+    reported += first_shape();
     for (uint64_t output = 0; output < model_facts.output_count; output++, reported += MAX_RANK) {
         const Edge *edge = &model_edges[model_facts.input_count + output];
         for (int64_t axis = 0; axis < edge->rank; axis++) reported[axis] = context->sizes[edge->dimensions[axis]];
@@ -81,16 +84,22 @@ static const char *bring_up_to_date(Context *context) {
 
 const char *context_output_shape(Context *context, unsigned output, const int64_t **shape) {
     if (output >= model_facts.output_count) return "the model has no output with that number";
-    *shape = context->reported + model_facts.symbol_count + output * MAX_RANK;
+    *shape = context->reported + first_shape() + output * MAX_RANK;
     return context->is_reported ? NULL : bring_up_to_date(context);
 }
 
 static const Tensor *state_tensor(const Context *context, uint64_t number) {
-    return &context->plan.tensors[model_facts.input_count + model_facts.output_count + model_facts.check_count + number];
+    return &context->plan.tensors[model_facts.input_count + model_facts.output_count + number];
 }
 
 static size_t edge_bytes(const Context *context, const Edge *edge, const Tensor *tensor) {
     return sizes_elements(context->sizes, edge) * (tensor->dl.bits / 8);
+}
+
+static size_t output_bytes(const int64_t *shape, const Edge *edge, const Tensor *tensor) {
+    size_t size = tensor->dl.bits / 8;
+    for (int64_t axis = 0; axis < edge->rank; axis++) size *= (size_t)shape[axis];
+    return size;
 }
 
 /* Copies between a state's buffer and a dense array. With neither array, it fills the buffer with zeros. */
@@ -127,14 +136,12 @@ static const char *run(Context *context, bool moves_state, const void *const *in
         error = engine_write(engine, &tensors[at], inputs[at], edge_bytes(context, &model_edges[at], &tensors[at]));
     for (uint64_t at = 0; !error && (moves_state || context->is_fresh) && at < model_facts.state_count; at++)
         error = move_state(context, at, moves_state ? inputs[input_count + at] : NULL, NULL);
-    error = error ?: engine_run(engine, &context->plan);
-    for (uint64_t check = 0; !error && check < model_facts.check_count; check++) {
-        int32_t has_failed;
-        error = engine_read(engine, &tensors[input_count + output_count + check], &has_failed, sizeof has_failed);
-        if (!error && has_failed) error = model_error_text(check);
+    int64_t *shapes = context->reported + first_shape();
+    error = error ?: program_run(&(Run){engine, &context->plan, context->reported, shapes, &context->noise, context->error});
+    for (uint64_t at = 0; !error && at < output_count; at++) {
+        const Tensor *tensor = &tensors[input_count + at];
+        error = engine_read(engine, tensor, outputs[at], output_bytes(shapes + at * MAX_RANK, &model_edges[input_count + at], tensor));
     }
-    for (uint64_t at = input_count; !error && at < input_count + output_count; at++)
-        error = engine_read(engine, &tensors[at], outputs[at - input_count], edge_bytes(context, &model_edges[at], &tensors[at]));
     for (uint64_t at = 0; !error && moves_state && at < model_facts.state_count; at++)
         error = move_state(context, at, NULL, outputs[output_count + at]);
     return error;
@@ -159,5 +166,11 @@ const char *context_invoke(Context *context, const void *const *inputs, void *co
 const char *context_try(Context *context, const int64_t *dimensions, bool moves_state, const void *const *inputs,
                         void *const *outputs) {
     memcpy(context->sizes, dimensions, (size_t)model_facts.dimension_count * sizeof *dimensions);
-    return complete(context) ?: enter_and_run(context, moves_state, inputs, outputs);
+    context->noise.is_fixed = true;
+    const char *error = complete(context) ?: enter_and_run(context, moves_state, inputs, outputs);
+    context->noise.is_fixed = false;
+    if (!error && model_facts.has_data_shapes)
+        memcpy(outputs[model_facts.output_count + (moves_state ? model_facts.state_count : 0)], context->reported + first_shape(),
+               (size_t)model_facts.output_count * MAX_RANK * sizeof(int64_t));
+    return error;
 }

@@ -19,7 +19,8 @@ void engine_leave(Engine *engine);
 /* These move the first `size` bytes of a tensor. */
 const char *engine_write(Engine *engine, const Tensor *tensor, const void *data, size_t size);
 const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t size);
-const char *engine_run(Engine *engine, const Plan *plan);
+/* Runs one of `model_stretches`. */
+const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch);
 
 static inline bool read_model_plan(Plan *plan, void *arena) {
     Region regions[] = {{(void *)model_weights, model_facts.weights_size}, {arena, model_facts.arena_size}};

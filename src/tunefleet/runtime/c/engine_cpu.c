@@ -72,7 +72,9 @@ const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t
     return NULL;
 }
 
-const char *engine_run(Engine *engine, const Plan *plan) {
+const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch) {
     (void)engine;
-    return plan_run(plan) ? NO_MEMORY : NULL;
+    for (int64_t call = model_stretches[stretch]; call < model_stretches[stretch + 1]; call++)
+        if (call_run(&plan->calls[call])) return NO_MEMORY;
+    return NULL;
 }

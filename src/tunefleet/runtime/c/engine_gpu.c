@@ -16,7 +16,7 @@ static struct {
 struct Engine {
     GpuPlace regions[REGION_COUNT];
     GpuPlan plan; /* a copy of the shared one, over `regions` */
-    GpuSequence launches;
+    GpuSequence stretches[];
 };
 
 static const char FORKED[] = "a GPU's driver does not survive a fork: run the model first in the child";
@@ -37,15 +37,19 @@ static bool load_own(Engine *engine, const Plan *plan) {
     engine->plan.regions = engine->regions;
     engine->regions[WEIGHTS_REGION] = shared.plan.regions[WEIGHTS_REGION];
     if (!gpu_plan_add_region(&engine->plan, (size_t)model_facts.arena_size, 0)) return false;
-    for (uint32_t index = 0; index < plan->call_count; index++)
-        if (!gpu_sequence_add(&engine->launches, &engine->plan, &plan->calls[index])) return false;
-    return gpu->prepare(&engine->launches);
+    for (uint64_t stretch = 0; stretch < model_facts.stretch_count; stretch++) {
+        for (int64_t call = model_stretches[stretch]; call < model_stretches[stretch + 1]; call++)
+            if (!gpu_sequence_add(&engine->stretches[stretch], &engine->plan, &plan->calls[call])) return false;
+        if (!gpu->prepare(&engine->stretches[stretch])) return false;
+    }
+    return true;
 }
 
 static const char *start(Engine **made, Plan *plan, unsigned gpu_number) {
     if (shared.users && shared.process != getpid()) return FORKED;
     if (shared.users && shared.gpu_number != gpu_number) return "the library is in use on another GPU: load a copy of it";
-    Engine *engine = read_model_plan(plan, NULL) ? calloc(1, sizeof *engine) : NULL;
+    size_t size = sizeof(Engine) + (size_t)model_facts.stretch_count * sizeof(GpuSequence);
+    Engine *engine = read_model_plan(plan, NULL) ? calloc(1, size) : NULL;
     if (!engine) return NO_MEMORY;
     if (!shared.users && !gpu_open((Backend)model_facts.backend, gpu_number)) return free(engine), gpu_error();
     *made = engine;
@@ -60,7 +64,7 @@ static const char *start(Engine **made, Plan *plan, unsigned gpu_number) {
 static void stop(Engine *engine) {
     bool is_last = !--shared.users;
     if (gpu->enter()) {
-        gpu_sequence_free(&engine->launches);
+        for (uint64_t at = 0; at < model_facts.stretch_count; at++) gpu_sequence_free(&engine->stretches[at]);
         if (engine->plan.region_count == REGION_COUNT) gpu->release(engine->regions[ARENA_REGION].buffer);
         if (is_last) gpu_plan_free(&shared.plan);
         gpu->leave();
@@ -108,7 +112,7 @@ const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t
     return gpu->read(gpu_plan_place(&engine->plan, tensor), data, size) ? NULL : gpu_error();
 }
 
-const char *engine_run(Engine *engine, const Plan *plan) {
+const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch) {
     (void)plan;
-    return gpu->run(&engine->launches) ? NULL : gpu_error();
+    return gpu->run(&engine->stretches[stretch]) ? NULL : gpu_error();
 }

@@ -66,13 +66,24 @@ TF_EXPORT void tunefleet_reset(Context *context) {
     lock_release(&context->lock);
 }
 
+TF_EXPORT void tunefleet_seed(Context *context, uint64_t seed) {
+    if (!context) return;
+    lock_take(&context->lock);
+    context->noise = (Noise){.seed = seed};
+    lock_release(&context->lock);
+}
+
+static const char *why_context_is_needed(void) {
+    return model_facts.has_data_shapes ? "an output's shape depends on the data: run the model in a context, which reports it" : NULL;
+}
+
 static const char *take_default(void) {
     lock_take(&default_context.lock);
     return default_context.engine ? NULL : context_start(&default_context, 0, gpu_number);
 }
 
 TF_EXPORT int tunefleet_run(const void *const *inputs, void *const *outputs) {
-    const char *error = take_default() ?: context_invoke(&default_context, inputs, outputs);
+    const char *error = take_default() ?: why_context_is_needed() ?: context_invoke(&default_context, inputs, outputs);
     return unlock_and_report(&default_context, default_error = error);
 }
 
@@ -133,7 +144,7 @@ static const char *run_tvm_arguments(Context *context, const FfiAny *arguments, 
 
 TF_EXPORT int __tvm_ffi_main(void *self, const FfiAny *arguments, int32_t count, FfiAny *result) {
     (void)self, (void)result;
-    const char *error = take_default() ?: run_tvm_arguments(&default_context, arguments, (unsigned)count);
+    const char *error = take_default() ?: why_context_is_needed() ?: run_tvm_arguments(&default_context, arguments, (unsigned)count);
     if (error && TVMFFIErrorSetRaisedFromCStr) TVMFFIErrorSetRaisedFromCStr("ValueError", error);
     lock_release(&default_context.lock);
     return error ? -1 : 0;

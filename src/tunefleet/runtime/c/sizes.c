@@ -37,10 +37,10 @@ bool sizes_check_input(const int64_t *sizes, const Edge *input, char *error) {
 }
 
 /* Division rounds down, as in Python. By zero it gives zero, and a rule then refuses the sizes. */
-static int64_t apply(const SizeStep *step, int64_t left, int64_t right) {
-    int64_t quotient = step->operation >= DIVIDE && right ? left / right : 0;
+int64_t sizes_apply(int64_t operation, int64_t left, int64_t right) {
+    int64_t quotient = (operation == DIVIDE || operation == MODULO) && right ? left / right : 0;
     quotient -= right && quotient * right != left && (left < 0) != (right < 0);
-    switch (step->operation) {
+    switch (operation) {
     case ADD: return left + right;
     case SUBTRACT: return left - right;
     case MULTIPLY: return left * right;
@@ -57,7 +57,7 @@ bool sizes_complete(int64_t *sizes, char *error) {
         if (!obeys(sizes, rule, error)) return false;
     int64_t *result = sizes + model_facts.dimension_count + model_facts.constant_count;
     for (const SizeStep *step = model_steps; step < model_steps + model_facts.step_count; step++)
-        *result++ = apply(step, sizes[step->left], sizes[step->right]);
+        *result++ = sizes_apply(step->operation, sizes[step->left], sizes[step->right]);
     for (; rule < model_rules + model_facts.rule_count; rule++)
         if (!obeys(sizes, rule, error)) return false;
     return true;

@@ -11,4 +11,5 @@ int64_t *sizes_create(void);
 /* These two return whether the sizes are allowed, and otherwise write why to `error`. */
 bool sizes_check_input(const int64_t *sizes, const Edge *input, char *error);
 bool sizes_complete(int64_t *sizes, char *error);
+int64_t sizes_apply(int64_t operation, int64_t left, int64_t right);
 size_t sizes_elements(const int64_t *sizes, const Edge *edge);

@@ -42,6 +42,14 @@ class DeviceResult(msgspec.Struct, frozen=True):
     gpu: str | None
 
 
+class BoundResult(msgspec.Struct, frozen=True):
+    """The limit on a size that depends on the data, by the name that `--bound` takes."""
+
+    name: str
+    limit: int
+    source: str
+
+
 class Result(msgspec.Struct, frozen=True):
     """The outcome of a tune. Times that could not be measured are None."""
 
@@ -70,6 +78,8 @@ class Result(msgspec.Struct, frozen=True):
     onnxruntime_spread_ms: tuple[float, float] | UnsetType | None = UNSET
     device_shared: bool | UnsetType = UNSET
     timed_shapes: dict[str, list[int]] | UnsetType = UNSET  # of the inputs whose sizes can vary
+    bounds: list[BoundResult] | UnsetType = UNSET
+    routines: list[str] | UnsetType = UNSET  # the operators that run as C code, on the CPU
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

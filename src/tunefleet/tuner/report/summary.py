@@ -5,7 +5,7 @@ from pathlib import Path
 from tunefleet.core.quantities import counted, format_duration, format_time
 from tunefleet.core.tensors import shape_text
 from tunefleet.tuner.report.result import Result
-from tunefleet.tuner.report.wording import decimal, unexercised_remark
+from tunefleet.tuner.report.wording import decimal, name_list, unexercised_remark
 from tunefleet.tuner.store.folder import LIBRARY, latest_library
 
 
@@ -33,6 +33,14 @@ def remarks(result: Result) -> list[str]:
             names.setdefault(shape_text(tuple(shape)), name)
         sizes = ", ".join(f"{name} at {size}" for size, name in names.items())
         lines.append(f"The times are for {sizes}.")
+    if result.bounds:
+        limits = [f"{each.name} at {each.limit:,} ({each.source})" for each in result.bounds]
+        lines.append(
+            f"Sizes that depend on the data are bounded: {name_list(limits, whole=True)}. "
+            "A run that needs more ends with an error. --bound NAME=N allows more."
+        )
+    if result.routines and result.backend != "cpu":
+        lines.append(f"These have no GPU kernel, and run on the CPU: {', '.join(result.routines)}.")
     if result.device_shared and result.latency_spread_ms:
         peer = result.onnxruntime_spread_ms
         lines.append(

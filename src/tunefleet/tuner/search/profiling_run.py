@@ -10,8 +10,8 @@ from itertools import product
 
 from tunefleet.compiler.link.memory import aligned
 from tunefleet.compiler.link.planning import ARENA, Constants, Planner
+from tunefleet.compiler.partitioning import Model
 from tunefleet.compiler.recipes import Kernel, Packing
-from tunefleet.compiler.tasks import Model
 from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.runtime import toolchain

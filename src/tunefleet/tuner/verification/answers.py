@@ -17,10 +17,13 @@ from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array
 from tunefleet.measure.float64 import Evaluation, Float64Model
 from tunefleet.measure.made_up_samples import USUAL_COUNT, made_up_samples
-from tunefleet.measure.reference import loaded_model, model_reference
+from tunefleet.measure.reference import Edit, loaded_model, model_reference
 from tunefleet.measure.tolerance import Tolerance, output_disagreement, relative_error
+from tunefleet.tuner.verification.replay import Replay
 
 Outputs = Mapping[str, Array]
+
+_PATIENCE_S = 20  # with a made-up input, on which a loop may never end
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Judgement:
     relative_error: float | None = None
     unexercised: list[str] = field(default_factory=list)  # outputs about which they show nothing
     proves_nothing: bool = False  # as all that the model computes is among those
+    needs_keys: bool = False  # to tell whether the disagreement comes of a near tie
 
 
 class Answers:
@@ -41,33 +45,45 @@ class Answers:
     """
 
     def __init__(
-        self, path: Path, graph: Graph, given: Sequence[Sample], in_halves: bool, log: Log
+        self, path: Path, graph: Graph, in_halves: bool, log: Log, edits: Sequence[Edit] = ()
     ) -> None:
         self.samples: list[Sample] = []
-        self._path, self._log = path, log
+        self._path, self._log, self._edits = path, log, edits
+        self._keys = {n: graph.types[graph.outputs[n]].dtype for n in graph.selection_keys}
         self._expected: list[Outputs] = []
         self._evaluations: dict[tuple[int, float, float], Evaluation] = {}
         self._tolerances = {
             name: Tolerance.of(
-                dtypes | {"float16"} if in_halves and "float32" in dtypes else dtypes
+                dtypes | {"float16"} if in_halves and "float32" in dtypes else dtypes,
+                may_flip=not self._keys,
             )
             for name, dtypes in graph.source_dtypes.items()
         }
         self._computed = [name for name, at in graph.results.items() if at not in graph.constants]
-        self._choose_samples(graph, given)
+        self._data_shaped = {
+            n
+            for n, at in graph.results.items()
+            if any(map(graph.space.depends_on_data, graph.shape(at)))
+        }
+        self._choose_samples(graph, graph.samples)
 
     @property
     def unexercised(self) -> list[str]:
         return [n for n in self._computed if not self._is_exercised(n, range(len(self.samples)))]
 
     def judge(self, actual: Sequence[Outputs]) -> Judgement:
-        """Takes model.so's outputs for each sample."""
+        """Takes model.so's outputs for each sample, or none for one that passes a bound."""
         telling: dict[str, list[int]] = {name: [] for name in self._tolerances}
         errors: list[float] = []
         for number, sample in enumerate(self.samples):
-            for name, got in actual[number].items():
+            expected: Outputs = self._expected[number] if actual[number] else {}
+            if self._keys and not self._agree(actual[number], expected):
+                if self._keys.keys() - actual[number].keys():
+                    return Judgement(f"on {sample.name}, it chooses otherwise", needs_keys=True)
+                expected = self._replayed(number, actual[number])
+            for name, wanted in expected.items():
                 try:
-                    right = self._confirm(number, name, got)
+                    right = self._confirm(number, name, got := actual[number][name], wanted)
                 except _DisagreementError as error:
                     return Judgement(f"on {sample.name}, {error}", relative_error([error.pair]))
                 if right is not None:
@@ -83,10 +99,18 @@ class Answers:
         )
 
     def _choose_samples(self, graph: Graph, given: Sequence[Sample]) -> None:
-        reference, failures = model_reference(self._path), []
+        reference, failures = model_reference(self._path, self._edits), []
 
         def answer(sample: Sample) -> Outputs | None:
             try:
+                if sample.is_made_up and graph.space.data_sizes:
+                    return dict(
+                        zip(
+                            graph.results,
+                            reference.run_within(_PATIENCE_S, sample.inputs),
+                            strict=True,
+                        )
+                    )
                 return dict(zip(graph.results, reference.run(sample.inputs), strict=True))
             except Exception as error:  # ONNX Runtime's errors have no base of their own
                 if is_out_of_memory(error):
@@ -136,16 +160,46 @@ class Answers:
             if not self.samples[number].is_made_up and finite.size and finite.min() < finite.max():
                 return True
             first = values if first is None else first
+            if name in self._data_shaped and values.shape != first.shape:
+                return True
             # That a value is no longer NaN shows something. That it has become NaN does not.
             new, old = (each.ravel()[: min(values.size, first.size)] for each in (values, first))
             if (self._tolerances[name].differences(new, old) & np.isfinite(new)).any():
                 return True
         return False
 
-    def _confirm(self, number: int, name: str, got: Array) -> Array | None:
+    def _agree(self, actual: Outputs, expected: Outputs) -> bool:
+        return all(
+            actual[name].shape == wanted.shape
+            and not self._tolerances[name].differences(actual[name], wanted).any()
+            for name, wanted in expected.items()
+        )
+
+    def _replayed(self, number: int, actual: Outputs) -> Outputs:
+        """The outputs that follow from the library's own keys, if those are right."""
+        sample, direct = self.samples[number], self._expected[number]
+        try:
+            answers = self._replay.answers(sample.inputs, actual)
+        except Exception as error:  # ONNX Runtime's errors have no base of their own
+            if is_out_of_memory(error):
+                raise
+            self._log.write(f"The model's choices cannot be replayed: {last_line(error)}")
+            return direct
+        keys = {name: answers[name] for name in self._keys}
+        if sample.is_made_up and any(np.isnan(each).any() for each in keys.values()):
+            return {}  # no order is right for those
+        if not self._agree(actual, keys):
+            return direct
+        self._log.write(f"On {sample.name}, the model is held to its own values at near ties")
+        return {name: answers[name] for name in direct}
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self._path, self._edits, self._keys, list(self._expected[0]))
+
+    def _confirm(self, number: int, name: str, got: Array, expected: Array) -> Array | None:
         """The right answer that the output agrees with, or None if the sample can show nothing."""
         sample, tolerance = self.samples[number], self._tolerances[name]
-        expected = self._expected[number][name]
         if got.shape != expected.shape:
             problem = f"the output {name!r} has the shape {got.shape}, not {expected.shape}"
             raise _DisagreementError(problem, got, expected)
@@ -186,7 +240,7 @@ class Answers:
     @cached_property
     def _float64(self) -> Float64Model:
         self._log.note("The model differs from ONNX Runtime: evaluating it in float64 to decide")
-        return Float64Model(loaded_model(self._path))
+        return Float64Model(loaded_model(self._path, self._edits))
 
 
 class _DisagreementError(Exception):

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from tunefleet.compiler.builder.jobs import JobError
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
+from tunefleet.core.data_sizes import PAST_BOUND
 from tunefleet.core.errors import TunefleetError
 from tunefleet.core.memory import release_memory
 from tunefleet.core.samples import Sample
@@ -53,6 +54,8 @@ class Linkable(Protocol):
     def work_at(self, sample: Sample) -> float: ...
 
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement: ...
+
+    def with_keys(self) -> "Linkable": ...
 
 
 class Assembler:
@@ -138,34 +141,48 @@ class Assembler:
         self._trials.pool.forget(assembly.library)
         return assembly.problem is None
 
-    async def _link(self, choices: dict[str, Choice]) -> Assembly:
+    async def _link(self, choices: dict[str, Choice], workload: Linkable | None = None) -> Assembly:
         kernels = {key: choice.kernel for key, choice in choices.items()}
-        library = await asyncio.to_thread(lambda: Blob(self._workload.link(kernels)))
+        library = await asyncio.to_thread(lambda: Blob((workload or self._workload).link(kernels)))
         return Assembly(library, dict(choices))
 
     async def _check(self, assembly: Assembly, timed: bool = True) -> None:
         workload = self._workload
+        try:
+            outputs = await self._run_samples(workload, assembly, timed)
+            judgement = await asyncio.to_thread(workload.judge, outputs)
+            if judgement.needs_keys:
+                telling = await self._link(assembly.choices, with_keys := workload.with_keys())
+                keys = await self._run_samples(with_keys, telling, False)
+                self._trials.pool.forget(telling.library)
+                outputs = [more | own for more, own in zip(keys, outputs, strict=True)]
+                judgement = await asyncio.to_thread(workload.judge, outputs)
+        except ModelFailure as error:
+            assembly.problem = str(error)
+            return
+        assembly.judgement, assembly.problem = judgement, judgement.disagreement
+
+    async def _run_samples(
+        self, workload: Linkable, assembly: Assembly, timed: bool
+    ) -> list[dict[str, Array]]:
         seconds = sum(
             search.calls * search.expected_seconds(assembly.choices[key].recipe)
             for key, search in self._searches.items()
         )
+        pool, description = self._trials.pool, workload.describe()
         outputs: list[dict[str, Array]] = []
         for sample in workload.samples:
             timing = policy.model_timing(seconds * workload.work_at(sample), timed and not outputs)
             try:
                 run = await run_model(
-                    self._trials.pool,
-                    assembly.library,
-                    workload.describe(),
-                    sample.inputs,
-                    timing,
-                    True,
+                    pool, assembly.library, description, sample.inputs, timing, True
                 )
             except ModelFailure as error:
-                assembly.problem = f"on {sample.name}, {error}"
-                return
-            assembly.run = assembly.run or run
-            outputs.append(run.outputs)
+                if not (outputs and sample.is_made_up and PAST_BOUND in str(error)):
+                    raise ModelFailure(f"on {sample.name}, {error}") from None
+                outputs.append({})
+            else:
+                assembly.run = assembly.run or run
+                outputs.append(run.outputs)
         release_memory()
-        assembly.judgement = await asyncio.to_thread(workload.judge, outputs)
-        assembly.problem = assembly.judgement.disagreement
+        return outputs

@@ -7,6 +7,7 @@ from typing import Any
 from tunefleet.compiler.builder.jobs import Built, Executor, Subject
 from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.recipes import Kernel, Recipe
+from tunefleet.core.data_sizes import Bound
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
 from tunefleet.core.samples import Sample
@@ -37,6 +38,8 @@ class Workload(ABC):
     weights_bytes = 0
     has_peers = False
     precision = "float32"
+    bounds: Sequence[Bound] = ()  # of sizes that depend on the data
+    routines: Sequence[str] = ()  # the operators with a part that is C code, and no kernel
 
     def read(self) -> None:  # noqa: B027
         """Reads the user's input, so that a bad file is refused before a device is claimed."""
@@ -86,6 +89,10 @@ class Workload(ABC):
     @abstractmethod
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
         """Decides whether model.so is right, from its outputs for each of `samples`."""
+
+    def with_keys(self) -> "Workload":
+        """The same, but its library also gives the floats that its choices follow from."""
+        return self
 
     def profiling_run(self, kernels: Mapping[str, Kernel]) -> Program | None:
         """A program that times these kernels where they run in the model, if there is a model."""

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,9 +16,10 @@ from tunefleet.compiler.frontend.points import sizes_remark
 from tunefleet.compiler.link.header import check_name
 from tunefleet.compiler.link.library import describe_model, link_model
 from tunefleet.compiler.origins import NodeOrigin
+from tunefleet.compiler.partitioning import Model, extract_tasks
 from tunefleet.compiler.passes.float16 import store_in_halves
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
-from tunefleet.compiler.tasks import Model, Task, extract_tasks
+from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
@@ -27,7 +30,7 @@ from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array
 from tunefleet.measure.models import ModelFailure
 from tunefleet.measure.programs import ProgramMaker
-from tunefleet.measure.reference import Reference, task_reference
+from tunefleet.measure.reference import Reference, cut_at, task_reference
 from tunefleet.measure.requests import PoolError
 from tunefleet.runtime.formats.runner import MAX_KERNELS, Program
 from tunefleet.runtime.model import DEFAULT_NAME
@@ -59,23 +62,25 @@ class ModelWorkload(Workload):
         samples: SampleSource | Iterable[SampleSource] = (),
         states: Mapping[str, str] | None = None,
         prefix: str = DEFAULT_NAME,
+        outputs: Sequence[str] = (),
+        bounds: Mapping[str, int] | None = None,
     ) -> None:
         check_name(prefix)
-        self._states, self._prefix = states, prefix
+        self._states, self._prefix, self._outputs, self._bounds = states, prefix, outputs, bounds
         self.name, self.precision = path.name, precision
         self._path, self._shapes, self._sample_sources = path, dict(shapes), samples
 
     def read(self) -> None:
         given = read_samples(self._sample_sources)
-        self._graph = graph = import_model(self._path, self._shapes, given, self._states)
+        self._graph = import_model(
+            self._path, self._shapes, given, self._states, self._outputs, self._bounds
+        )
         release_memory()
-        types = {name: graph.types[tensor] for name, tensor in graph.inputs.items()}
-        self.samples = [sample.conformed(types) for sample in given]
 
     async def prepare(self, target: Target, executor: Executor, log: Log) -> None:
         self._log, in_halves = log, self.precision == "float16"
         self._answers = await asyncio.to_thread(
-            Answers, self._path, self._graph, self.samples, in_halves, log
+            Answers, self._path, self._graph, in_halves, log, cut_at(self._outputs)
         )
         self.samples = self._answers.samples
         release_memory()
@@ -88,6 +93,7 @@ class ModelWorkload(Workload):
         if in_halves:
             model = await asyncio.to_thread(store_in_halves, model)
         self._model = model
+        self.bounds, self.routines = [*model.graph.space.stated_bounds.values()], model.routines
         if remark := sizes_remark(model.graph):
             log.note(remark)
         # A run fills a state that grows, so such a model cannot be timed from Python at one size.
@@ -166,6 +172,11 @@ class ModelWorkload(Workload):
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
         return self._answers.judge(outputs)
 
+    def with_keys(self) -> "ModelWorkload":
+        telling, graph = copy(self), replace(self._model.graph, hidden=frozenset())
+        telling._model = replace(self._model, graph=graph)
+        return telling
+
     def profiling_run(self, kernels: Mapping[str, Kernel]) -> Program | None:
         if not 0 < len(kernels) <= MAX_KERNELS:
             return None
@@ -174,13 +185,15 @@ class ModelWorkload(Workload):
         )
 
     def work_at(self, sample: Sample) -> float:
-        calls, tasks, point = self._model.calls, self._model.tasks, self._point(sample)
-        there = sum(calls[key] * task.at(point).flops for key, task in tasks.items())
+        calls, tasks, there = self._model.calls, self._model.tasks, self._flops_at(sample)
         return (there + 1) / (sum(calls[key] * task.flops for key, task in tasks.items()) + 1)
 
     def timed_share(self, key: str) -> float:
-        task = self._model.tasks[key]
-        return (task.at(self._point(self.samples[0])).flops + 1) / (task.flops + 1)
+        in_trials = self._model.calls[key] * self._model.tasks[key].flops
+        return (self._flops_at(self.samples[0], key) + 1) / (in_trials + 1)
+
+    def _flops_at(self, sample: Sample, key: str | None = None) -> int:
+        return self._model.flops_at(self._model.graph.space.completed(self._point(sample)), key)
 
     def _point(self, sample: Sample) -> Point:
         symbols = self._model.graph.space.symbols
@@ -188,7 +201,7 @@ class ModelWorkload(Workload):
 
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
         threads = self.target.profile.cores if self.target.gpu else self.target.threads
-        return [Reference.of_model(self._path, threads).run]
+        return [Reference.of_model(self._path, threads, edits=cut_at(self._outputs)).run]
 
     def _refuse_missing_floats(self, model: Model, target: Target) -> None:
         used = {kind.dtype for task in model.tasks.values() for kind in task.graph.types.values()}

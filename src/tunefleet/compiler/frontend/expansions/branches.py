@@ -1,0 +1,132 @@
+"""If, and the sums that have a value of their own when there is nothing to add up."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tunefleet.compiler import control, operators
+from tunefleet.compiler.frontend.converting import MisfitError, UnsupportedError
+from tunefleet.compiler.frontend.evaluating import NodeSession
+from tunefleet.compiler.frontend.expansions.builder import Builder, Call, Rule, Tensor, Value
+from tunefleet.compiler.frontend.expansions.data_sizes import truth
+from tunefleet.compiler.frontend.reading import OLDEST_OPSET
+from tunefleet.compiler.frontend.upgrading import upgrade
+from tunefleet.compiler.ir import Node
+from tunefleet.compiler.varying_shapes import varying_shape
+from tunefleet.core.data_sizes import DataSize
+from tunefleet.core.sizes import (
+    UNBOUNDED,
+    UnsuitedError,
+    always,
+    expression_of,
+    require_at_least,
+    upper_bound,
+    varies,
+)
+from tunefleet.core.tensors import TensorType
+
+Branch = Callable[[], Sequence[Value]]
+
+
+def branch(b: Builder, flag: int, taken: Branch, other: Branch) -> Sequence[Value]:
+    """The results of `taken` where the flag, which is a size, is not zero."""
+    if not varies(flag):
+        return taken() if flag else other()
+    sides = []
+    for side, rest, limits in ((taken, other, (0, 0)), (other, taken, (1, UNBOUNDED))):
+        try:
+            with b.set_aside() as nodes:
+                sides.append((nodes, list(side())))
+        except (MisfitError, UnsuitedError) as error:
+            # As when there is a branch for each rate of sampling, and the input's length suits one.
+            reason = f"it takes a branch that cannot run at these sizes, as {error.reason}"
+            b.graph.space.require(flag, *limits, reason)
+            return rest()
+    moves: tuple[list[Callable[[], None]], ...] = ([], [])
+    merged = _merge(b, sides[0][1], sides[1][1], moves, {})
+    b.steer(control.IF, sizes=[flag])
+    for (nodes, _), own, closing in zip(sides, moves, (control.ELSE, control.END), strict=True):
+        b.graph.nodes += nodes
+        for move in own:
+            move()
+        b.steer(closing)
+    return list(merged)
+
+
+def _merge(
+    b: Builder,
+    first: Any,
+    second: Any,
+    moves: Sequence[list[Callable[[], None]]],
+    merged_sizes: dict[tuple[int, int], int],
+) -> Any:
+    """The value that stands for both. `moves` gets what each branch must do to fill it."""
+    if first == second:
+        return first
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return [
+            _merge(b, one, other, moves, merged_sizes)
+            for one, other in zip(first, second, strict=True)
+        ]
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        raise UnsupportedError("its branches give sequences of different lengths, or of no kind")
+    if (first.rank, first.dtype) != (second.rank, second.dtype):
+        raise UnsupportedError(f"one branch gives {first.kind}, and the other {second.kind}")
+    space, shape = b.graph.space, []
+    for sizes in zip(first.shape, second.shape, strict=True):
+        if sizes[0] != sizes[1] and sizes not in merged_sizes:
+            low, high = -max(upper_bound(-size) for size in sizes), max(map(upper_bound, sizes))
+            typical = ("max", *map(expression_of, sizes))
+            symbol = space.add(DataSize(max(0, low), high, high, typical, "a size is out of range"))
+            merged_sizes[sizes] = space.symbol(symbol)
+            for own, size in zip(moves, sizes, strict=True):
+                own.append(partial(b.steer, control.SET, symbol=symbol, sizes=[size]))
+        shape.append(merged_sizes.get(sizes, sizes[0]))
+    merged = b.variable(shape, first.dtype)
+    for own, source in zip(moves, (first, second), strict=True):
+        own.append(partial(b.copy, source, merged, source.size))
+    return merged
+
+
+def _if(b: Builder, call: Call) -> Sequence[Value]:
+    sides = (partial(b.run, call.attributes[name]) for name in ("then_branch", "else_branch"))
+    return branch(b, truth(b, call.padded(1)[0]), *sides)
+
+
+def _sum_of_any_length(b: Builder, call: Call) -> Sequence[Value] | None:
+    """A kernel's loops start a sum at its first term, so one without terms takes a branch."""
+    graph, op, (data, other) = b.graph, call.node.op_type, call.padded(2)
+    if not data.kind.varies or always(np.greater, data.size, 0):
+        return None
+    names = tuple(each.name if each else "" for each in call.padded())
+    node = upgrade(graph, Node(op, names, "result", call.attributes), call.opset, 1)
+    if op == "MatMul":
+        terms, nothing = data.shape[-1], np.zeros((), data.dtype)
+    elif other and other.values is None:
+        return None
+    else:
+        axes = b.wrap(node.inputs[1]).setting() if any(node.inputs[1:]) else []
+        is_idle = not axes and node.attributes.get("noop_with_empty_axes")
+        terms = 1 if is_idle else math.prod(data.shape[at] for at in axes or range(data.rank))
+        empty = {"data": TensorType((0,), data.dtype)}
+        nothing = NodeSession(
+            Node(op, ("data",), "result"), max(call.opset, OLDEST_OPSET), empty
+        ).run({})
+    if always(np.greater, terms, 0):
+        return None
+    shape = varying_shape(graph, node)
+
+    def with_terms() -> list[Value]:
+        require_at_least(terms, 1, "its sum has no terms")
+        return b.convert(call)
+
+    return branch(b, terms, with_terms, lambda: [b.constant(nothing.reshape(())).expand(*shape)])
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys((operators.REDUCING - {"ArgMax", "ArgMin"}) | {"MatMul"}, _sum_of_any_length),
+    "If": _if,
+}

@@ -1,0 +1,158 @@
+"""LSTM, GRU and RNN: one matrix product over all steps of the input, and then a loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from tunefleet.compiler.frontend.converting import MisfitError, UnsupportedError
+from tunefleet.compiler.frontend.expansions.builder import Builder, Call, Rule, Tensor, Value
+from tunefleet.compiler.frontend.expansions.loops import Trip, scan
+
+Activation = Callable[[Tensor], Tensor]
+
+_DEFAULT_ACTIVATIONS = {
+    "GRU": ["Sigmoid", "Tanh"],
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+    "RNN": ["Tanh"],
+}
+# Each one's operator and parameters, with the values that ONNX Runtime takes for missing ones.
+_ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
+    **{op.lower(): (op, {}) for op in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+    "affine": ("Affine", {"alpha": 0.0, "beta": 0.0}),
+    "elu": ("Elu", {"alpha": 1.0}),
+    "hardsigmoid": ("HardSigmoid", {"alpha": 0.2, "beta": 0.5}),
+    "leakyrelu": ("LeakyRelu", {"alpha": 0.01}),
+    "scaledtanh": ("ScaledTanh", {"alpha": 0.0, "beta": 0.0}),
+    "thresholdedrelu": ("ThresholdedRelu", {"alpha": 1.0}),
+}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction's step. Each method takes the states, and the input's share of the gates."""
+
+    call: Call
+    weights: Tensor  # [state, gates]
+    activations: Sequence[Activation]
+    clip: Activation
+    late_bias: Tensor | None = None  # the part of a GRU's that its reset gate scales
+    peepholes: Sequence[Tensor] = ()
+
+    def rnn(self, states: Sequence[Tensor], given: Tensor) -> list[Tensor]:
+        return [self.activations[0](self.clip(states[0] @ self.weights + given))]
+
+    def lstm(self, states: Sequence[Tensor], given: Tensor) -> list[Tensor]:
+        (hidden, cell), (gate, inner, outer) = states, self.activations
+        enter, leave, forget, new = (hidden @ self.weights + given).parts(1, 4)
+        if self.peepholes:
+            enter, forget = enter + self.peepholes[0] * cell, forget + self.peepholes[2] * cell
+        enter = gate(self.clip(enter))
+        forget = 1 - enter if self.call.attributes.get("input_forget") else gate(self.clip(forget))
+        cell = forget * cell + enter * inner(self.clip(new))
+        if self.peepholes:
+            leave = leave + self.peepholes[1] * cell
+        return [gate(self.clip(leave)) * outer(cell), cell]
+
+    def gru(self, states: Sequence[Tensor], given: Tensor) -> list[Tensor]:
+        (hidden,), (gate, inner), size = states, self.activations, self.weights.shape[0]
+        *gates, new = given.parts(1, 3)
+        if self.call.attributes.get("linear_before_reset"):
+            *own, late = (hidden @ self.weights).parts(1, 3)
+            update, reset = (gate(self.clip(a + b)) for a, b in zip(gates, own, strict=True))
+            new += reset * (late + self.late_bias if self.late_bias else late)
+        else:
+            own = (hidden @ self.weights.part(1, 0, 2 * size)).parts(1, 2)
+            update, reset = (gate(self.clip(a + b)) for a, b in zip(gates, own, strict=True))
+            new = (reset * hidden) @ self.weights.part(1, 2 * size, 3 * size) + new
+        new = inner(self.clip(new))
+        return [new + update * (hidden - new)]
+
+
+def _recurrent(b: Builder, call: Call) -> Sequence[Value]:
+    op, attributes = call.node.op_type, call.attributes
+    data, weights, recurrent, _, lengths, *initial = call.padded(7 if op == "LSTM" else 6)
+    if data.rank != 3 or data.shape[-1] != weights.shape[-1]:
+        raise MisfitError(b.graph, call.node, [data.name, weights.name], "they do not match")
+    if attributes.get("layout"):
+        raise UnsupportedError("its batch comes first, which ONNX Runtime cannot run")
+    (steps, batch, _), (directions, _, size) = data.shape, recurrent.shape
+    initial = [each or b.full((directions, batch, size), 0, data.dtype) for each in initial]
+    if lengths and lengths.values is not None and all(n == steps for n in lengths.setting()):
+        lengths = None
+    mask = lengths and b.arange(steps, 2) < lengths.cast("int64").reshape(batch, 1)
+    activations = _activations(b, call, directions)
+    sides = [
+        _direction(
+            b,
+            call,
+            side,
+            data,
+            [x.at(0, side).reshape(batch, size) for x in initial],
+            mask,
+            activations,
+        )
+        for side in range(directions)
+    ]
+    *finals, outputs = zip(*sides, strict=True)
+    states = list(map(b.stack, finals))
+    if lengths:  # as in ONNX Runtime, an empty sequence leaves zeros
+        states = [b.Where(lengths.reshape(batch, 1) > 0, each, 0) for each in states]
+    return [b.stack(outputs, 1), *states]
+
+
+def _direction(
+    b: Builder,
+    call: Call,
+    side: int,
+    data: Tensor,
+    initial: list[Tensor],
+    mask: Tensor | None,
+    activations: Iterator[Activation],
+) -> list[Tensor]:
+    """The last states, and then the first of the states at every step."""
+    op, attributes, inputs = call.node.op_type, call.attributes, call.padded(8)
+    weights, recurrent, biases, peepholes = (x and x.at(0, side) for x in (*inputs[1:4], inputs[7]))
+    (steps, batch, width), (gates, size) = data.shape, recurrent.shape
+    given, late_bias = data.reshape(steps * batch, width) @ weights.transpose(1, 0), None
+    if biases:
+        first, second = biases.parts(0, 2)
+        if attributes.get("linear_before_reset"):
+            late_bias = second.part(0, 2 * size, gates)
+            second = b.Pad(second.part(0, 0, 2 * size), [0, size])
+        given += first + second
+    limit = attributes.get("clip")
+    cell = _Cell(
+        call,
+        recurrent.transpose(1, 0),
+        [next(activations) for _ in _DEFAULT_ACTIVATIONS[op]],
+        (lambda x: b.Clip(x, -limit, limit)) if limit else (lambda x: x),
+        late_bias,
+        peepholes.parts(0, 3) if peepholes else (),
+    )
+
+    def step(states: Sequence[Tensor], rows: list[Tensor]) -> Trip:
+        new = getattr(cell, op.lower())(states, rows[0])
+        if not mask:
+            return Trip(new, new[:1])
+        kept = [b.Where(rows[1], *pair) for pair in zip(new, states, strict=True)]
+        return Trip(kept, [b.Where(rows[1], kept[0], 0)])
+
+    is_reversed = side == 1 or attributes.get("direction") == "reverse"
+    sequences = filter(None, (given.reshape(steps, batch, gates), mask))
+    *finals, outputs = scan(b, initial, [(each, is_reversed) for each in sequences], step)
+    return [*finals, outputs.flip(0) if is_reversed else outputs]
+
+
+def _activations(b: Builder, call: Call, directions: int) -> Iterator[Activation]:
+    given = {
+        name: iter(call.attributes.get(f"activation_{name}", ())) for name in ("alpha", "beta")
+    }
+    names = call.attributes.get("activations") or _DEFAULT_ACTIVATIONS[call.node.op_type]
+    for name in names * directions:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"its activation {name!r} is unknown")
+        op, defaults = _ACTIVATIONS[name.lower()]
+        yield partial(b.emit, op, **{key: next(given[key], x) for key, x in defaults.items()})
+
+
+RULES: dict[str, Rule] = dict.fromkeys(_DEFAULT_ACTIVATIONS, _recurrent)
