@@ -56,6 +56,7 @@ checks: $(READY) system-packages
 	PYTHONPATH=tests:benchmarks $(BIN)/python checks/oclgrind.py
 	PYTHONPATH=tests:benchmarks $(BIN)/python checks/varying_sizes.py
 	PYTHONPATH=tests:benchmarks $(BIN)/python checks/varying_sizes.py --backend opencl --models 0
+	PYTHONPATH=benchmarks $(BIN)/python checks/real_models.py
 	$(BIN)/python examples/sentence_embeddings.py build/embeddings | grep 'cat sleeps.*kitten'
 	$(BIN)/python benchmarks/models.py build distilgpt2
 	$(BIN)/python examples/text_generation.py build/distilgpt2.onnx build/generation
