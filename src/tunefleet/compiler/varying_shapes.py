@@ -14,6 +14,7 @@ from onnx import helper
 
 from tunefleet.compiler import operators
 from tunefleet.core.sizes import (
+    Size,
     VaryingSizeError,
     always,
     expression_of,
@@ -28,7 +29,7 @@ from tunefleet.core.tensors import Shape, TensorType, ceil_div, shape_text
 if TYPE_CHECKING:
     from tunefleet.compiler.ir import Graph, Node
 
-_FINEST_SCALE = 1024  # past this denominator, a float's rounding could move the result
+_FINEST_SCALE = 1024  # the greatest denominator of a scale
 _TYPED_LIKE = {"CastLike": 1, "OneHot": 2, "Where": 1}  # the input's position, if not the first
 _TESTS = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
 _RESULT_TYPES = {**dict.fromkeys(_TESTS, "bool"), "ArgMax": "int64", "ArgMin": "int64"}
@@ -254,13 +255,23 @@ def _resize(given: _Operands) -> Shape:
     if sizes := given.setting(3):
         return _replaced(given.first, dict(zip(axes, sizes, strict=True)))
     scales = attributes.get("scales") or given.setting(2) or given.setting(1)
-    if any(Fraction(scale).denominator > _FINEST_SCALE for scale in scales):
-        raise VaryingSizeError("its scales must be exact in binary where a size varies")
     scaled = {
-        axis: given.at_least(given.first[axis] * ratio.numerator // ratio.denominator, 1)
-        for axis, ratio in zip(axes, map(Fraction, scales), strict=True)
+        axis: given.at_least(_scaled(given.first[axis], scale), 1)
+        for axis, scale in zip(axes, scales, strict=True)
     }
     return _replaced(given.first, scaled)
+
+
+def _scaled(size: int, scale: float) -> int:
+    """ONNX Runtime multiplies in float32. A fraction stands in for that, if they always agree."""
+    ratio = Fraction(scale).limit_denominator(_FINEST_SCALE)
+    sizes = size.space.values(size.expression) if isinstance(size, Size) else np.array(size)
+    products = (sizes.astype(np.float32) * np.float32(scale)).astype(np.int64)
+    if not varies(size):
+        return int(products)
+    if (products != sizes * ratio.numerator // ratio.denominator).any():
+        raise VaryingSizeError("its scales must be simple fractions where a size varies")
+    return size * ratio.numerator // ratio.denominator
 
 
 def _blocks(given: _Operands) -> Shape:

@@ -181,7 +181,8 @@ class _Importer(Builder):
         try:
             results = self.convert(call)
         except VaryingSizeError as error:
-            raise UnsupportedError(f"{error}. Give --shape one size there") from None
+            advice = ". Give --shape one size there" * bool(graph.space.symbols)
+            raise UnsupportedError(f"{error}{advice}") from None
         del self._path[depth + 1 :]
         if max(call.wanted) >= len(results):
             raise UnsupportedError(f"its output {node.output[max(call.wanted)]!r} is used")
