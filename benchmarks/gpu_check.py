@@ -101,7 +101,9 @@ class Packer:
         model, inputs = self._model(path), model_inputs(import_model(path, {}))
         kernels = {key: (await self._leaders(task, 1))[0] for key, task in model.tasks.items()}
         outputs = [
-            Output(each.nbytes, Blob(each.tobytes()), 32, 2e-4, 2e-4 * float(abs(each).max()))
+            Output(
+                each.nbytes, Blob(each.tobytes()), "float32", 2e-4, 2e-4 * float(abs(each).max())
+            )
             for each in model_answers(path, inputs)
         ]
         library = Blob(bytes(link_model(model, kernels, self._target)))

@@ -89,7 +89,7 @@ def fuzz_runner(corpus, flags):
 
     launch = gpu.Launch("f", (1, 1, 1), (1, 1, 1), [(0, 0), (gpu.IN_SCRATCH, 4)])
     kind, blob = TensorType((2, 2), "float32"), runner.Blob(bytes(16))
-    arguments = [(kind, blob), (kind, runner.Output(16, blob, 32, initial=blob))]
+    arguments = [(kind, blob), (kind, runner.Output(16, blob, "float32", initial=blob))]
     kernel = gpu.encode_kernel("code", b"binary", 8, [launch])[8:]
     program = kernel_program(kernel, "f", arguments, 1, blob)
     puts = b"".join(part for each in (program.image, blob) for part in runner.put(each))

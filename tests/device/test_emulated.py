@@ -17,6 +17,14 @@ from support.fleet import wait_for_log
 from support.networks import depthwise_network
 from support.planting import CRASHING, c_kernel, outcomes, plant, tune_with
 from support.processes import TUNEFLEET, family, is_alive, tunefleet
+from support.quantised_models import (
+    assert_any_recipe_is_right,
+    assert_right,
+    image_network,
+    in_halves,
+    quantised,
+    text_network,
+)
 from support.random_models import random_operators, random_recipes
 from support.varying_models import attention, compare_at_many_sizes, varying_model
 from support.workbench import ONCE, Workbench
@@ -122,6 +130,42 @@ def test_sizes_that_vary(executor, tmp_path, architecture):
         compare_at_many_sizes(
             bench, *varying_model(tmp_path / "m.onnx", [attention], chance), chance, 0
         )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "processor", "dots"),
+    [
+        ("aarch64", "max", {"sdot", "smmla"}),
+        pytest.param("aarch64", "cortex-a76", {"sdot"}, marks=pytest.mark.long),
+        ("aarch64", "cortex-a53", {"smlal"}),
+        pytest.param("armv7", "cortex-a15", {"smlal"}, marks=pytest.mark.long),
+        pytest.param("riscv64", "rv64", {"smlal"}, marks=pytest.mark.long),
+    ],
+    indirect=["architecture"],
+)
+def test_each_instruction_for_bytes(executor, tmp_path, monkeypatch, architecture, processor, dots):
+    monkeypatch.setenv("QEMU_CPU", processor)
+    with emulated(executor, architecture) as bench:
+        used = assert_any_recipe_is_right(bench, quantised("pairs", tmp_path), 0)
+        used |= assert_any_recipe_is_right(bench, quantised("dynamic", tmp_path), 0)
+    assert used == dots
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", SYSTEMS, indirect=True)
+@pytest.mark.parametrize("form", ["signed operators", "dynamic", "4 bits"])
+def test_whole_quantised_models(executor, tmp_path, architecture, form):
+    with emulated(executor, architecture) as bench:
+        assert_right(bench, quantised(form, tmp_path))
+
+
+@pytest.mark.parametrize(("precision", "dot"), [("bfloat16", "bfdot"), ("float16", "fmlal")])
+@pytest.mark.parametrize(
+    "network", [text_network, pytest.param(image_network, marks=pytest.mark.long)]
+)
+def test_each_instruction_for_16_bits(executor, tmp_path, architecture, precision, dot, network):
+    with emulated(executor, architecture) as bench:
+        assert dot in assert_any_recipe_is_right(bench, in_halves(network, precision, tmp_path), 0)
 
 
 def run_health_check(bench):

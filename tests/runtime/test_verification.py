@@ -77,4 +77,4 @@ def test_tolerance_passes_any_order_of_summing_and_fails_a_dropped_term(length):
 def test_tolerance_follows_the_type():
     half, single, double = (expected_output(np.ones(2, t), 9).relative for t in ("f2", "f4", "f8"))
     assert half > 1e-3 > single > 1e-6 > 1e-12 > double
-    assert expected_output(np.ones(2, "int32"), 9).float_bits == 0
+    assert expected_output(np.ones(2, "int32"), 9).dtype == ""

@@ -13,11 +13,11 @@ from tunefleet.compiler.recipes import Kernel, Untuned, recipe_text
 from tunefleet.device.urls import RecoverySettings
 from tunefleet.measure import health_check
 from tunefleet.runtime import toolchain
-from tunefleet.tuner.options import read_options
+from tunefleet.tuner.options import read_options, read_precision
 from tunefleet.tuner.report.progress import Progress
 from tunefleet.tuner.store.folder import OutputFolder
+from tunefleet.tuner.supervision import model_workload
 from tunefleet.tuner.tuning import Tuning
-from tunefleet.tuner.workloads.model import ModelWorkload
 
 FAST_AND_WRONG = "return 0;"
 CRASHING = "*(volatile int *)8 = 1; return 0;"
@@ -111,6 +111,8 @@ def tune_with(
     use_cache=False,
     backend=None,
     samples=(),
+    precision="float32",
+    max_error=None,
     **recovery_settings,
 ):
     """`beside` is a coroutine function that is given the tune, and runs while that does."""
@@ -126,7 +128,8 @@ def tune_with(
 
     async def tune():
         with OutputFolder(output) as folder:
-            workload = ModelWorkload(model, {}, samples=samples)
+            wanted = read_precision(precision, max_error, backend)
+            workload = model_workload(model, {}, wanted, samples, {}, "tunefleet", (), {})()
             tuning = Tuning(workload, options, Progress(), False, time.monotonic())
             companions = [beside(tuning)] if beside else []
             return (await asyncio.gather(tuning.run(executor, folder), *companions))[0]

@@ -9,6 +9,7 @@ from tunefleet.compiler.partitioning import extract_tasks
 from tunefleet.compiler.passes.float16 import store_in_halves
 from tunefleet.compiler.recipes import Templated
 from tunefleet.compiler.schedules import templates_for
+from tunefleet.compiler.schedules.cpu.dots import byte_type
 from tunefleet.core.checks import Checks
 from tunefleet.core.hardware import derive_target
 from tunefleet.device.device import Device
@@ -46,7 +47,8 @@ class Workbench:
         return self.tasks_of(import_model(path, shapes or {}, states=states))
 
     def tasks_of(self, graph):
-        return self._convert(extract_tasks(graph, self.target.lanes, bool(self.target.gpu)))
+        lanes, on_gpu = self.target.lanes, bool(self.target.gpu)
+        return self._convert(extract_tasks(graph, lanes, on_gpu, byte_type(self.target)))
 
     def build(self, pairs):
         async def all_at_once():

@@ -69,7 +69,6 @@ def test_a_depthwise_network_through_a_stock_server_with_a_tiny_budget(
 def test_float16_reports_its_error(tmp_path):
     model, out = two_layers(tmp_path / "m.onnx"), tmp_path / "out"
     tune = ["tune", model, "-o", out, "--precision", "float16", "--trials", 2]
-    assert "--precision float16 is for GPUs" in tunefleet(*tune).stderr
     done = tunefleet(*tune, "--backend", "opencl")
     assert "In float16, the outputs differ from the original's by up to 0.0" in done.stdout
     (ours,), (theirs,) = run_on(out, model, (24, 64))

@@ -41,7 +41,7 @@ def tune(
         list[str] | None,
         Option(
             metavar="PATH",
-            help="Real inputs to verify on: an .npz, or a folder of them. Repeatable.",
+            help="Real inputs to verify and calibrate on: an .npz, or a folder. Repeatable.",
         ),
     ] = None,
     state: Annotated[
@@ -60,8 +60,12 @@ def tune(
     ] = "tunefleet",
     backend: Backend = None,
     precision: Annotated[
-        str, Option(metavar="TYPE", help="float16 halves the weights and activations on a GPU.")
+        str, Option(metavar="TYPE", help="Make a float model int8, bfloat16 or float16.")
     ] = "float32",
+    max_error: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="What --precision may cost. Default: 1%, and 10% for int8."),
+    ] = None,
     threads: Annotated[
         int | None, Option(metavar="N", help="Threads on a CPU. Default: all allowed cores.")
     ] = None,
@@ -97,17 +101,17 @@ def tune(
     started = time.monotonic()
     from tunefleet.core.quantities import parse_assignments
     from tunefleet.device.urls import read_recovery_settings
-    from tunefleet.tuner.options import check_precision, read_options
+    from tunefleet.tuner.options import read_options, read_precision
     from tunefleet.tuner.report.progress import Progress
     from tunefleet.tuner.report.summary import summary_lines
     from tunefleet.tuner.supervision import model_workload, supervise
 
-    check_precision(precision, backend)
+    wanted = read_precision(precision, max_error, backend)
     shapes = parse_assignments("--shape", shape or ())
     states = parse_assignments("--state", state or ())
     bounds = parse_assignments("--bound", bound or ())
     workload = model_workload(
-        model, shapes, precision, samples or (), states, name, outputs or (), bounds
+        model, shapes, wanted, samples or (), states, name, outputs or (), bounds
     )
     options = read_options(
         output,

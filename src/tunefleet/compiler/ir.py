@@ -41,6 +41,12 @@ SIZES = "Sizes"
 RIGHT_SHAPE, RIGHT_BLOCK = "right_shape", "right_block"
 # Attributes of a MatMul that hold the permutations of the transposes folded into it.
 OPERAND_ORDERS, RESULT_ORDER = ("left_order", "right_order"), "result_order"
+# Marks a Conv or a MatMul whose weights are constants of so few bits. One of integers gives int32.
+WEIGHT_BITS = "weight_bits"
+# A MatMul of floats by unsigned weights, of which each run of this many terms has its own scale.
+# Its third input has the scales, as [block of columns, run, column in the block]. The zero points
+# are a fourth input of that shape, or else the one attribute.
+SCALED_TERMS, WEIGHT_ZERO = "scaled_terms", "weight_zero"
 
 _NOTHING = TensorType((0,), "int64")
 _LARGEST_SHAPE_OPERAND = 1024

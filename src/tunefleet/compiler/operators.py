@@ -20,11 +20,15 @@ EPILOGUE = _names(
     "Abs Add Clip Div Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Max Min Mul Neg PRelu Relu "
     "Sigmoid Sqrt Sub Tanh"
 )
+# Our own. They take (values, scale, zero point), of which the last two are float32, broadcast, and
+# may be left out. `stored` names the narrow type, which may be a 16-bit float. With `reciprocal`,
+# Quantize multiplies by its scale.
+QUANTIZE, DEQUANTIZE = QUANTISING = ("Quantize", "Dequantize")
 ELEMENTWISE = EPILOGUE | _names(
-    "Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast "
-    "Ceil Cos Cosh Elu Equal Floor Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Log Mish "
-    "Mod Not Or Pow Reciprocal Round Selu Shrink Sign Sin Sinh Softplus Softsign Tan "
-    "ThresholdedRelu Where Xor"
+    "Dequantize Quantize Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot "
+    "BitwiseOr BitwiseXor Cast Ceil Cos Cosh Elu Equal Floor Greater GreaterOrEqual IsInf IsNaN "
+    "Less LessOrEqual Log Mish Mod Not Or Pow Reciprocal Round Selu Shrink Sign Sin Sinh Softplus "
+    "Softsign Tan ThresholdedRelu Where Xor"
 )
 # These copy elements, and compute nothing.
 MOVING = _names("Concat Expand Gather GatherElements GatherND Pad Slice Tile Transpose Trilu")
@@ -53,6 +57,7 @@ RETIRED = _names("Scatter Upsample")
 FILLING = _names("ConstantOfShape Range")
 # The importer takes these as they are. It expands others into them.
 SUPPORTED = ELEMENTWISE | MOVING | REDUCING | COMPOUND | RESHAPING | REWRITTEN | RETIRED | FILLING
+SUPPORTED -= set(QUANTISING)
 
 # Only the type of their input matters, so they always fold into constants.
 TYPE_READING = _names("EyeLike Shape Size")
@@ -60,12 +65,6 @@ TYPE_READING = _names("EyeLike Shape Size")
 SELECTING = _names("Compress NonMaxSuppression NonZero TopK Unique")
 RANDOM = _names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-)
-QUANTISED = _names(
-    "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul "
-    "QuantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits "
-    "QAttention QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool "
-    "QLinearMul QLinearSigmoid QLinearSoftmax"
 )
 # Their second input picks elements of their first.
 INDEXING = _names("Gather GatherElements GatherND ScatterElements ScatterND")
@@ -96,6 +95,9 @@ COMPUTABLE: Mapping[str, tuple[int, ...]] = {
 }
 
 DTYPES = _names("bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64")
+BYTES, HALVES = ("int8", "uint8"), ("bfloat16", "float16")
+# Stands among the types that a value is computed from, if it was rounded to steps on its way.
+STEPS = "steps"
 
 
 def index_limits(node: "Node", types: Mapping[str, TensorType]) -> Array:

@@ -15,6 +15,16 @@ _LAYOUT_OPS = ("Pad", "Slice", "Transpose")  # what a layout conversion is made 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = (*_CONVOLUTIONS, "Gemm", "MatMul")
 _MOST_WORDS = 4
+_ROUNDING = ("Cast", "DequantizeLinear", "QuantizeLinear")
+# A quantised product is named as the float one: by that operator, and the place of its weights.
+_QUANTISED_PRODUCTS = {
+    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulInteger"), ("MatMul", 1)),
+    **dict.fromkeys(("MatMulIntegerToFloat", "MatMulNBits"), ("MatMul", 1)),
+    "ConvInteger": ("Conv", 1),
+    "QGemm": ("Gemm", 3),
+    "QLinearConv": ("Conv", 3),
+    "QLinearMatMul": ("MatMul", 3),
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,9 @@ def kernel_name(ops: Sequence[str], origins: Sequence[NodeOrigin]) -> str:
         added = ("layout_transform" if op in _LAYOUT_OPS else op.lower() for op in ops)
         return f"{'_'.join(word for word, _ in groupby(added))} {size}"
     is_product = ops[0].endswith(_PRODUCTS)
-    if is_product:  # A Pad or Transpose that was folded in must not hide what the kernel is.
+    if is_product:
+        nodes = [_as_float(node) for node in nodes if node.op not in _ROUNDING] or nodes
+        # A Pad or Transpose that was folded in must not hide what the kernel is.
         nodes = list(dropwhile(lambda node: node.op not in _PRODUCTS, nodes)) or nodes
     words = [node.op.lower() for node in nodes[:_MOST_WORDS]]
     words += [whole.part] if whole.part else []
@@ -87,3 +99,10 @@ def kernel_name(ops: Sequence[str], origins: Sequence[NodeOrigin]) -> str:
     elif is_product and first.op in _PRODUCTS and len(first.input_shapes[1]) > 1:
         size = f"{shape_text(first.input_shapes[0])}>{result[-1]}"
     return f"{'_'.join(words)} {size}"
+
+
+def _as_float(node: OnnxNode) -> OnnxNode:
+    if node.op not in _QUANTISED_PRODUCTS:
+        return node
+    op, weights = _QUANTISED_PRODUCTS[node.op]
+    return replace(node, op=op, input_shapes=(node.input_shapes[0], node.input_shapes[weights]))

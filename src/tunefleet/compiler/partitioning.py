@@ -20,6 +20,8 @@ from tunefleet.compiler.passes.folding import fold
 from tunefleet.compiler.passes.fusion import fuse, is_anchor
 from tunefleet.compiler.passes.layout import block_channels
 from tunefleet.compiler.passes.lifting import lift_signals
+from tunefleet.compiler.passes.narrow_products import Arithmetic
+from tunefleet.compiler.passes.quantisation import keep_narrow
 from tunefleet.compiler.passes.states import State, keep_states
 from tunefleet.compiler.passes.tying import tie_weights
 from tunefleet.compiler.tasks import Task
@@ -127,16 +129,22 @@ class Model:
         )
 
 
-def extract_tasks(source: Graph, lanes: int, on_gpu: bool = False) -> Model:
-    """Runs the passes and groups the nodes. `lanes` is the size of a block of channels."""
+def extract_tasks(
+    source: Graph, lanes: int, on_gpu: bool = False, activations: str = "uint8"
+) -> Model:
+    """Runs the passes and groups the nodes.
+
+    `lanes` is the size of a block of channels, and `activations` the type of bytes to multiply.
+    """
     graph, states = keep_states(source)
     graph = lift_signals(graph if on_gpu else tie_weights(graph, lanes))
+    graph = keep_narrow(graph, Arithmetic(lanes, None if on_gpu else activations))
     graph = block_channels(fold(graph), lanes)
     join_in_place(graph)
     model = Model(graph, [], {}, {}, states)
     # For the model and each open branch: the conditions that were checked, and the loops' trips.
     scopes: list[tuple[list[Condition], tuple[int, ...]]] = [([], ())]
-    for group in fuse(graph):
+    for group in fuse(graph, on_gpu):
         first = group[0]
         if first.op in control.CLOSING:
             scopes.pop()
@@ -200,7 +208,8 @@ def _isolate(group: list[Node], source: Graph) -> tuple[Task, tuple[str, ...]]:
         for position, name in enumerate(node.inputs):
             value = source.constants.get(name)
             is_setting = position in operators.SETTINGS.get(node.op, ())
-            is_operand = position < 2 and is_anchor(node, source)
+            # Layers that differ only in their scales share a task.
+            is_operand = is_anchor(node, source) or node.op in operators.QUANTISING
             # Where sizes depend on the data, a model often repeats its steps for each class.
             is_label = (node.op, position) in _LABELS and bool(source.space.data_sizes)
             is_literal = (

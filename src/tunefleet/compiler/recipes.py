@@ -48,17 +48,19 @@ class Packing(msgspec.Struct, frozen=True):
     """How weights are rearranged at build time, into the order in which a kernel reads them.
 
     They are transformed (for Winograd), padded with zeros to `padded`, reshaped to `split` and
-    transposed by `order`.
+    transposed by `order`. With `nibbles`, each two neighbours then share a byte, the first below.
     """
 
     padded: Shape
     split: Shape
     order: tuple[int, ...]
     transform: tuple[Matrix, Matrix] | None = None  # for the last two axes
+    nibbles: bool = False
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.split[axis] for axis in self.order)
+        *outer, last = (self.split[axis] for axis in self.order)
+        return (*outer, last // 2 if self.nibbles else last)
 
     def apply(self, weights: Array) -> Array:
         if self.transform:
@@ -66,7 +68,10 @@ class Packing(msgspec.Struct, frozen=True):
             flat = weights.reshape(-1, both.shape[1]) @ both.T
             weights = flat.astype(weights.dtype).reshape(*weights.shape[:-2], *self.padded[-2:])
         margins = [(0, full - size) for full, size in zip(self.padded, weights.shape, strict=True)]
-        return np.pad(weights, margins).reshape(self.split).transpose(self.order).copy()
+        packed = np.pad(weights, margins).reshape(self.split).transpose(self.order)
+        return np.ascontiguousarray(
+            packed[..., ::2] | packed[..., 1::2] << 4 if self.nibbles else packed
+        )
 
 
 class InputOperand(msgspec.Struct, frozen=True, tag="input"):

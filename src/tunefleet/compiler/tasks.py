@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from tunefleet.compiler import operators
-from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, SIZES, Graph, Node
+from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, SIZES, WEIGHT_BITS, Graph, Node
 from tunefleet.compiler.origins import NodeOrigin, kernel_name
-from tunefleet.compiler.passes.fusion import is_anchor
+from tunefleet.compiler.passes.fusion import is_anchor, is_narrow
 from tunefleet.core.sizes import (
     Point,
     Size,
@@ -94,11 +94,18 @@ class Task:
         return first if is_anchor(first, self.graph) else None
 
     @cached_property
+    def is_narrow(self) -> bool:
+        """Whether it has quantised or bfloat16 values."""
+        return any(is_narrow(node, self.graph) for node in self.graph.nodes)
+
+    @cached_property
     def name(self) -> str:
         """The name that people see. It need not be unique, and follows the task's first call."""
         nodes = self.graph.nodes
         origins = self.origins or [self.graph.origin(node.output) for node in nodes]
-        return kernel_name([node.op for node in nodes], origins)
+        name = kernel_name([node.op for node in nodes], origins)
+        bits = nodes[0].attributes.get(WEIGHT_BITS)
+        return f"{name} {bits}-bit" if bits else name
 
     @cached_property
     def reduction_length(self) -> int:

@@ -6,6 +6,7 @@ and into the vector width and register count from which the schedule templates c
 
 import hashlib
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,6 +22,7 @@ _X86_LEVELS = {
 }
 # As /proc/cpuinfo spells them.
 X86_FEATURES = frozenset().union(*_X86_LEVELS.values())
+X86_EXTENSIONS = frozenset(("avx512_bf16", "avx512_vnni", "avx_vnni"))
 # LLVM's name for a core, by its implementer and part.
 _ARM_CORES = {
     "0x41 0xd03": "cortex-a53",
@@ -118,15 +120,15 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     is_android: bool = False
     is_emulated: bool = False
     gpu: Gpu | None = None  # set if programs run on the GPU
+    # Features for narrow values. A model's target keeps only those that its kernels use.
+    extensions: tuple[str, ...] = ()
 
     def is_like(self, other: "Profile") -> bool:
         """Whether the two are one kind of device. An ARM core that is off shows no caches."""
-        if self.architecture not in ("aarch64", "armv7"):
-            return self == other
-        caches = {
-            name: getattr(other, name) for name in ("l1_bytes", "l2_bytes", "last_cache_bytes")
-        }
-        return msgspec.structs.replace(self, **caches) == other
+        ignored = ["extensions"]
+        if self.architecture in ("aarch64", "armv7"):
+            ignored += ["l1_bytes", "l2_bytes", "last_cache_bytes"]
+        return msgspec.structs.replace(self, **{n: getattr(other, n) for n in ignored}) == other
 
     @property
     def platform(self) -> Platform:
@@ -188,9 +190,20 @@ class Target(msgspec.Struct, frozen=True):
             return summary
         if self.threads != other.threads:
             return counted(self.threads, "thread")
+        if self.profile.extensions != other.profile.extensions:
+            return "a model of another precision"
         if self.profile != other.profile:
             return f"{summary} with other caches, features or drivers"
         return "another --target" if self.llvm != other.llvm else "a model of another size"
+
+    def using(self, extensions: Iterable[str]) -> "Target":
+        """Returns this target with only those of the extensions, which its library then needs."""
+        kept = tuple(sorted(set(self.profile.extensions).intersection(extensions)))
+        return msgspec.structs.replace(
+            self,
+            profile=msgspec.structs.replace(self.profile, extensions=kept),
+            required_features=(*self.required_features, *kept),
+        )
 
     def for_weights(self, size: int) -> "Target":
         """Returns this target with `cold_weights` set for a model that has `size` bytes of weights.

@@ -104,3 +104,19 @@ def format_time(milliseconds: float) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 trial`, `0 trials` or `1,200 trials`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def parse_share(flag: str, given: str | float) -> float:
+    """`2%` or `0.02`."""
+    text = str(given).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = math.nan
+    if not (0 < share < 1 or (text.endswith("%") and 0 < share < math.inf)):
+        raise InputError(f"cannot read {flag} {given!r}: give a share above 0, as 2% or 0.02")
+    return share
+
+
+def format_share(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):.12f}".rstrip("0").removesuffix(".") + "%"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from tunefleet.core.hardware import X86_FEATURES, Profile
+from tunefleet.core.hardware import X86_EXTENSIONS, X86_FEATURES, Profile
 from tunefleet.core.platforms import Platform
 from tunefleet.runtime.formats.runner import Cores
 
@@ -17,6 +17,7 @@ MEMORY_INFO = "/proc/meminfo"
 _CACHE_FACTS = ("level", "type", "size")
 # Bits of AT_HWCAP. Unlike cpuinfo, it is right for a 32-bit program on a 64-bit kernel.
 _CAPABILITIES = {"aarch64": {"asimddp": 20}, "armv7": {"neon": 12, "vfpv4": 16}}
+_EXTENSIONS = {"aarch64": {"asimdfhm": 23, "i8mm": 32 + 13, "bf16": 32 + 14}}  # then AT_HWCAP2
 _NAMING_FIELDS = ("model name", "cpu family", "model", "uarch", "CPU implementer", "CPU part")
 # For boards whose kernels do not describe their caches.
 _USUAL_CACHE_BYTES = {"1": 32 << 10, "2": 512 << 10}
@@ -37,9 +38,11 @@ def read_profile(
     """Parses the files of `files_about`. Under qemu, cpuinfo is the host's and is ignored."""
     fields = {"model name": "qemu"} if is_emulated else _fields(files[CPU_INFO], cores.first)
     cpu = " ".join(filter(None, map(fields.get, _NAMING_FIELDS))) or platform.architecture
-    features = set(X86_FEATURES.intersection(fields.get("flags", "").split()))
-    for name, bit in _CAPABILITIES.get(platform.architecture, {}).items():
-        features |= {name} if cores.capabilities >> bit & 1 else set()
+
+    def present(flags: frozenset[str], bits: Mapping[str, Mapping[str, int]]) -> tuple[str, ...]:
+        own = bits.get(platform.architecture, {})
+        found = {name for name, bit in own.items() if cores.capabilities >> bit & 1}
+        return tuple(sorted(found | flags.intersection(fields.get("flags", "").split())))
 
     caches = dict(_USUAL_CACHE_BYTES)
     for cache in _caches(cores.first):
@@ -50,13 +53,14 @@ def read_profile(
     return Profile(
         platform.architecture,
         cpu,
-        tuple(sorted(features)),
+        present(X86_FEATURES, _CAPABILITIES),
         max(cores.count, 1),
         caches["1"],
         caches["2"],
         max(caches.values()),
         platform.is_android,
         is_emulated,
+        extensions=present(X86_EXTENSIONS, _EXTENSIONS),
     )
 
 

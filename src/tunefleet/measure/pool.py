@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from tunefleet.core.checks import Checks
 from tunefleet.core.errors import (
     ClosedError,
@@ -134,7 +136,8 @@ class DevicePool:
         if not self._first:
             await self._find(first, None, patience_s)
         found = self._first[first].profile
-        self.profile = preferred if preferred and found.is_like(preferred) else found
+        usual = preferred if preferred and found.is_like(preferred) else found
+        self.profile = msgspec.structs.replace(usual, extensions=found.extensions)
         if self.profile.is_emulated:
             self._log.note(f"{first} is emulated: answers are checked, but times mean nothing")
         for url in others:
@@ -254,7 +257,8 @@ class DevicePool:
             notice.cancel()
 
     async def _check_kind(self, device: Device) -> None:
-        if not device.profile.is_like(self.profile):
+        lacking = set(self.profile.extensions) - set(device.profile.extensions)
+        if lacking or not device.profile.is_like(self.profile):
             raise OtherKindError(
                 f"{device.name} is {device.profile.summary}, unlike {self.profile.summary}",
                 "Tune for each kind of device in a folder of its own",

@@ -11,6 +11,7 @@ import numpy as np
 
 from tunefleet.compiler.builder.jobs import Built
 from tunefleet.compiler.ir import APPEND
+from tunefleet.compiler.operators import QUANTIZE
 from tunefleet.compiler.recipes import InputOperand, Operand, SizesOperand, TableOperand
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
@@ -18,11 +19,12 @@ from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array, TensorType
 from tunefleet.measure.random_inputs import task_inputs
 from tunefleet.measure.reference import task_answer
-from tunefleet.measure.tolerance import expected_output
+from tunefleet.measure.tolerance import allowing_steps, expected_output
 from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
 from tunefleet.runtime.formats.runner import Blob, Output, Program
 
 _MOST_KEPT_BYTES = 384 << 20
+_NUDGE = 2e-6  # of a quantised range: a two-thousandth of a step of a byte
 _T = TypeVar("_T")
 
 
@@ -107,8 +109,11 @@ class ProgramMaker:
         answer = task.as_stored(-1, task_answer(sized, self._inputs(task, point)))
         kind = TensorType(sized.output_type.shape, answer.dtype.name)
         made = (task.graph.types[node.output] for node in task.graph.nodes)
-        narrowest = min((each.dtype for each in made if each.is_float), default=None)
+        narrowest = min((each.dtype for each in made if "float" in each.dtype), default=None)
         expected = expected_output(answer, sized.reduction_length, narrowest=narrowest)
+        if any(n.op == QUANTIZE and "int" in n.attributes["stored"] for n in task.graph.nodes):
+            nudged = [task_answer(sized, self._inputs(task, point), n) for n in (_NUDGE, -_NUDGE)]
+            expected = allowing_steps(expected, answer, [task.as_stored(-1, x) for x in nudged])
         if task.graph.nodes[0].op == APPEND:
             expected = replace(expected, initial=Blob(bytes(answer.nbytes)))
         return (kind, expected), answer.nbytes

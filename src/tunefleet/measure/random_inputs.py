@@ -6,6 +6,7 @@ from tunefleet.compiler import operators
 from tunefleet.compiler.ir import VIEW, Graph, Node
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.tensors import Array, TensorType
+from tunefleet.measure.narrow_inputs import narrow_input
 
 _NEEDS_POSITIVE = {"Div", "Log", "Mod", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt"}
 _NEEDS_BELOW_ONE = {"Acos", "Asin", "Atanh"}
@@ -26,11 +27,13 @@ def task_inputs(task: Task, seed: int) -> list[Array]:
     consumers, arrays = graph.consumers(), []
     for position, name in enumerate(task.inputs):
         kind, random = graph.types[name], np.random.default_rng([seed, position])
-        if kind.is_float:
+        if (narrow := narrow_input(task, name, random, positive)) is not None:
+            array = narrow
+        elif "float" in kind.dtype:
             array = _floats(random, kind, low, high)
             if task.anchor and name == task.anchor.inputs[1]:
                 # Keeps sums near 1, where activations are neither flat nor linear.
-                array *= 3 / task.reduction_length ** (1 if positive else 0.5)
+                array *= array.dtype.type(3 / task.reduction_length ** (1 if positive else 0.5))
         elif (limits := _index_limits(name, graph, consumers)) is not None:
             array = random.integers(0, limits, kind.shape).astype(kind.dtype)
         else:

@@ -18,11 +18,13 @@ from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError
 from tunefleet.core.memory import release_memory
 from tunefleet.core.tensors import Array
+from tunefleet.measure.exact_integers import make_sums_exact, sums_exactly
 from tunefleet.measure.repeatable import is_repeatable, repeatable
 
 _FATAL_ONLY = 4
 _WEIGHTS_FILE_SETTING = "session.optimized_model_external_initializers_file_name"
 _WEIGHTS_FOLDER_SETTING = "session.model_external_initializers_file_folder_path"
+_LEFT_OUT_SETTING = "optimization.disable_specified_optimizers"
 _NEWEST_RUNNABLE_OPSET = re.compile(r"domain ai\.onnx is till opset (\d+)")
 
 
@@ -43,6 +45,9 @@ class Reference:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _FATAL_ONLY
+        if optimise and save_to:  # The later levels would write operators of its own.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            options.add_session_config_entry(_LEFT_OUT_SETTING, "MatMulAddFusion")
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_to:
@@ -66,6 +71,7 @@ class Reference:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         is_old = reading.default_opset(model) < reading.OLDEST_RUNNABLE_OPSET
         needs_fixing = not (optimise or is_repeatable(model))
+        edits = [*edits, *[make_sums_exact] * (not (optimise or sums_exactly(model)))]
         source: Path | bytes = path
         if is_old or needs_fixing or edits:
             model = normalise(model)
@@ -123,6 +129,17 @@ def loaded_model(path: Path, edits: Sequence[Edit] = ()) -> onnx.ModelProto:
         return onnx.load(saved)
 
 
+def write_folded(path: Path, to: Path, edits: Sequence[Edit], least_opset: int) -> None:
+    """With constants and batch normalisations folded. Its weights go into a file beside it."""
+
+    def upgrade(model: onnx.ModelProto) -> None:
+        if reading.default_opset(model) < least_opset:
+            model.CopyFrom(onnx.version_converter.convert_version(model, least_opset))
+
+    Reference.of_model(path, 1, True, to, [*edits, upgrade])
+    release_memory()
+
+
 def _too_new(model: onnx.ModelProto, newest: int) -> str:
     opset = reading.default_opset(model)
     used = sorted(filter(onnx.defs.has, {node.op_type for node in model.graph.node}))
@@ -134,9 +151,12 @@ def _too_new(model: onnx.ModelProto, newest: int) -> str:
     )
 
 
-def task_answer(task: Task, inputs: list[Array]) -> Array:
-    return task_reference(task).run(dict(zip(task.inputs, inputs, strict=True)))[0]
+def task_answer(task: Task, inputs: list[Array], nudge: float = 0) -> Array:
+    """`nudge` is added to what the task rounds to steps, as a share of their range."""
+    given = (each.astype(np.float32) if each.dtype.name == "bfloat16" else each for each in inputs)
+    (answer,) = task_reference(task, nudge).run(dict(zip(task.inputs, given, strict=True)))
+    return answer.astype(task.output_type.dtype, copy=False)
 
 
-def task_reference(task: Task) -> Reference:
-    return Reference(task_to_onnx(task).SerializeToString(), threads=1, optimise=False)
+def task_reference(task: Task, nudge: float = 0) -> Reference:
+    return Reference(task_to_onnx(task, nudge).SerializeToString(), threads=1, optimise=False)

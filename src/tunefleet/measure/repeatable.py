@@ -4,17 +4,19 @@ Its noise becomes the fixed numbers that a library draws while it is checked, an
 give its results in any order gives them sorted.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
 from tunefleet.compiler import operators
 from tunefleet.compiler.frontend.expansions.randomness import noise_stream
 from tunefleet.compiler.frontend.nodes import attributes_of, graphs_within
 from tunefleet.compiler.frontend.reading import default_opset
 from tunefleet.core.tensors import Array
+from tunefleet.measure.node_writer import NodeWriter, rewrite_nodes
 
 _PERIOD = 8191  # as in runtime/c/routines.c
 _OPSET = 15  # from which the operators below are spelt as they are
@@ -29,16 +31,15 @@ def is_repeatable(model: onnx.ModelProto) -> bool:
 def repeatable(model: onnx.ModelProto) -> onnx.ModelProto:
     if default_opset(model) < _OPSET:
         model = onnx.version_converter.convert_version(model, _OPSET)
-    for graph in list(graphs_within(model.graph))[::-1]:
-        for at, node in reversed(list(enumerate(graph.node))):
-            if _is_unsorted(node):
-                next(each for each in node.attribute if each.name == "sorted").i = 1
-            elif node.op_type in operators.RANDOM:
-                parts = _with_fixed_noise(node)
-                del graph.node[at]
-                for part in reversed(parts):
-                    graph.node.insert(at, part)
+    rewrite_nodes(model.graph, _rewrite)
     return model
+
+
+def _rewrite(node: onnx.NodeProto, writer: NodeWriter) -> None:
+    if _is_unsorted(node):
+        next(each for each in node.attribute if each.name == "sorted").i = 1
+    elif node.op_type in operators.RANDOM:
+        _write_fixed_noise(node, writer.add)
 
 
 def _is_unsorted(node: onnx.NodeProto) -> bool:
@@ -60,17 +61,7 @@ def _noise_table(node: onnx.NodeProto) -> Array:
     return np.asarray(normal if "Normal" in node.op_type else first)
 
 
-def _with_fixed_noise(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    parts: list[onnx.NodeProto] = []
-
-    def add(op: str, *inputs: str | Array | int | list[int], **attributes: Any) -> str:
-        names = [
-            x if isinstance(x, str) else add("Constant", value=numpy_helper.from_array(np.array(x)))
-            for x in inputs
-        ]
-        parts.append(helper.make_node(op, names, [f"{node.output[0]} {len(parts)}"], **attributes))
-        return str(parts[-1].output[0])
-
+def _write_fixed_noise(node: onnx.NodeProto, add: Callable[..., str]) -> None:
     op, given, table = node.op_type, attributes_of(node), _noise_table(node)
     if "Normal" in op:
         table = table * given.get("scale", 1) + given.get("mean", 0)
@@ -93,5 +84,3 @@ def _with_fixed_noise(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         add("Cast", values, to=given.get("dtype", default))
     else:
         add("CastLike", values, *node.input)
-    parts[-1].output[0] = node.output[0]
-    return parts

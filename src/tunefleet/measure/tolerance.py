@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 from numpy.typing import DTypeLike
 
 from tunefleet.core.quantities import counted
@@ -19,7 +21,12 @@ _FLIPPED_SHARE = 1e-3
 # How far rounding may move one result. In float32 that covers a long sum. float16 is only stored.
 _NOISE, _HALF_NOISE = 2.0**-19, 2.0**-10
 _NOISE_MARGIN = 2
+_STEPS_MARGIN, _FEW_VALUES_MARGIN = 1.5, 3
 _FLUSHED = 1e-37  # smaller values may become zero
+
+
+def _limits(dtype: Any) -> Any:
+    return finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def _scale(expected: Array) -> float:
@@ -38,16 +45,33 @@ def expected_output(
     `narrowest` is a less exact type to which the kernel rounds on its way, if there is one.
     """
     blob = Blob(expected.tobytes())
-    if expected.dtype.kind != "f":
+    if "float" not in expected.dtype.name:
         return Output(expected.nbytes, blob)
     root = math.sqrt(reduction_length)
-    computed_in = np.promote_types(expected.dtype, summed_in)
-    error = float(np.finfo(computed_in).eps) * (32 + 8 * root)
-    if narrowest and np.finfo(narrowest).eps > np.finfo(expected.dtype).eps:
-        error += 2 * float(np.finfo(narrowest).eps)
-    relative = error + 2 * float(np.finfo(expected.dtype).eps)
-    absolute = error * max(_scale(expected), 1 / root) + float(np.finfo(expected.dtype).tiny)
-    return Output(expected.nbytes, blob, expected.itemsize * 8, relative, absolute)
+    computed_in = max(expected.dtype, np.dtype(summed_in), key=lambda dtype: dtype.itemsize)
+    error = float(_limits(computed_in).eps) * (32 + 8 * root)
+    own, on_the_way = _limits(expected.dtype), _limits(narrowest or expected.dtype)
+    if on_the_way.eps > own.eps:
+        error += 2 * float(on_the_way.eps)
+    relative = error + 2 * float(own.eps)
+    absolute = error * max(_scale(expected), 1 / root) + float(own.tiny)
+    return Output(expected.nbytes, blob, expected.dtype.name, relative, absolute)
+
+
+def allowing_steps(output: Output, expected: Array, nudged: Sequence[Array]) -> Output:
+    """For a kernel that rounds to steps, and may take a near tie the other way.
+
+    `nudged` are the answers with all near ties taken up, and down. They show how many there are,
+    and how far one step carries.
+    """
+    exact = expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(np.max([np.abs(each - exact) for each in nudged], 0), posinf=0)
+    strays = int((gaps > output.absolute).sum())
+    reach = float(gaps.max(initial=0))
+    return (
+        replace(output, dtype=expected.dtype.name, strays=strays, reach=reach) if strays else output
+    )
 
 
 @dataclass(frozen=True)
@@ -93,6 +117,21 @@ class Tolerance:
         (count, gap), others = straying(got), [straying(each) for each in noisy]
         widest = max((each for _, each in others), default=0)
         return count <= sum(each for each, _ in others) and gap <= _NOISE_MARGIN * widest
+
+    def is_within_steps(self, got: Array, wanted: Array, nudged: Array) -> bool:
+        """Whether it lies about as near as the answer does with near ties rounded otherwise."""
+
+        def distance(values: Array) -> float:
+            differs = self.differences(values, wanted)
+            with np.errstate(all="ignore"):
+                gaps = values[differs].astype(np.float64) - wanted[differs]
+            return (
+                float(np.linalg.norm(gaps)) if wanted.itemsize < 4 or is_float else len(gaps) ** 0.5
+            )
+
+        is_float = wanted.dtype.kind == "f"
+        margin = _STEPS_MARGIN + _FEW_VALUES_MARGIN / math.sqrt(max(1, wanted.size))
+        return nudged.shape == wanted.shape and distance(got) <= margin * distance(nudged) < np.inf
 
 
 def relative_error(pairs: Iterable[tuple[Array, Array]]) -> float | None:

@@ -4,7 +4,8 @@ Read `tuning.py` first. It takes a tune through these stages:
 
 1. Prepare. It checks the installation, reads the model, connects to the devices and runs the health
    check. The workload (`workloads/`), which is a model or one TIR function, then gives its tasks
-   and right answers. Bad input is refused here, before the output folder is touched.
+   and right answers. Bad input is refused here, before the output folder is touched. With
+   `--precision`, the model is first made narrow (`precision/`).
 2. Resume. It opens the folder's database (`store/`), and loads the trials of earlier runs.
 3. Search (`search/`). It proposes candidates, builds and measures them, and stores each trial,
    until the budget is spent or nothing is left to try.

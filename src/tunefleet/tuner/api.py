@@ -7,7 +7,7 @@ from typing import Any
 from tunefleet.core.samples import SampleSource
 from tunefleet.device.urls import read_recovery_settings
 from tunefleet.runtime.model import Model
-from tunefleet.tuner.options import PathLike, check_precision, read_options
+from tunefleet.tuner.options import PathLike, read_options, read_precision
 from tunefleet.tuner.report.result import Result
 from tunefleet.tuner.store.folder import reading_model
 from tunefleet.tuner.supervision import model_workload, supervise_for_caller
@@ -28,6 +28,7 @@ def tune(
     name: str = "tunefleet",
     backend: str | None = None,
     precision: str = "float32",
+    max_error: str | float | None = None,
     threads: int | None = None,
     target: str | Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -45,7 +46,7 @@ def tune(
 
     Ctrl-C, SIGTERM and SIGHUP take their usual effect once the best model so far is written.
     """
-    check_precision(precision, backend)
+    wanted = read_precision(precision, max_error, backend)
     options = read_options(
         output,
         devices,
@@ -64,7 +65,7 @@ def tune(
     )
     given = () if samples is None else samples
     workload = model_workload(
-        model, shapes or {}, precision, given, state or {}, name, outputs or (), bounds or {}
+        model, shapes or {}, wanted, given, state or {}, name, outputs or (), bounds or {}
     )
     return supervise_for_caller(workload, options, progress)
 

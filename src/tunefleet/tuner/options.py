@@ -10,12 +10,12 @@ from typing import Any
 
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import check_writable_folder
-from tunefleet.core.quantities import parse_duration
+from tunefleet.core.quantities import parse_duration, parse_share
 from tunefleet.device.urls import DeviceUrl, RecoverySettings, parse_url
 from tunefleet.net.tokens import read_token
 
 DEFAULT_BUDGET_S = 600.0
-_PRECISIONS = ("float32", "float16")
+_USUAL_ERRORS = {"float16": 0.01, "bfloat16": 0.01, "int8": 0.1}
 
 PathLike = str | os.PathLike[str]
 
@@ -88,11 +88,26 @@ def read_options(
     )
 
 
-def check_precision(precision: str, backend: str | None) -> None:
-    if precision not in _PRECISIONS:
-        raise InputError(f"--precision is {precision!r}: choose from {', '.join(_PRECISIONS)}")
-    if precision == "float16" and backend in (None, "cpu"):
-        raise InputError("--precision float16 is for GPUs", "Give --backend opencl or cuda")
+@dataclass(frozen=True)
+class Precision:
+    """What `--precision` and `--max-error` ask for. Only a CPU's narrow model has `max_error`."""
+
+    name: str = "float32"
+    max_error: float | None = None
+
+
+def read_precision(name: str, max_error: str | float | None, backend: str | None) -> Precision:
+    if name not in (choices := ("float32", *_USUAL_ERRORS)):
+        raise InputError(f"--precision is {name!r}: choose from {', '.join(choices)}")
+    on_gpu = backend not in (None, "cpu")
+    if on_gpu and name in ("bfloat16", "int8"):
+        raise InputError(f"--precision {name} is for CPUs", "On a GPU, give --precision float16")
+    if name != "float32" and not on_gpu:
+        given = _USUAL_ERRORS[name] if max_error is None else max_error
+        return Precision(name, parse_share("--max-error", given))
+    if max_error is not None:
+        raise InputError("--max-error bounds --precision int8, bfloat16 or float16 on a CPU")
+    return Precision(name)
 
 
 def check_counts(counts: Mapping[str, int | None]) -> None:

@@ -54,6 +54,7 @@ def tune_result(
         timed_shapes=_timed_shapes(workload),
         bounds=[result.BoundResult(*each) for each in workload.bounds],
         routines=list(workload.routines),
+        accuracy=assembly.judgement.accuracy,
     )
 
 

@@ -20,7 +20,7 @@ from tunefleet.core.files import check_room
 from tunefleet.core.log import printable
 from tunefleet.core.memory import explaining_memory
 from tunefleet.core.quantities import parse_bound, parse_shape
-from tunefleet.tuner.options import Options, PathLike
+from tunefleet.tuner.options import Options, PathLike, Precision
 from tunefleet.tuner.report.progress import Progress
 from tunefleet.tuner.report.result import Result
 from tunefleet.tuner.store.folder import OutputFolder
@@ -45,7 +45,7 @@ class Ending:
 def model_workload(
     model: PathLike,
     shapes: Mapping[str, str | Sequence[int | Sequence[int]]],
-    precision: str,
+    precision: Precision,
     samples: "SampleSource | Iterable[SampleSource]",
     states: Mapping[str, str],
     name: str,
@@ -58,9 +58,13 @@ def model_workload(
 
     def make() -> "Workload":
         from tunefleet.tuner.workloads.model import ModelWorkload
+        from tunefleet.tuner.workloads.narrowed import NarrowedWorkload
 
-        path = Path(model).expanduser()
-        return ModelWorkload(path, parsed, precision, samples, states, name, ends, limits)
+        path, kind = (
+            Path(model).expanduser(),
+            NarrowedWorkload if precision.max_error else ModelWorkload,
+        )
+        return kind(path, parsed, precision, samples, states, name, ends, limits)
 
     return make
 

@@ -159,9 +159,12 @@ class Tuning:
                 target, executor, Checks(), bool(options.target)
             )
             await pool.require_health_check(health_check)
+        self._stage = "Choosing each layer's precision"
+        pool.engage()
+        with log.phase("import"):
+            await workload.choose_precision(target, executor, pool, patience_s, log)
         self._stage = "Preparing the tasks and their right answers"
         async with pool.host.working():
-            pool.engage()
             with log.phase("import"):
                 await workload.prepare(target, executor, log)
         await workload.learn_answers(pool, patience_s)

@@ -132,14 +132,10 @@ def test_wrong_shapes(symbolic_model, shapes, words):
 
 def test_every_unsupported_operator_is_listed(tmp_path):
     m = Builder()
-    scale, zero = 0.1, np.uint8(0)
-    x = m.op("QuantizeLinear", m.input(2, 2), scale, zero)
-    x = m.op("QLinearMatMul", x, scale, zero, np.ones((2, 2), "uint8"), scale, zero, scale, zero)
-    x = m.op("Det", m.op("DequantizeLinear", x, scale, zero))
+    x = m.op("Det", m.op("Quantize", m.input(2, 2)))
     message = refusal(m.save(tmp_path / "m.onnx", m.op("Relu", x, domain="com.example")))
-    for op in ("QuantizeLinear", "QLinearMatMul", "DequantizeLinear", "Det", "com.example.Relu"):
+    for op in ("Quantize", "Det", "com.example.Relu"):
         assert f"{op} (x1)" in message
-    assert "float model" in message
 
 
 def test_a_refusal_looks_inside_branches_and_names_a_cut(tmp_path):

@@ -20,6 +20,7 @@ from tunefleet.compiler.codegen.size_variables import SizeVariables
 from tunefleet.compiler.codegen.subjects import Prepared, PreparedFunction, prepare_subject
 from tunefleet.compiler.codegen.user_knobs import list_knobs
 from tunefleet.compiler.recipes import InputOperand, Kernel, Operand, SizesOperand, Traced, Untuned
+from tunefleet.compiler.schedules.cpu.dots import dot_for
 from tunefleet.compiler.schedules.gpu.writer import GpuWriter
 from tunefleet.compiler.schedules.writer import KernelWriter
 from tunefleet.compiler.tasks import Task
@@ -132,7 +133,9 @@ class Compiler:
         config = {**_QUICK_PASSES, "tirx.enable_fast_math": is_task and job.recipe != Untuned()}
         with tvm.transform.PassContext(config=config):
             if from_loop_template:
-                compiled = compile_template(module, job.target, sizes)
+                assert isinstance(job.task, Task)
+                attributes = dot_for(job.task, job.target).attributes
+                compiled = compile_template(module, job.target, sizes, attributes)
             elif is_task:
                 compiled = compile_definition(module, subject.tvm_target, sizes)
             else:

@@ -25,7 +25,9 @@ from tunefleet.compiler.ir import (
     RESULT_ORDER,
     RIGHT_BLOCK,
     RIGHT_SHAPE,
+    SCALED_TERMS,
     SIZES,
+    WEIGHT_ZERO,
     Graph,
     Node,
 )
@@ -269,7 +271,7 @@ def _matmul(given: Operands) -> Any:
     attributes = given.attributes
     orders = [
         attributes.get(name, range(len(s)))
-        for name, s in zip(OPERAND_ORDERS, given.shapes, strict=True)
+        for name, s in zip(OPERAND_ORDERS, given.shapes, strict=False)
     ]
     stored = given.shapes[0], attributes.get(RIGHT_SHAPE, given.shapes[1])
     left, right = (
@@ -282,7 +284,13 @@ def _matmul(given: Operands) -> Any:
         place = [*(index(0) if size == 1 else at for at, size in aligned), *last]
         if operand and (block := attributes.get(RIGHT_BLOCK)):
             return given.read(1, [place[1] // block, place[0], place[1] % block])
-        return given.read(operand, [place[axis] for axis in np.argsort(orders[operand])])
+        value = given.factor(operand, [place[axis] for axis in np.argsort(orders[operand])])
+        if not (operand and (run := attributes.get(SCALED_TERMS))):
+            return value
+        lanes = given.shapes[2][-1]
+        at = [place[1] // lanes, place[0] // run, place[1] % lanes]
+        zero = given.factor(3, at) if given.inputs[3:] else given.number(attributes[WEIGHT_ZERO])
+        return (value - zero) * given.read(2, at)
 
     def value(*result: Expr) -> Expr:
         place = [result[at] for at in np.argsort(attributes.get(RESULT_ORDER, range(len(result))))]

@@ -15,6 +15,7 @@ from tunefleet.compiler.codegen.size_variables import SizeVariables
 from tunefleet.compiler.frontend.exporting import task_to_onnx
 from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, RIGHT_SHAPE
 from tunefleet.compiler.recipes import InputOperand, Operand, Packing, TableOperand
+from tunefleet.compiler.schedules.narrow_values import storage_of
 from tunefleet.compiler.schedules.window import Window, is_conv
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.sizes import SizeSpace
@@ -37,9 +38,8 @@ def define(task: Task) -> Definition:
 def _is_stock(task: Task) -> bool:
     """Whether TVM's importer can define it. Stock TVM's tuning records then apply to it."""
     first = task.graph.nodes[0]
-    return not (
-        task.varies or first.op in (APPEND, BLOCKED_CONV) or RIGHT_SHAPE in first.attributes
-    )
+    is_own = first.op in (APPEND, BLOCKED_CONV) or RIGHT_SHAPE in first.attributes
+    return not (task.varies or is_own or task.is_narrow)
 
 
 def input_operands(task: Task, packing: Packing | None) -> tuple[Operand, ...]:
@@ -141,7 +141,7 @@ def _define_ourselves(task: Task) -> Definition:
             function = sizes.as_parameters(define_append(graph, *graph.nodes))
             return Definition(function, input_operands(task, None), sizes)
         tensors = {
-            name: te.placeholder([*map(index, shape)], graph.types[name].dtype, name)
+            name: te.placeholder([*map(index, shape)], storage_of(graph.types[name].dtype), name)
             for name, shape in shapes.items()
         }
         for node in graph.nodes:

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tunefleet.compiler.ir import Graph, Node
+from tunefleet.compiler.schedules.narrow_values import storage_of, widened
 from tunefleet.core.sizes import Size
 from tunefleet.core.tensors import Shape
 
@@ -38,7 +39,7 @@ class Operands:
         return [axis % rank for axis in self.setting(position) or range(rank)]
 
     def number(self, value: Any, dtype: str | None = None) -> Expr:
-        dtype = dtype or self.dtype
+        dtype = storage_of(dtype or self.dtype)
         return index(value).astype(dtype) if isinstance(value, Size) else tirx.const(value, dtype)
 
     def read(self, position: int, place: Sequence[Expr]) -> Expr:
@@ -52,6 +53,12 @@ class Operands:
         for at, other in enumerate(others, 1):
             value = tirx.Select(tirx.EQ(offset, index(at)), other, value)
         return value
+
+    def factor(self, position: int, place: Sequence[Expr]) -> Expr:
+        """An operand of a product, in the type of the sums."""
+        stored = self.graph.types[self.inputs[position]].dtype
+        value = self.read(position, place)
+        return value if stored == self.dtype else widened(value, stored, self.dtype)
 
     def broadcast(self, position: int, place: Sequence[Expr]) -> Expr:
         shape = self.shapes[position]

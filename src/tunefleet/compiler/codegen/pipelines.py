@@ -1,5 +1,6 @@
 """Takes a task's TIR through TVM's passes, to machine code for a CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
@@ -29,13 +30,16 @@ def compile_definition(module: Any, target: Any, sizes: SizeVariables | None) ->
     return _machine_code(passes.SkipAssert()(finalise()(module)), target)
 
 
-def compile_template(module: Any, target: Target, sizes: SizeVariables | None) -> Any:
+def compile_template(
+    module: Any, target: Target, sizes: SizeVariables | None, attributes: Sequence[str] = ()
+) -> Any:
     """Compiles a loop template's TIR, with only the passes that LLVM's code generator needs.
 
     The loops are already as they should be. TVM's usual passes would spend seconds failing to
-    improve them.
+    improve them. `attributes` allow instructions that only this kernel uses.
     """
-    llvm = tvm.target.Target({"opt-level": 1, **target.llvm})
+    more = {"mattr": [*target.llvm.get("mattr", ()), *attributes]} if attributes else {}
+    llvm = tvm.target.Target({"opt-level": 1, **target.llvm, **more})
     llvm, passes, module = llvm.with_host(llvm), tirx.transform, _with_sizes(module, sizes)
     for step in (
         keep_special_values,

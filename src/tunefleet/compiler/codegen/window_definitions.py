@@ -23,7 +23,7 @@ def _blocked_conv(given: Operands) -> Any:
         y, x = y - rows.padding, x - columns.padding
         inside = tirx.all(y >= 0, y < index(rows.size), x >= 0, x < index(columns.size))
         return tirx.if_then_else(
-            inside, given.read(0, (image, source, y, x, lane)), given.number(0)
+            inside, given.factor(0, (image, source, y, x, lane)), given.number(0)
         )
 
     padded = None
@@ -43,8 +43,8 @@ def _blocked_conv(given: Operands) -> Any:
             )
         y, x = rows.source(y, row_tap) + rows.padding, columns.source(x, tap) + columns.padding
         place = (image, source, y, x, within)
-        value = given.read(0, place) if padded is None else padded(*place)
-        return te.sum(value * given.read(1, (target, channel, row_tap, tap, lane)), steps)
+        value = given.factor(0, place) if padded is None else padded(*place)
+        return te.sum(value * given.factor(1, (target, channel, row_tap, tap, lane)), steps)
 
     return given.compute(convolve, "conv")
 
@@ -70,7 +70,7 @@ def _conv(given: Operands) -> Any:
         steps = [given.reduce_axis(size) for size in (inputs, *kernel)]
         channel, *taps = (step.var for step in steps)
         sources, first = _sources(given, results, taps), target // (outputs // groups) * inputs
-        term = given.read(0, (image, first + channel, *sources)) * given.read(
+        term = given.factor(0, (image, first + channel, *sources)) * given.factor(
             1, (target, channel, *taps)
         )
         return te.sum(tirx.if_then_else(_inside(sources, sizes), term, given.number(0)), steps)

@@ -20,6 +20,6 @@ points.py chooses sizes within the ranges, and selection_keys.py the tensors by 
 verified. nodes.py and steps.py have what the others share, and evaluating.py runs one node in ONNX
 Runtime.
 
-exporting.py goes the other way, from a task to ONNX. The package may import `core`, `runtime` and
-the modules at the top of `compiler`, and does not use TVM.
+exporting.py goes the other way, from a task to ONNX, with narrow_spellings.py. The package may
+import `core`, `runtime` and the modules at the top of `compiler`, and does not use TVM.
 """

@@ -5,6 +5,7 @@ import onnx
 from msgspec.structs import replace
 from onnx import helper, numpy_helper
 
+from tunefleet.compiler.frontend import narrow_spellings
 from tunefleet.compiler.frontend.steps import number
 from tunefleet.compiler.ir import (
     APPEND,
@@ -13,23 +14,44 @@ from tunefleet.compiler.ir import (
     RESULT_ORDER,
     RIGHT_BLOCK,
     RIGHT_SHAPE,
+    SCALED_TERMS,
     SIZES,
     VIEW,
+    WEIGHT_BITS,
     Graph,
     Node,
     type_proto,
 )
+from tunefleet.compiler.operators import QUANTISING
+from tunefleet.compiler.passes.fusion import is_narrow
 from tunefleet.compiler.tasks import Task
+from tunefleet.core.tensors import TensorType
 
 _IR_VERSION = 8
 
 
-def task_to_onnx(task: Task) -> onnx.ModelProto:
+def task_to_onnx(task: Task, nudge: float = 0) -> onnx.ModelProto:
+    """bfloat16 values are float32 in it. `nudge` is a share of the range, added before rounding."""
     graph = task.graph.successor()
+    for name, kind in task.graph.types.items():
+        if kind.dtype == "bfloat16":
+            graph.types[name] = TensorType(kind.shape, "float32")
+            if name in graph.constants:
+                graph.constants[name] = graph.constants[name].astype(np.float32)
     for node in task.graph.nodes:
-        if node.op == BLOCKED_CONV:
+        if node.op in QUANTISING:
+            _finish(graph, node, narrow_spellings.converted(graph, node, nudge))
+        elif node.op == "Conv":
+            _finish(
+                graph,
+                node,
+                narrow_spellings.product(
+                    graph, node.op, node.inputs, node.attributes, graph.types[node.output]
+                ),
+            )
+        elif node.op == BLOCKED_CONV:
             _spell_out_conv(graph, node)
-        elif node.op == "MatMul" and node.attributes:
+        elif node.op == "MatMul" and (node.attributes or is_narrow(node, graph)):
             _spell_out_product(graph, node)
         elif node.op == APPEND:
             _spell_out_append(graph, node)
@@ -53,6 +75,14 @@ def task_to_onnx(task: Task) -> onnx.ModelProto:
     body = helper.make_graph([node.to_onnx() for node in nodes], "task", inputs, outputs, constants)
     opsets = [helper.make_opsetid("", graph.opset)]
     return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
+
+
+def _finish(graph: Graph, node: Node, result: str) -> None:
+    """Gives the node's own name to what was written for it."""
+    if graph.nodes and graph.nodes[-1].output == result not in node.inputs:
+        graph.nodes[-1] = replace(graph.nodes[-1], output=node.output)
+    else:
+        graph.nodes.append(Node("Identity", (result,), node.output))
 
 
 def _spell_out_layer_norm(graph: Graph, node: Node) -> None:
@@ -80,7 +110,9 @@ def _spell_out_append(graph: Graph, node: Node) -> None:
 
 def _spell_out_product(graph: Graph, node: Node) -> None:
     """Writes what was folded into a MatMul as nodes of their own."""
-    left, right = node.inputs
+    left, right = node.inputs[:2]
+    if SCALED_TERMS in node.attributes:
+        right = narrow_spellings.scaled_weights(graph, node)
     if RIGHT_BLOCK in node.attributes:
         blocks, terms, width = graph.shape(right)
         right = graph.view(graph.transpose(right, (1, 0, 2)), (terms, blocks * width))
@@ -90,10 +122,10 @@ def _spell_out_product(graph: Graph, node: Node) -> None:
         graph.transpose(name, node.attributes[order]) if order in node.attributes else name
         for name, order in zip((left, right), OPERAND_ORDERS, strict=True)
     )
-    last = Node("MatMul", operands, node.output)
-    if order := node.attributes.get(RESULT_ORDER):
-        last = Node("Transpose", (graph.apply("MatMul", *operands),), node.output, {"perm": order})
-    graph.nodes.append(last)
+    kind, order = graph.types[node.output], node.attributes.get(RESULT_ORDER)
+    shape = tuple(kind.shape[at] for at in np.argsort(order)) if order else kind.shape
+    result = narrow_spellings.product(graph, node.op, operands, {}, TensorType(shape, kind.dtype))
+    _finish(graph, node, graph.apply("Transpose", result, perm=order) if order else result)
 
 
 def _spell_out_conv(graph: Graph, node: Node) -> None:
@@ -105,9 +137,10 @@ def _spell_out_conv(graph: Graph, node: Node) -> None:
         graph.transpose(data, (0, 1, 4, 2, 3)), (batch, blocks * block, height, width)
     )
     image = graph.slice(image, 1, 0, inputs * node.attributes["group"])
-    result = graph.apply("Conv", image, weights, **node.attributes)
-
     batch, blocks, height, width, lanes = graph.shape(node.output)
+    kind = TensorType((batch, outputs, height, width), graph.types[node.output].dtype)
+    window = {name: value for name, value in node.attributes.items() if name != WEIGHT_BITS}
+    result = narrow_spellings.product(graph, "Conv", (image, weights), window, kind)
     spare = blocks * lanes - outputs
     result = graph.apply("Pad", result, graph.integers([0, 0, 0, 0, 0, spare, 0, 0]))
     split = graph.view(result, (batch, blocks, lanes, height, width))

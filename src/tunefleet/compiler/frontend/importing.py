@@ -18,7 +18,7 @@ from tunefleet.compiler.frontend.converting import (
     is_known,
 )
 from tunefleet.compiler.frontend.cutting import cut_model
-from tunefleet.compiler.frontend.expansions import NEVER_FOLDED, RULES
+from tunefleet.compiler.frontend.expansions import NEVER_FOLDED, RULES, quantised
 from tunefleet.compiler.frontend.expansions.builder import Builder, Call, Tensor, Value
 from tunefleet.compiler.frontend.nodes import (
     describe,
@@ -126,6 +126,7 @@ class _Importer(Builder):
                 f"the output {name!r} is a sequence or an optional, from {describe(node)}",
                 support.cut_advice(source, [node]),
             )
+        checked(result.kind, f"the output {name!r}")
         depends = any(map(self.graph.space.depends_on_data, result.shape))
         if depends and upper_bound(result.kind.nbytes) > _MOST_OUTPUT_BYTES:
             raise InputError(
@@ -156,7 +157,7 @@ class _Importer(Builder):
             raise UnsupportedError("it is given a sequence")
         if is_fixed or op in operators.SUPPORTED | operators.TYPE_READING:
             return [*map(self.wrap, convert_node(graph, call.node, names, call.opset))]
-        if support.has_definition(op) and op not in operators.QUANTISED:
+        if support.has_definition(op):
             return self._convert_by_definition(call)
         raise UnsupportedError("tunefleet has no such operator")
 
@@ -192,6 +193,8 @@ class _Importer(Builder):
             dtypes = set().union(*(self._dtypes_behind(each.name) for each in read))
             if node.op_type in NEVER_FOLDED:  # which may compute in any type on the way
                 dtypes.update(graph.types[each.output].dtype for each in graph.nodes[first:])
+            if any(each.op == operators.QUANTIZE for each in graph.nodes[first:]):
+                dtypes.add(operators.STEPS)
             for result in _tensors_in(results):
                 self._source_dtypes.setdefault(result.name, set()).update(dtypes)
         self._scope.update((n, r) for n, r in zip(node.output, results, strict=False) if n)
@@ -240,7 +243,8 @@ class _Importer(Builder):
         name = text(node.output[min(call.wanted)])
         for step in graph.nodes[first:]:  # those on the way to a result
             origin = NodeOrigin(source, name, graph.shape(step.output), step.op.lower())
-            if qualified_op(node) not in RULES and isinstance(results[0], Tensor):
+            is_whole = qualified_op(node) not in RULES or qualified_op(node) in quantised.RULES
+            if is_whole and isinstance(results[0], Tensor):
                 origin = graph.origin(results[0].name)
             graph.origins.setdefault(step.output, origin)
 

@@ -10,6 +10,7 @@ from functools import reduce
 
 import numpy as np
 import onnx
+from msgspec.structs import replace
 
 from tunefleet.compiler import operators
 from tunefleet.compiler.frontend import norms, reductions, windows
@@ -42,6 +43,9 @@ def simplify(source: Graph) -> Graph:
             source.types[node.output],
         )
         is_cast = node.op in ("Cast", "CastLike")  # which must still round to float16
+        is_cast |= node.op == operators.QUANTIZE
+        if node.op == operators.DEQUANTIZE and node.inputs[0] in source.constants:
+            rewired = replace(rewired, inputs=(node.inputs[0], *inputs[1:]))
         try:
             with graph.originating(source.origin(node.output)):
                 renamed[node.output] = rule(graph, rewired, kind if is_cast else _widened(kind))

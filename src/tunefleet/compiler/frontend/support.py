@@ -18,7 +18,6 @@ from tunefleet.compiler.frontend.nodes import (
 )
 from tunefleet.core.errors import InputError
 
-_QUANTISED = "quantised operators, so tune the float model instead"
 _FOREIGN = "operators that are not ONNX's"
 _UNSUPPORTED = "unsupported operators"
 _TRAINING = "operators in training mode, so export it for inference"
@@ -94,9 +93,7 @@ def _offences(node: onnx.NodeProto, from_data: set[str]) -> Iterator[_Offence]:
             for each in _offences(part, inner):
                 yield each._replace(is_certain=each.is_certain and (op != "If" or bool(reached)))
     fixed = set(operators.SETTINGS.get(op, ())) - set(operators.COMPUTABLE.get(op, ()))
-    if reached and node.op_type in operators.QUANTISED:
-        yield _Offence(_QUANTISED, op, True)
-    elif op not in RULES and not onnx.defs.has(op):
+    if op not in RULES and not onnx.defs.has(op):
         yield _Offence(_FOREIGN, op, True)
     elif reached & fixed:
         yield _Offence(_SETTINGS, describe(node), True)

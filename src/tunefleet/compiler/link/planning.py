@@ -39,7 +39,7 @@ class Constants:
         held = 0
         for array, packing in self._placed:
             packed = packing.apply(array) if packing else np.ascontiguousarray(array)
-            file.write(packed.reshape(-1).data)
+            file.write(packed.reshape(-1).view(np.uint8).data)
             file.write(bytes(aligned(packed.nbytes) - packed.nbytes))
             if (held := held + array.nbytes) > _MOST_HELD_BYTES:
                 release_memory()

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tunefleet.compiler.ir import spilled
+from tunefleet.compiler.operators import QUANTISING
 from tunefleet.compiler.partitioning import Model
 from tunefleet.core.tensors import Array, TensorType
 
@@ -41,8 +42,8 @@ def _halvable(model: Model) -> set[str]:
         n for n, value in graph.constants.items() if value.dtype == object or not _fits(value)
     )
     for step in model.steps:
-        # Floats that become indices or flags must not be rounded first.
-        if step.task and any(node.op == "Cast" for node in step.task.graph.nodes):
+        # Floats that become indices, flags or steps must not be rounded first.
+        if step.task and any(node.op in ("Cast", *QUANTISING) for node in step.task.graph.nodes):
             kept.update(step.inputs)
         if step.control:
             kept.update(step.inputs, [step.output])

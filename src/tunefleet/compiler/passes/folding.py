@@ -12,7 +12,7 @@ import numpy as np
 from tunefleet.compiler import control
 from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, VIEW, Graph, Node
 from tunefleet.compiler.origins import merge_origins
-from tunefleet.compiler.passes.fusion import is_anchor
+from tunefleet.compiler.passes.fusion import is_anchor, is_narrow
 from tunefleet.core.tensors import Array, TensorType
 
 
@@ -80,7 +80,9 @@ class _Folder:
         """If the tensor is a Conv with constant weights and perhaps a bias, that Conv and bias."""
         tensor, bias = self._by_channel(self._private(tensor, "Add")) or (tensor, None)
         conv = self._private(tensor, "Conv")
-        return (conv, bias) if conv and conv.inputs[1] in self.graph.constants else None
+        if not conv or conv.inputs[1] not in self.graph.constants:
+            return None
+        return None if is_narrow(conv, self.graph) else (conv, bias)
 
     def _scale(self, node: Node) -> Node | None:
         """Folds a per-channel Mul, such as BatchNormalization's, into a Conv's weights and bias."""

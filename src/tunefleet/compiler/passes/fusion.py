@@ -6,11 +6,12 @@ each node that is left joins the group that reads it, where that repeats no work
 """
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from tunefleet.compiler import control, operators
-from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, JOIN, VIEW, Graph, Node
+from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, JOIN, VIEW, WEIGHT_BITS, Graph, Node
+from tunefleet.compiler.operators import DEQUANTIZE, QUANTISING
 from tunefleet.core.sizes import typical
 from tunefleet.core.tensors import Shape, TensorType
 
@@ -18,10 +19,25 @@ from tunefleet.core.tensors import Shape, TensorType
 _LARGEST_GROUP = 12
 _INLINED = operators.ELEMENTWISE | operators.MOVING
 _ABSORBING = _INLINED | operators.REDUCING
+_LARGEST_QUANTISED_EPILOGUE = 18
+# Only our own definitions know narrow values, and they have these in every form.
+_BESIDE_NARROW = {
+    *(operators.ELEMENTWISE | operators.ROW_REDUCING),
+    *("AveragePool", "Concat", "Expand", "Gather", "MaxPool", "Pad", "Slice", "Transpose"),
+}
+
+
+def is_narrow(node: Node, graph: Graph) -> bool:
+    """Whether it works on quantised or 16-bit values in a way that TVM's importer cannot define."""
+    dtypes = [graph.types[name].dtype for name in (*node.inputs, node.output) if name]
+    is_mixed = node.op in (BLOCKED_CONV, "Conv", "MatMul") and len(set(dtypes)) > 1
+    return is_mixed or node.op in QUANTISING or "bfloat16" in dtypes
 
 
 def is_anchor(node: Node, graph: Graph) -> bool:
     """Whether the node is a convolution or matrix product that a schedule template can tile."""
+    if node.op == "MatMul" and WEIGHT_BITS in node.attributes:
+        return True
     if node.op == "MatMul":
         operands = [graph.types[name] for name in node.inputs]
         return all(kind.dtype == "float32" and len(kind.shape) > 1 for kind in operands)
@@ -49,12 +65,12 @@ def fits_rows(node: Node, shape: Shape, graph: Graph) -> bool:
     return node.op in operators.EPILOGUE and graph.types[node.output] in kinds
 
 
-def fuse(graph: Graph) -> list[list[Node]]:
+def fuse(graph: Graph, on_gpu: bool = False) -> list[list[Node]]:
     """The groups, in an order in which they can run."""
     fuser = _Fuser(graph)
     for node in graph.nodes:
         if is_anchor(node, graph):
-            fuser.grow_epilogue(node)
+            fuser.grow_epilogue(node, requantises=not on_gpu)
     for node in graph.nodes:
         if is_along_rows(node, graph):
             fuser.grow_rows(node)
@@ -76,12 +92,18 @@ class _Fuser:
         barriers = accumulate(int(node.op in control.BARRIERS) for node in graph.nodes)
         self._stretch = dict(zip(self._position, barriers, strict=True))
 
-    def grow_epilogue(self, anchor: Node) -> None:
+    def grow_epilogue(self, anchor: Node, requantises: bool) -> None:
         types = self._graph.types
-        kind = types[anchor.output]
-        self._grow(
-            anchor, lambda node: node.op in operators.EPILOGUE and types[node.output] == kind
-        )
+        allowed = {"float32": operators.EPILOGUE, "int32": ("Add", "Mul", "Sub")}
+
+        def fits(node: Node) -> bool:
+            kind = types[node.output]
+            is_known = node.op in allowed.get(kind.dtype, ())
+            is_known |= requantises and node.op in QUANTISING
+            return is_known and kind.shape == types[anchor.output].shape
+
+        is_quantised = types[anchor.output].dtype == "int32"
+        self._grow(anchor, fits, _LARGEST_QUANTISED_EPILOGUE if is_quantised else _LARGEST_GROUP)
 
     def grow_rows(self, first: Node) -> None:
         """A normalisation that was exported as its steps becomes one pass over each row."""
@@ -89,19 +111,32 @@ class _Fuser:
             shape = self._graph.shape(first.inputs[0])
             self._grow(first, lambda node: fits_rows(node, shape, self._graph))
 
-    def _grow(self, first: Node, fits: Callable[[Node], bool]) -> None:
+    def _grow(self, first: Node, fits: Callable[[Node], bool], most: int = _LARGEST_GROUP) -> None:
         """Groups a node with the longest run of fitting nodes after it that has a single result."""
         grown, best = [first], [first]
         waiting = {node.output: node for node in self._consumers[first.output]}
-        while waiting and len(grown) < _LARGEST_GROUP and grown[-1].output not in self._outputs:
+        while waiting and len(grown) < most and grown[-1].output not in self._outputs:
             node = waiting.pop(min(waiting, key=self._position.__getitem__))
             if node.output in self.group_of or not (fits(node) and self._are_near(first, node)):
                 break
+            grown += [each for each in self._widenings(node) if each not in grown and fits(each)]
             grown.append(node)
-            if not waiting:
+            # What is stored is the narrow value, and its readers widen it.
+            if not (
+                waiting
+                or (node.attributes.get("stored", "int32") != "int32" and node.op == DEQUANTIZE)
+            ):
                 best = list(grown)
             waiting.update({reader.output: reader for reader in self._consumers[node.output]})
         self.group_of.update(dict.fromkeys((node.output for node in best), best))
+
+    def _widenings(self, reader: Node) -> Iterator[Node]:
+        """The Dequantize nodes that only this one reads, such as a residual's."""
+        for name in dict.fromkeys(reader.inputs):
+            node = self._graph.nodes[self._position[name]] if name in self._position else None
+            if node and node.op == DEQUANTIZE and self._are_near(node, reader):
+                is_free = name not in self.group_of and name not in self._outputs
+                yield from [node] * (is_free and len(self._consumers[name]) == 1)
 
     def join_consumers(self, node: Node) -> None:
         """Puts an ungrouped node in its readers' group if it may, or else in one of its own."""
@@ -131,6 +166,10 @@ class _Fuser:
             return False
         if any(is_anchor(member, graph) for member in (node, *group)):
             return False
+        members = (node, *group)
+        has_narrow = any(is_narrow(member, graph) for member in members)
+        if has_narrow and any(member.op not in _BESIDE_NARROW for member in members):
+            return False
         if rows := next((member for member in group if is_along_rows(member, graph)), None):
             shape = graph.shape(rows.inputs[0])
             return fits_rows(node, shape, graph) and graph.shape(node.output) == shape
@@ -141,6 +180,7 @@ class _Fuser:
                 "Concat",
                 "Pad",
             )
-            if repeated or reader.op not in _ABSORBING or reader.op in operators.INDEXING:
+            absorbs = reader.op in _ABSORBING or (node.op == DEQUANTIZE and "Pool" in reader.op)
+            if repeated or not absorbs or reader.op in operators.INDEXING:
                 return False
         return node.op in _INLINED or all(member.op in operators.ELEMENTWISE for member in group)

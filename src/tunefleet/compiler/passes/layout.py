@@ -14,12 +14,14 @@ from dataclasses import replace
 import numpy as np
 
 from tunefleet.compiler import control, operators
-from tunefleet.compiler.ir import BLOCKED_CONV, VIEW, Graph, Node
+from tunefleet.compiler.ir import BLOCKED_CONV, VIEW, WEIGHT_BITS, Graph, Node
+from tunefleet.compiler.passes.fusion import is_narrow
 from tunefleet.compiler.varying_shapes import slice_bounds
 from tunefleet.core.sizes import greatest, varies
 from tunefleet.core.tensors import Array, Shape, TensorType, ceil_div
 
 _CHANNELS = 1
+_NARROW_RULES = ("Add", "Mul", "Sub", *operators.QUANTISING)  # the elementwise ones
 
 
 def block_channels(source: Graph, lanes: int) -> Graph:
@@ -64,8 +66,11 @@ class _Layout:
         if node.op in control.OPENING:
             self._outside.append((dict(self._plain), dict(self._blocked)))
         kind = self.graph.types[node.output]
-        is_image = len(kind.shape) == 4 and kind.dtype == "float32" and not varies(kind.shape[1])
-        worthwhile = node.op.startswith("Conv") or self._born_blocked.intersection(node.inputs)
+        is_image = len(kind.shape) == 4 and not varies(kind.shape[1])
+        is_first = node.op.startswith("Conv") and (
+            kind.dtype == "float32" or WEIGHT_BITS in node.attributes
+        )
+        worthwhile = is_first or self._born_blocked.intersection(node.inputs)
         rule = self._rules.get(node.op) if is_image and worthwhile else None
         result = rule and rule(node)
         if result and len(self.graph.shape(result)) == len(kind.shape):
@@ -106,8 +111,8 @@ class _Layout:
         if padded in graph.constants:  # repeating the last channel never divides by zero
             margins = ((0, 0), (0, spare), (0, 0), (0, 0))
             padded = graph.constant(np.pad(graph.constants[padded], margins, "edge"))
-        elif spare:
-            padded = graph.apply("Pad", padded, graph.integers([0, 0, 0, 0, 0, spare, 0, 0]))
+        else:
+            padded = self._with_channels(padded, channels + spare)
         blocks = (channels + spare) // self._lanes
         split = graph.view(padded, (batch, blocks, self._lanes, height, width))
         return graph.transpose(split, (0, 1, 3, 4, 2))
@@ -119,14 +124,30 @@ class _Layout:
         """Views a plain tensor as one with blocks of a single channel, which needs no copy."""
         return self.graph.view(self.plain(tensor), (*self.graph.shape(tensor), 1))
 
+    def _in_one_block(self, tensor: str) -> str:
+        """Puts a pixel's few narrow values side by side, in whole 32-bit lanes."""
+        graph, (batch, channels, height, width) = self.graph, self.graph.shape(tensor)
+        with graph.originating(graph.origin(tensor).conversion()):
+            image = self._with_channels(self.plain(tensor), channels + -channels % 4)
+            pixels = graph.transpose(image, (0, 2, 3, 1))
+            return graph.view(pixels, (batch, 1, height, width, graph.shape(image)[_CHANNELS]))
+
+    def _with_channels(self, image: str, count: int) -> str:
+        graph, kind = self.graph, self.graph.types[image]
+        if not (spare := count - kind.shape[_CHANNELS]):
+            return image
+        return graph.apply("Pad", image, graph.integers([0, 0, 0, 0, 0, spare, 0, 0]))
+
     def _append(self, op: str, inputs: list[str], like: str, **attributes: object) -> str:
         batch, channels, height, width = self.graph.shape(like)
         shape = (batch, ceil_div(channels, self._lanes), height, width, self._lanes)
-        return self.graph.append(op, inputs, TensorType(shape, "float32"), **attributes)
+        kind = TensorType(shape, self.graph.types[like].dtype)
+        return self.graph.append(op, inputs, kind, **attributes)
 
     def _conv(self, node: Node) -> str | None:
         data, weights = node.inputs
-        if weights not in self.graph.constants:
+        marks = {name: bits for name, bits in node.attributes.items() if name == WEIGHT_BITS}
+        if weights not in self.graph.constants or (is_narrow(node, self.graph) and not marks):
             return None
         kernel, groups = self.graph.constants[weights], node.attributes.get("group", 1)
         depthwise = groups > 1 and kernel.shape[:2] == (groups, 1)
@@ -134,12 +155,18 @@ class _Layout:
             kernel, groups = _merge_groups(kernel, groups, self._lanes)
             weights = self.graph.constant(kernel)
         few_channels = kernel.shape[1] < self._lanes and not depthwise
-        as_it_is = few_channels and data not in self._born_blocked
+        if not few_channels or data in self._born_blocked:
+            data = self.blocked(data)
+        elif self.graph.types[data].dtype == "float32":
+            data = self._with_unit_block(data)
+        else:
+            data = self._in_one_block(data)
         return self._append(
             BLOCKED_CONV,
-            [self._with_unit_block(data) if as_it_is else self.blocked(data), weights],
+            [data, weights],
             node.output,
             group=groups,
+            **marks,
             **{name: node.attributes[name] for name in ("strides", "pads", "dilations")},
         )
 
@@ -202,7 +229,8 @@ class _Layout:
     def _elementwise(self, node: Node) -> str | None:
         types, inputs = self.graph.types, []
         channels = types[node.output].shape[_CHANNELS]
-        if any(name and types[name].dtype != "float32" for name in node.inputs):
+        dtypes = {types[name].dtype for name in (*node.inputs, node.output) if name}
+        if dtypes != {"float32"} and node.op not in _NARROW_RULES:
             return None
         for name in node.inputs:
             if not name or (types[name].size == 1 and name not in self._born_blocked):

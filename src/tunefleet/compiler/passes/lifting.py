@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tunefleet.compiler import operators
 from tunefleet.compiler.ir import VIEW, Graph, Node
+from tunefleet.compiler.operators import QUANTIZE
 from tunefleet.core.tensors import Shape, TensorType
 
 _WIDTH = 2  # a signal's last axis, before which the image has its height
@@ -23,7 +24,7 @@ def lift_signals(source: Graph) -> Graph:
             Node(given.op, inputs, given.output, given.attributes),
             source.types[given.output],
         )
-        is_signal = len(kind.shape) == 3 and kind.dtype == "float32"
+        is_signal = len(kind.shape) == 3 and (kind.dtype == "float32" or node.op == QUANTIZE)
         if node.op == VIEW and inputs[0] in lifted and kind == graph.types[lifted[inputs[0]]]:
             renamed[node.output] = lifted[inputs[0]]
             continue
@@ -78,6 +79,5 @@ def _lift(graph: Graph, node: Node, lifted: dict[str, str]) -> str | None:
         attributes["pads"] = _with_rows(attributes["pads"])
     else:
         return None
-    return graph.append(
-        node.op, inputs, TensorType(_as_row(graph.shape(node.output)), "float32"), **attributes
-    )
+    kind = graph.types[node.output]
+    return graph.append(node.op, inputs, TensorType(_as_row(kind.shape), kind.dtype), **attributes)

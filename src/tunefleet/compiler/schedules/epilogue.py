@@ -12,6 +12,8 @@ from typing import Any
 from tvm import tirx
 
 from tunefleet.compiler.ir import Node
+from tunefleet.compiler.operators import DEQUANTIZE, QUANTIZE
+from tunefleet.compiler.schedules.narrow_values import dequantize, number, quantize, round_trip
 from tunefleet.compiler.tasks import Task
 
 Expr = Any
@@ -30,24 +32,28 @@ def apply_epilogue(
 
     def operand(name: str) -> Expr:
         if name in graph.constants:
-            return number(graph.constants[name].item(), lanes)
+            return number(graph.constants[name].item(), lanes, graph.types[name].dtype)
         if name and name not in values:
             values[name] = load(name)
         return values.get(name)
 
+    steps = {
+        node.output: node
+        for node in graph.nodes
+        if node.op == QUANTIZE and "int" in node.attributes["stored"]
+    }
     for node in graph.nodes[1:]:
         operands = [operand(name) for name in node.inputs]
-        value = values[node.output] = share(express(node, operands))
+        if node.op == DEQUANTIZE and (first := steps.get(node.inputs[0])):
+            value = round_trip(first, [*map(operand, first.inputs)], *operands[1:])
+        else:
+            value = express(node, operands)
+        value = values[node.output] = share(value)
     return value
 
 
-def number(scalar: float, lanes: int) -> Expr:
-    constant = tirx.const(scalar, "float32")
-    return tirx.Broadcast(constant, lanes) if lanes > 1 else constant
-
-
 def express(node: Node, operands: list[Expr]) -> Expr:
-    """The expression for one operator of `operators.EPILOGUE`."""
+    """The expression for one operator of `operators.EPILOGUE`, or for a change of precision."""
     x, y, z = (operands + [None] * 2)[:3]
     attributes, constant = node.attributes, partial(number, lanes=x.ty.dtype.lanes)
     zero, one = constant(0), constant(1)
@@ -69,6 +75,8 @@ def express(node: Node, operands: list[Expr]) -> Expr:
         return constant(0.5) * x * (one + curve)
 
     forms: dict[str, Callable[[], Expr]] = {
+        DEQUANTIZE: lambda: dequantize(node, x, y, z),
+        QUANTIZE: lambda: quantize(node, x, y, z),
         "Abs": lambda: tirx.abs(x),
         "Add": lambda: x + y,
         "Clip": lambda: clip(x, y, z),

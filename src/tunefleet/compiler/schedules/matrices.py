@@ -20,7 +20,7 @@ class Matrices:
         node, graph = task.graph.nodes[0], task.graph
         self.left, self.right = (
             Strided.of(graph.shape(name), node.attributes.get(order))
-            for name, order in zip(node.inputs, OPERAND_ORDERS, strict=True)
+            for name, order in zip(node.inputs[:2], OPERAND_ORDERS, strict=True)
         )
         self.block = node.attributes.get(RIGHT_BLOCK)
         if shape := node.attributes.get(RIGHT_SHAPE):
@@ -41,15 +41,17 @@ class Matrices:
         self.batches = math.prod(self.batch_shape)
         self.rows = math.prod(shape[:-1]) // self.batches
 
-    def packing(self, width: int) -> Packing | None:
-        """Packs constant weights as [batch, panel, term, column], in panels of that width."""
+    def packing(self, width: int, packed: int = 1, nibbles: bool = False) -> Packing | None:
+        """Packs constant weights as [batch, panel, term, column], in panels of that width.
+
+        Where an instruction takes `packed` terms at once, those come last.
+        """
         if self.block or not self.is_packed:
             return None
         shape = self.right.shape
         panels, batches = ceil_div(self.columns, width), math.prod(shape[:-2])
-        return Packing(
-            (*shape[:-1], panels * width), (batches, self.terms, panels, width), (0, 2, 1, 3)
-        )
+        split = batches, self.terms // packed, packed, panels, width
+        return Packing((*shape[:-1], panels * width), split, (0, 3, 1, 4, 2), nibbles=nibbles)
 
     def place(self, batch: list[Any], row: Any, column: Any) -> list[tuple[Any, int]]:
         """Where an element of the product goes in the output, as a `writer.Place`."""

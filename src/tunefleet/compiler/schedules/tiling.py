@@ -7,15 +7,19 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tunefleet.core.hardware import Target
 from tunefleet.core.sizes import varies
 from tunefleet.core.tensors import ceil_div
 
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.cpu.dots import Dot
+
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
-VALUES_PER_LINE = 16  # float32 values in a cache line
+LINE_BYTES = 64
+VALUES_PER_LINE = LINE_BYTES // 4  # of float32
 
 
 class TileRun(NamedTuple):
@@ -93,14 +97,19 @@ def useful_widths(extent: int, most: int) -> list[int]:
     return sorted({ceil_div(extent, ceil_div(extent, width)) for width in range(1, most + 1)})
 
 
-def product_cycles(rows: list[TileRun], vectors: list[TileRun], target: Target) -> float:
+def product_cycles(
+    rows: list[TileRun], vectors: list[TileRun], target: Target, dot: "Dot | None" = None
+) -> float:
     """Estimates the cycles to add one term to every tile, or infinity if registers would spill."""
-    total = 0.0
+    total, (terms, step_cycles, parts) = (
+        0.0,
+        (dot.terms, dot.cycles, dot.parts) if dot else (1, 1, 1),
+    )
     for row, vector in itertools.product(rows, vectors):
         sums = row.width * vector.width
-        if sums + min(row.width, vector.width) + 1 > target.registers:
+        if sums + parts * (min(row.width, vector.width) + 2) - 1 > target.registers:
             return math.inf
         loads = row.width + vector.width
         cycles = max(sums, loads, _SUMS_IN_FLIGHT) / 2 + row.width / 16 + vector.width / 6
         total += row.tiles * vector.tiles * cycles
-    return total
+    return total * step_cycles / terms

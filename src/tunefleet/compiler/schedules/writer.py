@@ -7,7 +7,7 @@ are flat, and indices are 64-bit, so that LLVM folds them into addresses.
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from tvm import tirx
@@ -16,8 +16,11 @@ from tvm.tirx.script import builder
 
 from tunefleet.compiler.ir import Node
 from tunefleet.compiler.recipes import Packing
-from tunefleet.compiler.schedules.epilogue import apply_epilogue, express, number
-from tunefleet.compiler.schedules.tiling import VALUES_PER_LINE, TileRun
+from tunefleet.compiler.schedules.cpu.dots import dot_for
+from tunefleet.compiler.schedules.cpu.multiplying import Multiplier, multiplier, with_imports
+from tunefleet.compiler.schedules.epilogue import apply_epilogue, express
+from tunefleet.compiler.schedules.narrow_values import number, storage_of
+from tunefleet.compiler.schedules.tiling import LINE_BYTES, TileRun
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 from tunefleet.core.sizes import Size, always, upper_bound
@@ -47,7 +50,7 @@ class KernelWriter:
         with IRBuilder() as function, builder.prim_func(s_tir=True):
             builder.func_attr({"tirx.noalias": True})
             body(cls(task, target, packing))
-        return function.get()
+        return with_imports(function.get(), dot_for(task, target))
 
     def __init__(self, task: Task, target: Target, packing: Packing | None) -> None:
         self._task, self._target = task, target
@@ -55,12 +58,19 @@ class KernelWriter:
         sizes = {name: task.graph.types[name].size for name in task.inputs}
         if packing:
             sizes[weights] = math.prod(packing.shape)
-        self._buffers = {
-            name: builder.arg(name, builder.Buffer((self._index(upper_bound(size)),), "float32"))
-            for name, size in {**sizes, "result": task.output_type.size}.items()
+        dtypes = [storage_of(task.graph.types[name].dtype) for name in task.edges]
+        edges = zip({**sizes, "result": task.output_type.size}.items(), dtypes, strict=True)
+        self.buffers = {
+            name: builder.arg(name, builder.Buffer((self._index(upper_bound(size)),), dtype))
+            for (name, size), dtype in edges
         }
-        self.data, self.weights = self._buffers.get(data), self._buffers.get(weights)
-        self.result = self._buffers["result"]
+        self.data, self.weights = self.buffers.get(data), self.buffers.get(weights)
+        self.result = self.buffers["result"]
+
+    @cached_property
+    def products(self) -> Multiplier:
+        """On a CPU: what multiplies the first node's operands."""
+        return multiplier(self, self._task, dot_for(self._task, self._target))
 
     def min(self, left: Expr, right: Expr) -> Expr:
         return tirx.min(self._index(left), self._index(right))
@@ -174,9 +184,13 @@ class KernelWriter:
     def real(self, size: int) -> Expr:
         return self._index(size).astype("float32")
 
+    def line(self, buffer: Any) -> int:
+        """How many of its values a cache line holds."""
+        return int(8 * LINE_BYTES // buffer.ty.dtype.dtype.bits)
+
     def prefetch(self, buffer: Any, offset: Expr, values: int = 1) -> None:
         """Prefetches into the L2 cache. The offset may lie past the buffer's end."""
-        for start in range(0, values, VALUES_PER_LINE):
+        for start in range(0, values, self.line(buffer)):
             address = tirx.address_of(buffer[self._index(offset + start)])
             builder.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 2, 1))
 
@@ -201,24 +215,6 @@ class KernelWriter:
             vector = join(*halves)
         return vector
 
-    def add_outer_product(
-        self, sums: list[list[Any]], scalars: Sequence[Expr], weights: Expr, stride: int = 0
-    ) -> None:
-        """Adds to each row of sums its scalar times the vectors at the offset `weights`.
-
-        They are `stride` apart, or else one after another.
-        """
-        widths = [total[0].ty.dtype.lanes for total in sums[0]]
-        vectors = [
-            self.load(self.weights, weights + index * (stride or widths[0]), lanes)
-            for index, lanes in enumerate(widths)
-        ]
-        cells = [(row, column) for row in range(len(sums)) for column in range(len(widths))]
-        if len(widths) > len(sums):  # the shorter side is the one held in registers
-            cells.sort(key=lambda cell: cell[1])
-        for row, column in cells:
-            self.add(sums[row][column], self.spread(scalars[row], widths[column]) * vectors[column])
-
     def finish(self, total: Any, place: Place) -> None:
         """Apply the epilogue to a sum, and store it."""
         shape, lanes = self._task.output_type.shape, total[0].ty.dtype.lanes
@@ -235,7 +231,7 @@ class KernelWriter:
         graph, shape = self._task.graph, self._task.output_type.shape
         operands = {name for node in graph.nodes[1:] for name in node.inputs}
         offset = self.share(self.result_offset(place))
-        for name, buffer in self._buffers.items():
+        for name, buffer in self.buffers.items():
             if name == "result" or (name in operands and graph.shape(name) == shape):
                 self.prefetch(buffer, offset, values)
 
@@ -247,8 +243,8 @@ class KernelWriter:
         shape = self._task.graph.shape(name)
         offset = self.broadcast_offset(shape, full_shape, place)
         if shape[-1:] == full_shape[-1:]:
-            return self.load(self._buffers[name], offset, lanes)
-        return self.spread(self.load(self._buffers[name], offset, 1), lanes)
+            return self.load(self.buffers[name], offset, lanes)
+        return self.spread(self.load(self.buffers[name], offset, 1), lanes)
 
     def named(self, value: Expr) -> Expr:
         """Stores a value in a variable, so that using it twice computes it once."""

@@ -13,24 +13,41 @@ static double from_half(uint16_t half) {
     return half >> 15 ? -magnitude : magnitude;
 }
 
-static double element(const void *data, size_t index, uint32_t float_bits) {
-    switch (float_bits) {
-    case 16: return from_half(((const uint16_t *)data)[index]);
-    case 32: return ((const float *)data)[index];
-    case 64: return ((const double *)data)[index];
+static double from_bfloat(uint16_t upper) {
+    uint32_t bits = (uint32_t)upper << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static double element(const void *data, size_t index, uint32_t type) {
+    switch (type) {
+    case FLOAT16: return from_half(((const uint16_t *)data)[index]);
+    case FLOAT32: return ((const float *)data)[index];
+    case FLOAT64: return ((const double *)data)[index];
+    case BFLOAT16: return from_bfloat(((const uint16_t *)data)[index]);
+    case INT8: return ((const int8_t *)data)[index];
+    case INT16: return ((const int16_t *)data)[index];
+    case UINT16: return ((const uint16_t *)data)[index];
+    case INT32: return ((const int32_t *)data)[index];
     default: return ((const uint8_t *)data)[index];
     }
 }
 
 bool output_matches(const void *actual, const void *expected, size_t size, Tolerance tolerance) {
-    size_t count = tolerance.float_bits ? size / (tolerance.float_bits / 8) : size;
+    static const uint8_t SIZES[ELEMENT_COUNT] = {1, 2, 4, 8, 2, 1, 1, 2, 2, 4};
+    size_t count = size / SIZES[tolerance.element];
+    uint64_t strays = 0;
     for (size_t index = 0; index < count; index++) {
-        double got = element(actual, index, tolerance.float_bits), wanted = element(expected, index, tolerance.float_bits);
+        double got = element(actual, index, tolerance.element), wanted = element(expected, index, tolerance.element);
         if (got == wanted || (got != got && wanted != wanted)) continue;
-        double allowed = tolerance.float_bits ? tolerance.absolute + tolerance.relative * fabs(wanted) : 0;
+        double allowed = tolerance.element ? tolerance.absolute + tolerance.relative * fabs(wanted) : 0;
         if (allowed < INFINITY && fabs(got - wanted) <= allowed) continue;
-        dprintf(STDERR_FILENO, "%s %zu of %zu is %.9g, not %.9g (allowed error %.3g)\n",
-                tolerance.float_bits ? "element" : "byte", index, count, got, wanted, allowed);
+        bool is_stray = allowed < INFINITY && fabs(got - wanted) <= allowed + tolerance.reach;
+        if (is_stray && strays++ < tolerance.strays) continue;
+        dprintf(STDERR_FILENO, "%s %zu of %zu is %.9g, not %.9g (allowed error %.3g)%s\n",
+                tolerance.element ? "element" : "byte", index, count, got, wanted, allowed,
+                is_stray ? ", and more differ than rounding explains" : "");
         return false;
     }
     return true;

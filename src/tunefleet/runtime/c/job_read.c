@@ -13,13 +13,15 @@ static const char *read_output(Job *job, Output *output, Reader *encoded) {
     output->size = read_u64(encoded);
     uint64_t initial = read_u64(encoded), expected = read_u64(encoded);
     output->returned = read_u32(encoded);
-    uint32_t bits = output->tolerance.float_bits = read_u32(encoded);
+    output->tolerance.element = read_u32(encoded);
     output->tolerance.relative = read_f64(encoded);
     output->tolerance.absolute = read_f64(encoded);
+    output->tolerance.strays = read_u64(encoded);
+    output->tolerance.reach = read_f64(encoded);
     output->initial = use_blob(job, initial);
     output->expected = use_blob(job, expected);
     if (output->size > MAX_OUTPUT_BYTES) return "an output is too large";
-    if (bits != 0 && bits != 16 && bits != 32 && bits != 64) return "an output has an unknown type";
+    if (output->tolerance.element >= ELEMENT_COUNT) return "an output has an unknown type";
     if (initial && (!output->initial || output->initial->size != output->size))
         return "an initial output is missing or has the wrong size";
     if (expected && (!output->expected || output->expected->size != output->size))

@@ -9,7 +9,9 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-enum { EBX = 1, ECX = 2 };
+enum { EAX, EBX, ECX };
+/* A leaf's second byte is its subleaf. */
+enum { LEAF_7_1 = 7 | 1 << 8 };
 /* The registers that the operating system must save, as bits of XCR0. */
 enum { YMM = 0x6, ZMM = 0xe6 };
 
@@ -24,29 +26,34 @@ static const Feature FEATURES[] = {
     {"bmi1", 7, EBX, 3, 0},        {"bmi2", 7, EBX, 8, 0},        {"avx", 1, ECX, 28, YMM},
     {"avx2", 7, EBX, 5, YMM},      {"fma", 1, ECX, 12, YMM},      {"f16c", 1, ECX, 29, YMM},
     {"avx512f", 7, EBX, 16, ZMM},  {"avx512dq", 7, EBX, 17, ZMM}, {"avx512cd", 7, EBX, 28, ZMM},
-    {"avx512bw", 7, EBX, 30, ZMM}, {"avx512vl", 7, EBX, 31, ZMM},
+    {"avx512bw", 7, EBX, 30, ZMM}, {"avx512vl", 7, EBX, 31, ZMM}, {"avx512_vnni", 7, ECX, 11, ZMM},
+    {"avx_vnni", LEAF_7_1, EAX, 4, YMM}, {"avx512_bf16", LEAF_7_1, EAX, 5, ZMM},
 };
 
 static bool has(const Feature *feature) {
     unsigned words[4], saved = 0;
     if (__get_cpuid(1, &words[0], &words[1], &words[2], &words[3]) && words[ECX] & bit_OSXSAVE)
         __asm__("xgetbv" : "=a"(saved) : "c"(0) : "edx");
-    return __get_cpuid_count(feature->leaf, 0, &words[0], &words[1], &words[2], &words[3]) &&
+    unsigned leaf = feature->leaf & ~0xff00u, subleaf = feature->leaf >> 8 & 0xff;
+    return __get_cpuid_count(leaf, subleaf, &words[0], &words[1], &words[2], &words[3]) &&
            words[feature->word] >> feature->bit & 1 && (saved & feature->state) == feature->state;
 }
 #else
-enum { HARDWARE_CAPABILITIES = 16 };
+enum { CAPABILITIES = 16, MORE_CAPABILITIES = 26 };
 /* The runner does not lend this, and has checked the processor itself. */
 TF_WEAK_IMPORT unsigned long getauxval(unsigned long type);
 
 typedef struct {
     char name[12];
-    unsigned bit;
+    unsigned type, bit;
 } Feature;
 
-static const Feature FEATURES[] = {{"neon", 12}, {"vfpv4", 16}, {"asimddp", 20}};
+static const Feature FEATURES[] = {
+    {"neon", CAPABILITIES, 12},     {"vfpv4", CAPABILITIES, 16},     {"asimddp", CAPABILITIES, 20},
+    {"asimdfhm", CAPABILITIES, 23}, {"i8mm", MORE_CAPABILITIES, 13}, {"bf16", MORE_CAPABILITIES, 14},
+};
 
-static bool has(const Feature *feature) { return !getauxval || getauxval(HARDWARE_CAPABILITIES) >> feature->bit & 1; }
+static bool has(const Feature *feature) { return !getauxval || getauxval(feature->type) >> feature->bit & 1; }
 #endif
 
 const char *missing_feature(const char *names) {

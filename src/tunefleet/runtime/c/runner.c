@@ -57,7 +57,7 @@ static const char *survey(Reader *request, Writer *reply) {
     while (!CPU_ISSET(first, &cores.fast)) first++;
     write_u32(reply, (uint32_t)cores.count);
     write_u32(reply, first);
-    write_u64(reply, getauxval(AT_HWCAP));
+    write_u64(reply, (uint32_t)getauxval(AT_HWCAP) | (uint64_t)getauxval(AT_HWCAP2) << 32);
     write_u32(reply, count);
     while (count--) write_file_start(reply, read_text(request));
     return NULL;

@@ -8,7 +8,7 @@ import numpy as np
 from tunefleet.core.binary import pack
 from tunefleet.core.tensors import TensorType
 
-_DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}  # NumPy takes bfloat16 for a void
 
 
 class Placed(NamedTuple):

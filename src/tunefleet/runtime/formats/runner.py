@@ -17,6 +17,19 @@ from tunefleet.runtime.formats.gpu import BACKENDS
 PART_BYTES = 1 << 20
 MAX_KERNELS = 1024  # as in runtime/c/job.h
 MAX_REQUEST_BYTES = 16 << 20  # as in runtime/c/runner.h
+# As in runtime/c/check.h.
+_ELEMENTS = (
+    "",
+    "float16",
+    "float32",
+    "float64",
+    "bfloat16",
+    "int8",
+    "uint8",
+    "int16",
+    "uint16",
+    "int32",
+)
 
 
 class _Command(IntEnum):
@@ -70,11 +83,13 @@ class Output:
 
     size: int
     expected: Blob | None = None
-    float_bits: int = 0
+    dtype: str = ""  # one of `_ELEMENTS`; without it, the bytes must be equal
     relative: float = 0.0
     absolute: float = 0.0
     initial: Blob | None = None  # for a kernel that may read its output, or leave parts of it
     discarded: bool = False
+    strays: int = 0  # how many values may be further off, as they were rounded the other way
+    reach: float = 0.0  # and by how much
 
 
 @dataclass(frozen=True)
@@ -119,7 +134,7 @@ class Cores:
 
     count: int
     first: int = 0
-    capabilities: int = 0  # AT_HWCAP
+    capabilities: int = 0  # AT_HWCAP, with AT_HWCAP2 above it
 
 
 @dataclass(frozen=True)
@@ -209,7 +224,8 @@ def start(
     for out in program.outputs:
         ids = (blob.id if blob else 0 for blob in (out.initial, out.expected))
         parts.append(pack("QQQI", out.size, *ids, not (out.expected or out.discarded)))
-        parts.append(pack("Idd", out.float_bits, out.relative, out.absolute))
+        parts.append(pack("Idd", _ELEMENTS.index(out.dtype), out.relative, out.absolute))
+        parts.append(pack("Qd", out.strays, out.reach))
     return pack("I", _Command.START) + span(b"".join(parts))
 
 

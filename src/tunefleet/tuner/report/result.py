@@ -50,6 +50,19 @@ class BoundResult(msgspec.Struct, frozen=True):
     source: str
 
 
+class AccuracyResult(msgspec.Struct, frozen=True):
+    """How a model that `--precision` made narrow compares with the float one."""
+
+    error: float
+    max_error: float
+    samples: int  # none of which calibration saw
+    made_up: bool
+    same_top_class: tuple[int, int] | None  # in how many rows, of how many
+    narrow_layers: int
+    float_for_accuracy: list[str]
+    float_for_speed: list[str]
+
+
 class Result(msgspec.Struct, frozen=True):
     """The outcome of a tune. Times that could not be measured are None."""
 
@@ -80,6 +93,7 @@ class Result(msgspec.Struct, frozen=True):
     timed_shapes: dict[str, list[int]] | UnsetType = UNSET  # of the inputs whose sizes can vary
     bounds: list[BoundResult] | UnsetType = UNSET
     routines: list[str] | UnsetType = UNSET  # the operators that run as C code, on the CPU
+    accuracy: AccuracyResult | UnsetType | None = UNSET
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

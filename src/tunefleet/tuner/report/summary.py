@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tunefleet.core.quantities import counted, format_duration, format_time
+from tunefleet.core.quantities import counted, format_duration, format_share, format_time
 from tunefleet.core.tensors import shape_text
-from tunefleet.tuner.report.result import Result
+from tunefleet.tuner.report.result import AccuracyResult, Result
 from tunefleet.tuner.report.wording import decimal, name_list, unexercised_remark
 from tunefleet.tuner.store.folder import LIBRARY, latest_library
 
@@ -53,7 +53,9 @@ def remarks(result: Result) -> list[str]:
         lines.append(f"{share} came from the cache of earlier tunes.")
     if result.onnxruntime_latency_ms and result.backend != "cpu":
         lines.append("ONNX Runtime ran on the CPU.")
-    if result.precision != "float32" and result.relative_error is not None:
+    if result.accuracy:
+        lines += _accuracy_lines(result.precision, result.accuracy)
+    elif result.precision != "float32" and result.relative_error is not None:
         lines.append(
             f"In {result.precision}, the outputs differ from the original's by up to "
             f"{100 * result.relative_error:.2g}% of their largest value."
@@ -63,6 +65,26 @@ def remarks(result: Result) -> list[str]:
     if result.unexercised_outputs:
         lines.append(unexercised_remark(result.unexercised_outputs))
     return lines
+
+
+def _accuracy_lines(precision: str, found: AccuracyResult) -> list[str]:
+    samples = counted(found.samples, "made-up input" if found.made_up else "sample")
+    total = found.narrow_layers + len(found.float_for_accuracy) + len(found.float_for_speed)
+    error, most = map(format_share, (found.error, found.max_error))
+    lines = [
+        f"With {found.narrow_layers} of {counted(total, 'layer')} in {precision}, the error "
+        f"against the float model is {error} (at most {most}), "
+        f"on {samples}{' that calibration did not see' * (precision == 'int8')}."
+    ]
+    if found.same_top_class:
+        same, rows = found.same_top_class
+        lines.append(f"The top class is the float model's in {same} of {counted(rows, 'case')}.")
+    reasons = {"accuracy": found.float_for_accuracy, "speed": found.float_for_speed}
+    return lines + [
+        f"Left in float for {reason}: {name_list(layers)}."
+        for reason, layers in reasons.items()
+        if layers
+    ]
 
 
 def _range(ends_ms: tuple[float, float]) -> str:

@@ -36,7 +36,7 @@ def profiling_run(
     sizes: list[int] = []
 
     def store(array: Array, packing: Packing | None) -> Placed:
-        if array.dtype.kind != "f":  # indices and divisors must be valid
+        if array.dtype.kind != "f" and not packing:  # indices and divisors must be valid
             return real.place(array, packing)
         kind = TensorType(packing.shape if packing else array.shape, array.dtype.name)
         placed = Placed(_MADE_UP, sizes[-1], kind)

@@ -1,7 +1,8 @@
 """Links the chosen kernels into `model.so`, and checks the whole model on a device.
 
 Read `assembler.py` first. `answers.py` chooses the samples and judges the model's outputs. If they
-are wrong, `culprits.py` finds the kernel that is to blame.
+are wrong, `culprits.py` finds the kernel that is to blame. `replay.py` and `nudging.py` tell a
+wrong answer from a near tie, in a choice and in quantisation.
 
-Of `tuner`, this package imports `search` and `store`.
+Of `tuner`, this package imports `report`, `search` and `store`.
 """

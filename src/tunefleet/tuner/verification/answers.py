@@ -1,8 +1,8 @@
 """Holds a model's right answers for its samples, and judges model.so's outputs by them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from tunefleet.compiler.frontend.points import checking_points
 from tunefleet.compiler.ir import Graph
+from tunefleet.compiler.operators import STEPS
 from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.log import Log
 from tunefleet.core.memory import is_out_of_memory
@@ -17,11 +18,14 @@ from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array
 from tunefleet.measure.float64 import Evaluation, Float64Model
 from tunefleet.measure.made_up_samples import USUAL_COUNT, made_up_samples
-from tunefleet.measure.reference import Edit, loaded_model, model_reference
+from tunefleet.measure.reference import Edit, Reference, loaded_model, model_reference
 from tunefleet.measure.tolerance import Tolerance, output_disagreement, relative_error
+from tunefleet.tuner.report.result import AccuracyResult
+from tunefleet.tuner.verification.nudging import NUDGES, nudged, open_nudge
 from tunefleet.tuner.verification.replay import Replay
 
 Outputs = Mapping[str, Array]
+Nudging = Callable[[float], Outputs]  # gives one sample's answers with a nudge
 
 _PATIENCE_S = 20  # with a made-up input, on which a loop may never end
 
@@ -35,6 +39,7 @@ class Judgement:
     unexercised: list[str] = field(default_factory=list)  # outputs about which they show nothing
     proves_nothing: bool = False  # as all that the model computes is among those
     needs_keys: bool = False  # to tell whether the disagreement comes of a near tie
+    accuracy: AccuracyResult | None = None
 
 
 class Answers:
@@ -59,6 +64,7 @@ class Answers:
             )
             for name, dtypes in graph.source_dtypes.items()
         }
+        self._stepped = {name for name, dtypes in graph.source_dtypes.items() if STEPS in dtypes}
         self._computed = [name for name, at in graph.results.items() if at not in graph.constants]
         self._data_shaped = {
             n
@@ -77,13 +83,15 @@ class Answers:
         errors: list[float] = []
         for number, sample in enumerate(self.samples):
             expected: Outputs = self._expected[number] if actual[number] else {}
+            nudging: Nudging = cache(partial(self._nudged, number))
             if self._keys and not self._agree(actual[number], expected):
                 if self._keys.keys() - actual[number].keys():
                     return Judgement(f"on {sample.name}, it chooses otherwise", needs_keys=True)
-                expected = self._replayed(number, actual[number])
+                expected, nudging = self._replayed(number, actual[number]) or (expected, nudging)
             for name, wanted in expected.items():
                 try:
-                    right = self._confirm(number, name, got := actual[number][name], wanted)
+                    got = actual[number][name]
+                    right = self._confirm(number, name, got, wanted, nudging)
                 except _DisagreementError as error:
                     return Judgement(f"on {sample.name}, {error}", relative_error([error.pair]))
                 if right is not None:
@@ -175,29 +183,53 @@ class Answers:
             for name, wanted in expected.items()
         )
 
-    def _replayed(self, number: int, actual: Outputs) -> Outputs:
+    def _replayed(self, number: int, actual: Outputs) -> tuple[Outputs, Nudging] | None:
         """The outputs that follow from the library's own keys, if those are right."""
-        sample, direct = self.samples[number], self._expected[number]
+        sample = self.samples[number]
+
+        @cache
+        def nudging(nudge: float) -> Outputs:
+            inputs = nudged(sample.inputs, nudge) if self._stepped else sample.inputs
+            return self._replay.answers(inputs, actual)
+
         try:
-            answers = self._replay.answers(sample.inputs, actual)
+            answers = nudging(0)
         except Exception as error:  # ONNX Runtime's errors have no base of their own
             if is_out_of_memory(error):
                 raise
             self._log.write(f"The model's choices cannot be replayed: {last_line(error)}")
-            return direct
-        keys = {name: answers[name] for name in self._keys}
-        if sample.is_made_up and any(np.isnan(each).any() for each in keys.values()):
-            return {}  # no order is right for those
-        if not self._agree(actual, keys):
-            return direct
+            return None
+        if sample.is_made_up and any(np.isnan(answers[name]).any() for name in self._keys):
+            return {}, nudging  # no order is right for those
+        for name in self._keys:
+            if not self._agree(actual, {name: answers[name]}) and not (
+                name in self._stepped
+                and self._is_within_steps(name, actual[name], answers[name], nudging)
+            ):
+                return None
         self._log.write(f"On {sample.name}, the model is held to its own values at near ties")
-        return {name: answers[name] for name in direct}
+        return {name: answers[name] for name in self._expected[number]}, nudging
 
     @cached_property
     def _replay(self) -> Replay:
-        return Replay(self._path, self._edits, self._keys, list(self._expected[0]))
+        return Replay(
+            self._path,
+            [*self._edits, *[open_nudge] * bool(self._stepped)],
+            self._keys,
+            list(self._expected[0]),
+        )
 
-    def _confirm(self, number: int, name: str, got: Array, expected: Array) -> Array | None:
+    def _nudged(self, number: int, nudge: float) -> Outputs:
+        answers = self._nudgeable.run(nudged(self.samples[number].inputs, nudge))
+        return dict(zip(self._expected[number], answers, strict=True))
+
+    @cached_property
+    def _nudgeable(self) -> Reference:
+        return model_reference(self._path, [*self._edits, open_nudge])
+
+    def _confirm(
+        self, number: int, name: str, got: Array, expected: Array, nudging: Nudging
+    ) -> Array | None:
         """The right answer that the output agrees with, or None if the sample can show nothing."""
         sample, tolerance = self.samples[number], self._tolerances[name]
         if got.shape != expected.shape:
@@ -208,6 +240,13 @@ class Answers:
             differs &= np.isfinite(expected)
         if tolerance.allows(differs, got):
             return expected
+        if name in self._stepped:
+            if self._is_within_steps(name, got, expected, nudging):
+                return expected
+            if sample.is_made_up and not np.isfinite(expected).all():
+                return None
+            problem = output_disagreement(name, got, expected, differs)
+            raise _DisagreementError(f"{problem}, which rounding does not explain", got, expected)
         try:
             exact = self._evaluate(number, tolerance, 0)
             differs = tolerance.differences(got, right := exact.outputs[name])
@@ -229,6 +268,10 @@ class Answers:
         self._log.write(f"On {sample.name}, rounding alone can move the output {name!r} that far")
         is_mostly_noise = any(tolerance.differences(each, right).mean() > 0.5 for each in noisy)
         return None if is_mostly_noise and sample.is_made_up else right
+
+    def _is_within_steps(self, name: str, got: Array, wanted: Array, nudging: Nudging) -> bool:
+        is_within = partial(self._tolerances[name].is_within_steps, got, wanted)
+        return got.shape == wanted.shape and any(is_within(nudging(by)[name]) for by in NUDGES)
 
     def _evaluate(self, number: int, tolerance: Tolerance, noise: float) -> Evaluation:
         """It is kept, because the search for a culprit asks again and again."""

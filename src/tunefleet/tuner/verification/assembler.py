@@ -11,6 +11,7 @@ from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
 from tunefleet.core.data_sizes import PAST_BOUND
 from tunefleet.core.errors import TunefleetError
 from tunefleet.core.memory import release_memory
+from tunefleet.core.quantities import format_share
 from tunefleet.core.samples import Sample
 from tunefleet.core.tensors import Array
 from tunefleet.measure import policy
@@ -88,6 +89,9 @@ class Assembler:
             if assembly.problem is None:
                 if assembly.judgement.proves_nothing:
                     assembly.problem = "no input exercised any of its outputs"
+                elif (found := assembly.judgement.accuracy) and found.error > found.max_error:
+                    own, most = map(format_share, (found.error, found.max_error))
+                    assembly.problem = f"its error is {own}, and --max-error is {most}"
                 return assembly
             self._trials.log.note(f"The model is not right: {assembly.problem}")
             self._trials.pool.forget(assembly.library)

@@ -28,7 +28,7 @@ from tunefleet.tuner.verification.answers import Judgement
 class Workload(ABC):
     """Something to tune, made of one or more tasks.
 
-    Only `read`, `prepare` and `learn_answers` may refuse it. They run before the output folder is
+    Only the methods up to `learn_answers` may refuse it. They run before the output folder is
     touched, so a refusal leaves nothing behind.
     """
 
@@ -43,6 +43,11 @@ class Workload(ABC):
 
     def read(self) -> None:  # noqa: B027
         """Reads the user's input, so that a bad file is refused before a device is claimed."""
+
+    async def choose_precision(  # noqa: B027
+        self, target: Target, executor: Executor, pool: DevicePool, patience_s: float, log: Log
+    ) -> None:
+        """Decides which layers are narrow, if the user asked for that."""
 
     @abstractmethod
     async def prepare(self, target: Target, executor: Executor, log: Log) -> None: ...

@@ -79,7 +79,8 @@ class FunctionWorkload(Workload):
         self._one_callback = asyncio.Lock()
 
     async def prepare(self, target: Target, executor: Executor, log: Log) -> None:
-        self.target, function = target, self._function
+        target, function = target.using(()), self._function
+        self.target = target
         try:
             self._untuned = await executor.run(Build(function, target, Untuned()), BUILD_DEADLINE_S)
         except JobError as error:

@@ -13,12 +13,14 @@ from tunefleet.compiler.builder.deadlines import BUILD_DEADLINE_S
 from tunefleet.compiler.builder.jobs import Built, Define, Executor, JobError, Subject
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.compiler.frontend.points import sizes_remark
+from tunefleet.compiler.ir import Graph
 from tunefleet.compiler.link.header import check_name
 from tunefleet.compiler.link.library import describe_model, link_model
 from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.partitioning import Model, extract_tasks
 from tunefleet.compiler.passes.float16 import store_in_halves
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
+from tunefleet.compiler.schedules.cpu.dots import byte_type, dot_for
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target
@@ -34,7 +36,7 @@ from tunefleet.measure.reference import Reference, cut_at, task_reference
 from tunefleet.measure.requests import PoolError
 from tunefleet.runtime.formats.runner import MAX_KERNELS, Program
 from tunefleet.runtime.model import DEFAULT_NAME
-from tunefleet.tuner.options import Options
+from tunefleet.tuner.options import Options, Precision
 from tunefleet.tuner.report.wording import unexercised_remark
 from tunefleet.tuner.search.allocation import has_stalled, model_seconds
 from tunefleet.tuner.search.earlier_tunes import EarlierTunes
@@ -58,7 +60,7 @@ class ModelWorkload(Workload):
         self,
         path: Path,
         shapes: Mapping[str, GivenShape],
-        precision: str = "float32",
+        precision: Precision | None = None,
         samples: SampleSource | Iterable[SampleSource] = (),
         states: Mapping[str, str] | None = None,
         prefix: str = DEFAULT_NAME,
@@ -67,26 +69,31 @@ class ModelWorkload(Workload):
     ) -> None:
         check_name(prefix)
         self._states, self._prefix, self._outputs, self._bounds = states, prefix, outputs, bounds
-        self.name, self.precision = path.name, precision
+        self._precision = precision or Precision()
+        self.name, self.precision = path.name, self._precision.name
         self._path, self._shapes, self._sample_sources = path, dict(shapes), samples
+        self._tuned_path = path
 
     def read(self) -> None:
-        given = read_samples(self._sample_sources)
-        self._graph = import_model(
-            self._path, self._shapes, given, self._states, self._outputs, self._bounds
-        )
+        self._graph = self._import(self._path, read_samples(self._sample_sources))
+
+    def _import(self, path: Path, samples: Sequence[Sample]) -> Graph:
+        graph = import_model(path, self._shapes, samples, self._states, self._outputs, self._bounds)
         release_memory()
+        return graph
 
     async def prepare(self, target: Target, executor: Executor, log: Log) -> None:
-        self._log, in_halves = log, self.precision == "float16"
+        self._log, in_halves = log, self.precision == "float16" and bool(target.gpu)
         self._answers = await asyncio.to_thread(
-            Answers, self._path, self._graph, in_halves, log, cut_at(self._outputs)
+            Answers, self._tuned_path, self._graph, in_halves, log, cut_at(self._outputs)
         )
         self.samples = self._answers.samples
         release_memory()
         if unexercised := self._answers.unexercised:
             log.note(unexercised_remark(unexercised))
-        model = await asyncio.to_thread(extract_tasks, self._graph, target.lanes, bool(target.gpu))
+        model = await asyncio.to_thread(
+            extract_tasks, self._graph, target.lanes, bool(target.gpu), byte_type(target)
+        )
         del self._graph
         release_memory()
         self._refuse_missing_floats(model, target)
@@ -99,7 +106,8 @@ class ModelWorkload(Workload):
         # A run fills a state that grows, so such a model cannot be timed from Python at one size.
         self.has_peers = all(state.before == state.after for state in model.states)
         self.weights_bytes = sum(value.nbytes for value in model.graph.constants.values())
-        self.target = target.for_weights(model.anchor_weight_bytes)
+        used = {dot_for(task, target).extension for task in model.tasks.values()}
+        self.target = target.using(used).for_weights(model.anchor_weight_bytes)
         self._programs = ProgramMaker(self.target)
         await self._refuse_inexpressible(executor, log)
 

@@ -11,6 +11,7 @@ from tunefleet.compiler.frontend.expansions import (
     einsum,
     fused,
     iterating,
+    quantised,
     randomness,
     recurrent,
     retired,
@@ -25,8 +26,10 @@ from tunefleet.compiler.frontend.expansions.builder import Rule
 
 _FAMILIES = (
     *(attention, branches, computed_settings, einsum, fused, iterating, randomness, recurrent),
-    *(retired, sampling, scattering, selecting, sequences, signals, simple),
+    *(quantised, retired, sampling, scattering, selecting, sequences, signals, simple),
 )
 RULES: dict[str, Rule] = {op: rule for each in _FAMILIES for op, rule in each.RULES.items()}
 # Their rules apply even if all of their inputs are constant.
-NEVER_FOLDED = frozenset(("If", *iterating.RULES, *randomness.RULES, *sequences.RULES))
+NEVER_FOLDED = frozenset(
+    ("Cast", "DequantizeLinear", "If", *iterating.RULES, *randomness.RULES, *sequences.RULES)
+)

@@ -14,8 +14,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tunefleet.compiler.ir import WEIGHT_BITS
 from tunefleet.compiler.recipes import Knobs
-from tunefleet.compiler.schedules.tiling import VALUES_PER_LINE
+from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 from tunefleet.core.sizes import greatest, typical, varies
 from tunefleet.core.tensors import ceil_div
@@ -35,9 +38,18 @@ def chunk_counts(target: Target) -> list[int]:
     return sorted({1, *(target.threads * count for count in (1, 2, 4, 12))})
 
 
-def slice_counts(units: int, terms: int) -> list[int]:
+def words_per_value(task: Task) -> tuple[float, float]:
+    """Of the data and of the weights."""
+    node = task.graph.nodes[0]
+    data = np.dtype(task.graph.types[node.inputs[0]].dtype).itemsize / 4
+    return data, node.attributes.get(WEIGHT_BITS, 32) / 32
+
+
+def slice_counts(task: Task, units: int, terms: int) -> list[int]:
     """The values of the `slices` knob: divisors of `units`, far enough apart to matter."""
     counts = [1]
+    if task.is_narrow:  # its output cannot hold the sums
+        return counts
     for count in range(2, terms // _FEWEST_TERMS + 1):
         if units % count == 0 and count >= 2.5 * counts[-1]:
             counts.append(count)
@@ -53,12 +65,12 @@ class Blocking:
     slices: int = 1
 
     def cycles(
-        self, arithmetic: float, inputs: int, weights: int, ahead: int, target: Target
+        self, arithmetic: float, inputs: float, weights: float, ahead: int, target: Target
     ) -> float:
         """Estimates the cycles of all threads together, adding memory stalls to `arithmetic`.
 
-        `inputs` and `weights` are counts of values. Prefetching (`ahead`) hides more of the stalls
-        behind the arithmetic.
+        `inputs` and `weights` are sizes in 32-bit words. Prefetching (`ahead`) hides more of the
+        stalls behind the arithmetic.
         """
         room = _USABLE_CACHE * target.profile.l2_bytes / 4
         chunk, readers = inputs / self.chunks, min(self.chunks, target.threads)
@@ -143,7 +155,7 @@ class Visit:
         if not varies(stride):
             return self.code.prefetch(self.code.weights, start, stride * count)
         # Enough for a chunk of two tiles. Alone, a tile fetches every other line.
-        lines = ceil_div(width * count, 2 * VALUES_PER_LINE)
+        lines = ceil_div(width * count, 2 * self.code.line(self.code.weights))
         for line in range(lines):
             self.code.prefetch(self.code.weights, start + stride * count * line // lines)
         return None

@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Any
 from tunefleet.compiler.recipes import Knobs, Packing
 from tunefleet.compiler.schedules import tiling
 from tunefleet.compiler.schedules.base import LoopTemplate
-from tunefleet.compiler.schedules.cpu.blocking import Blocking, Visit, chunk_counts, slice_counts
+from tunefleet.compiler.schedules.cpu.blocking import (
+    Blocking,
+    Visit,
+    chunk_counts,
+    slice_counts,
+    words_per_value,
+)
+from tunefleet.compiler.schedules.cpu.dots import dot_for
 from tunefleet.compiler.schedules.tiling import TileRun
 from tunefleet.compiler.schedules.window import Axis, Window, is_conv
 from tunefleet.compiler.tasks import Task
@@ -44,7 +51,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
         self._window, window = _tiled_window(task, task), _tiled_window(task.typical, task)
-        self._typical = window
+        self._typical, self._dot = window, dot_for(task, target)
         self._group_blocks = window.output_blocks // window.groups
         self._source_blocks = ceil_div(window.group_inputs, window.input_block)
         self._tiles = {
@@ -59,7 +66,9 @@ class DirectConv(LoopTemplate["KernelWriter"]):
             "pixels": list(self._tiles),
             "vectors": [count for count in (1, 2, 3, 4, 6) if count <= self._group_blocks],
             "chunks": chunk_counts(self.target),
-            "slices": slice_counts(self._source_blocks if whole_blocks else 1, window.terms),
+            "slices": slice_counts(
+                self.task, self._source_blocks if whole_blocks else 1, window.terms
+            ),
             "ahead": [0, 1, 2],
         }
 
@@ -71,22 +80,30 @@ class DirectConv(LoopTemplate["KernelWriter"]):
             return math.inf
         vectors = tiling.full_tiles(self._group_blocks, knobs["vectors"])
         blocking = Blocking.of(knobs, tiling.tile_count(vectors) * window.groups)
-        cycles = tiling.product_cycles(columns, vectors, self.target) * rows * window.groups
+        cycles = (
+            tiling.product_cycles(columns, vectors, self.target, self._dot) * rows * window.groups
+        )
         cycles *= blocking.steps(window.terms, self.target)
-        weights = window.terms * window.outputs
-        return blocking.cycles(cycles, window.input_size, weights, knobs["ahead"], self.target)
+        data_words, weight_words = words_per_value(self.task)
+        inputs, weights = (
+            window.input_size * data_words,
+            window.terms * window.outputs * weight_words,
+        )
+        return blocking.cycles(cycles, inputs, weights, knobs["ahead"], self.target)
 
     def packing(self, knobs: Knobs) -> Packing:
-        """Packs as [panel, slice, column tap, input block, row tap, input lane, output]."""
+        """Packs as [panel, slice, column tap, input block, row tap, input lane, output].
+
+        Where an instruction takes several input lanes at once, those come last.
+        """
         window, slices = self._window, knobs["slices"]
         width = knobs["vectors"] * window.lanes
         panels = window.groups * ceil_div(self._group_blocks, knobs["vectors"])
         taps = (window.rows.taps, window.columns.taps)
-        return Packing(
-            (panels * width, self._source_blocks * window.input_block, *taps),
-            (panels, width, slices, self._source_blocks // slices, window.input_block, *taps),
-            (0, 2, 6, 3, 5, 4, 1),
-        )
+        padded = (panels * width, self._source_blocks * window.input_block, *taps)
+        outer, packed = (panels, width, slices, self._source_blocks // slices), self._dot.packed
+        split = (*outer, window.input_block // packed, packed, *taps)
+        return Packing(padded, split, (0, 2, 7, 3, 6, 4, 1, 5))
 
     def write(self, knobs: Knobs, code: "KernelWriter") -> None:
         window, columns = self._window, self._window.columns.tiles(knobs["pixels"])
@@ -97,7 +114,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
             for blocks, first_block in code.dispatch(visit.panel, vectors):
                 for run, column in code.dispatch(in_row, columns):
                     pixel = row * window.columns.results + column
-                    sums = [[code.sum(window.lanes) for _ in range(blocks.width)]
+                    sums = [[code.products.sum(window.lanes) for _ in range(blocks.width)]
                             for _ in range(run.width)]  # fmt: skip
                     placed = [
                         (sums[step][block], _place(image, first_block + block, pixel + step))
@@ -116,7 +133,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
         window, code, (image, row, column) = self._window, visit.code, at
         block, width = window.input_block, knobs["vectors"] * window.lanes
         pixel_stride = window.columns.stride * block
-        terms_shape = self.packing(knobs).shape[2:-1]
+        terms_shape, count = (*self.packing(knobs).shape[2:5], block), self._dot.terms
         terms = math.prod(terms_shape)
         weights = code.share((visit.panel * visit.slices + visit.slice) * (terms * width))
         first_block = visit.slice * (self._source_blocks // visit.slices)
@@ -132,16 +149,16 @@ class DirectConv(LoopTemplate["KernelWriter"]):
                 if knobs["ahead"] > 1:  # for the next tile
                     span = run.width * pixel_stride
                     code.prefetch(code.data, data + span, span)
-                for channel in code.loop(0, channels):
+                for step in code.loop(0, ceil_div(channels, count)):
+                    channel = step * count
                     if knobs["ahead"]:
-                        visit.prefetch(weights, terms, width, first_term + channel)
-                    code.add_outer_product(
+                        visit.prefetch(weights, terms, width, first_term + channel, count)
+                    places = [data + channel + pixel * pixel_stride for pixel in pixels]
+                    code.products.add(
                         [sums[pixel] for pixel in pixels],
-                        [
-                            code.load(code.data, data + channel + p * pixel_stride, 1)
-                            for p in pixels
-                        ],
+                        code.products.load(places, adjoin=pixel_stride == count),
                         weights + (first_term + channel) * width,
+                        width,
                     )
 
         # Column taps are outermost. Further in, LLVM would reuse their loads and spill the tile.

@@ -70,7 +70,7 @@ class DepthwiseConv(LoopTemplate["KernelWriter"]):
             for run in window.columns.tiles(knobs["pixels"]):
                 for tile in code.loop(0, run.tiles):
                     column = run.start + tile * run.width
-                    sums = [code.sum(window.lanes) for _ in range(run.width)]
+                    sums = [code.products.sum(window.lanes) for _ in range(run.width)]
                     self._reduce(code, knobs, sums, run, (image, block, row, column))
                     for pixel, total in enumerate(sums):
                         code.finish(total, place_in_image(image, block, row, column + pixel))
@@ -88,4 +88,4 @@ class DepthwiseConv(LoopTemplate["KernelWriter"]):
                 weights = code.load(code.weights, at_tap, lanes)
                 for pixel in pixels:
                     values = code.load(code.data, data + pixel * columns.stride * lanes, lanes)
-                    code.add(sums[pixel], values * weights)
+                    code.products.by_lanes(sums[pixel], values, weights)

@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any, cast
 
+from tunefleet.compiler.ir import SCALED_TERMS, WEIGHT_BITS
 from tunefleet.compiler.recipes import Knobs, Packing
 from tunefleet.compiler.schedules import tiling
 from tunefleet.compiler.schedules.base import LoopTemplate
-from tunefleet.compiler.schedules.cpu.blocking import Blocking, Visit, chunk_counts, slice_counts
+from tunefleet.compiler.schedules.cpu.blocking import (
+    Blocking,
+    Visit,
+    chunk_counts,
+    slice_counts,
+    words_per_value,
+)
+from tunefleet.compiler.schedules.cpu.dots import FMA, dot_for
 from tunefleet.compiler.schedules.matrices import Matrices
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
@@ -15,17 +24,18 @@ from tunefleet.core.sizes import varies
 from tunefleet.core.tensors import ceil_div
 
 if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.cpu.multiplying import ScaledMultiplier
     from tunefleet.compiler.schedules.writer import KernelWriter
 
 
 class TiledMatMul(LoopTemplate["KernelWriter"]):
-    """The template for float32 matrix products, batched or not. Its knobs are:
+    """The template for matrix products, batched or not. Its knobs are:
 
     rows       the height of the register tile
     vectors    its width, in vectors of columns
     chunks     how many parts the rows are cut into (see blocking.py)
     slices     how many parts the reduction axis is cut into
-    unroll     how many terms one iteration of the inner loop adds
+    unroll     how many steps one iteration of the inner loop takes
     ahead      what to prefetch: 0 nothing, 1 the weights, 2 the input and output too
     """
 
@@ -38,6 +48,9 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
         self._shapes, self._typical = Matrices(task), Matrices(task.typical)
+        self._dot, attributes = dot_for(task, target), task.graph.nodes[0].attributes
+        self._run = attributes.get(SCALED_TERMS, 0)
+        self._per_byte = 2 if attributes.get(WEIGHT_BITS) == 4 else 1
         self._vectors = ceil_div(self._typical.columns, target.lanes)
         self._tiles = {
             rows: tiling.even_tiles(self._typical.rows, rows)
@@ -45,13 +58,14 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
         }
 
     def choices(self) -> dict[str, Sequence[int]]:
-        terms = self._shapes.terms
+        terms, steps = self._shapes.terms, (self._run or self._typical.terms) // self._dot.terms
+        is_whole = varies(terms) or self._shapes.block
         return {
             "rows": list(self._tiles),
             "vectors": [count for count in (1, 2, 3, 4, 6, 8) if count <= self._vectors],
             "chunks": chunk_counts(self.target),
-            "slices": [1] if varies(terms) or self._shapes.block else slice_counts(terms, terms),
-            "unroll": [count for count in (1, 2, 4) if count <= self._typical.terms],
+            "slices": [1] if is_whole else slice_counts(self.task, terms, terms),
+            "unroll": [count for count in (1, 2, 4) if count <= steps],
             "ahead": [0, 1, 2] if self._shapes.is_packed else [0, 2],
         }
 
@@ -61,17 +75,22 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
             return math.inf
         vectors = tiling.full_tiles(self._vectors, knobs["vectors"])
         blocking = Blocking.of(knobs, tiling.tile_count(vectors))
-        cycles = tiling.product_cycles(rows, vectors, self.target) * self._typical.batches
+        cycles = (
+            tiling.product_cycles(rows, vectors, self.target, self._dot) * self._typical.batches
+        )
         cycles *= blocking.steps(self._typical.terms, self.target)
-        cycles *= 1 + 0.004 * abs(math.log2(knobs["unroll"]) - 1)
-        inputs, weights = (
-            math.prod(self._typical.left.shape),
-            self._typical.terms * self._typical.columns * self._typical.is_packed,
+        cycles *= 1 + 0.004 * abs(math.log2(knobs["unroll"]) - 1 - self._dot.by_lane)
+        data_words, weight_words = words_per_value(self.task)
+        inputs = math.prod(self._typical.left.shape) * data_words
+        weights = (
+            self._typical.terms * self._typical.columns * self._typical.is_packed * weight_words
         )
         return blocking.cycles(cycles, inputs, weights, knobs["ahead"], self.target)
 
     def packing(self, knobs: Knobs) -> Packing | None:
-        return self._shapes.packing(knobs["vectors"] * self.target.lanes)
+        return self._shapes.packing(
+            knobs["vectors"] * self.target.lanes, self._dot.packed, self._per_byte > 1
+        )
 
     def write(self, knobs: Knobs, code: "KernelWriter") -> None:
         lanes, rows = self.target.lanes, tiling.row_tiles(self._shapes.rows, knobs["rows"])
@@ -93,43 +112,81 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
                 matrix = self._shapes.right.offset(batch, 0, 0) // (
                     self._shapes.terms * self._shapes.columns
                 )
-                right = ((matrix * panels + visit.panel) * self._shapes.terms + first_term) * width
+                right = ((matrix * panels + visit.panel) * self._shapes.terms + first_term) * (
+                    width // self._per_byte
+                )
             for column_run, column in code.dispatch(visit.panel, columns):
                 starts = range(0, column_run.width, lanes)
+                widths = [min(lanes, column_run.width - start) for start in starts]
                 for run, row in code.dispatch(row_tile, rows):
-                    sums = [[code.sum(min(lanes, column_run.width - start)) for start in starts]
-                            for _ in range(run.width)]  # fmt: skip
-                    placed = [
-                        (total, self._shapes.place(batch, row + index, column + start))
-                        for index, row_sums in enumerate(sums)
-                        for start, total in zip(starts, row_sums, strict=True)
+                    sums = self._new_sums(code, run.width, widths)
+                    places = [
+                        self._shapes.place(batch, row + index, column + start)
+                        for index in range(run.width)
+                        for start in starts
                     ]
-                    for _, place in placed[:: len(starts)] if knobs["ahead"] > 1 else ():
+                    for place in places[:: len(starts)] if knobs["ahead"] > 1 else ():
                         code.prefetch_finish(place, column_run.width)
-                    visit.resume(placed)
+                    visit.resume([*zip(chain(*sums), places, strict=True)])
                     top = code.share(left + row * self._shapes.left.strides[-2])
-                    corner = right if self._shapes.is_packed else right + column
-                    self._reduce(visit, knobs, sums, top, code.share(corner))
-                    visit.leave(placed)
+                    corner = code.share(right if self._shapes.is_packed else right + column)
+                    if self._run:
+                        self._reduce_in_runs(visit, knobs, sums, top, corner)
+                    else:
+                        terms = self._shapes.terms // visit.slices
+                        self._reduce(visit, knobs, sums, top, corner, 0, terms)
+                    sums = code.products.settled(sums, widths)
+                    visit.leave([*zip(chain(*sums), places, strict=True)])
+
+    def _new_sums(self, code: "KernelWriter", rows: int, widths: Sequence[int]) -> list[list[Any]]:
+        """The instructions for narrow values take only whole vectors."""
+        widths = widths if self._dot == FMA else [self.target.lanes] * len(widths)
+        return [[*map(code.products.sum, widths)] for _ in range(rows)]
+
+    def _reduce_in_runs(
+        self, visit: Visit, knobs: Knobs, totals: list[list[Any]], left: Any, right: Any
+    ) -> None:
+        """For weights of which each run of terms has a scale."""
+        code, lanes, vectors = visit.code, self.target.lanes, len(totals[0])
+        products, runs = cast("ScaledMultiplier", code.products), self._shapes.terms // self._run
+        for run in code.loop(0, runs):
+            blocks = (visit.panel * knobs["vectors"] + index for index in range(vectors))
+            products.begin_run([(block * runs + run) * lanes for block in blocks], lanes)
+            sums = self._new_sums(code, len(totals), [lanes] * vectors)
+            self._reduce(visit, knobs, sums, left, right, run * self._run, self._run)
+            products.end_run(totals, sums)
 
     def _reduce(
-        self, visit: Visit, knobs: Knobs, sums: list[list[Any]], left: Any, right: Any
+        self,
+        visit: Visit,
+        knobs: Knobs,
+        sums: list[list[Any]],
+        left: Any,
+        right: Any,
+        start: Any,
+        length: int,
     ) -> None:
-        """Writes the loop that adds one slice to a tile's sums, from the operands' offsets."""
+        """Writes the loop that adds terms of one slice to a tile's sums."""
         code, terms, height = visit.code, self._shapes.terms // visit.slices, len(sums)
         row_stride, term_stride = self._shapes.left.strides[-2:]
-        step = (
-            knobs["vectors"] * self.target.lanes
+        width = (
+            knobs["vectors"] * self.target.lanes // self._per_byte
             if self._shapes.is_packed
             else self._shapes.right.strides[-2]
         )
-        block = self._shapes.block or 0
-        for first, count in code.unrolled_loop(terms, knobs["unroll"]):
+        block, each = self._shapes.block or 0, self._dot.terms
+        for step, steps in code.unrolled_loop(length // each, knobs["unroll"]):
+            first, count = start + step * each, steps * each
             if knobs["ahead"] and self._shapes.is_packed:
-                visit.prefetch(right, terms, step, first, count)
+                visit.prefetch(right, terms, width, first, count)
             if knobs["ahead"] > 1 and row_stride == terms:  # the next tile's rows follow these
                 code.prefetch(code.data, left + (terms + first) * height, count * height)
-            for term in (first + each for each in range(count)):
-                places = [left + term * term_stride + row * row_stride for row in range(height)]
-                scalars = [code.load(code.data, place, 1) for place in places]
-                code.add_outer_product(sums, scalars, right + term * (block or step), block * terms)
+            firsts = [first + at for at in range(0, count, each)]
+            by_row = [
+                code.products.load(
+                    [left + term * term_stride + row * row_stride for term in firsts], adjoin=True
+                )
+                for row in range(height)
+            ]
+            for term, data in zip(firsts, zip(*by_row, strict=True), strict=True):
+                code.products.add(sums, data, right + term * (block or width), width, block * terms)

@@ -212,7 +212,7 @@ class PatchWriter:
                 visit.prefetch(weights, terms, width, term)
             places = [source + term + patch * self._patch_stride for patch in range(size[0])]
             scalars = [code.load(patches, place, 1) for place in places]
-            code.add_outer_product(sums, scalars, weights + term * width)
+            code.products.add(sums, scalars, weights + term * width, width)
         return sums
 
     def _keep(self, products: Any, start: Any, sums: list[list[Any]]) -> None:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tunefleet.compiler.ir import WEIGHT_BITS
 from tunefleet.compiler.recipes import Knobs, Packing
 from tunefleet.compiler.schedules import tiling
 from tunefleet.compiler.schedules.base import LoopTemplate
@@ -41,7 +42,7 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
 
     @classmethod
     def applies(cls, task: Task) -> bool:
-        if not is_conv(task):
+        if not is_conv(task) or WEIGHT_BITS in task.graph.nodes[0].attributes:
             return False
         window = Window.of(task)
         axes = window.rows, window.columns

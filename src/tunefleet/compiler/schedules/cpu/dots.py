@@ -1,0 +1,96 @@
+"""Chooses the instruction with which a register tile adds products, by types and processor.
+
+The templates take it as a parameter. multiplying.py writes its code.
+"""
+
+from typing import NamedTuple
+
+from tunefleet.compiler.ir import BLOCKED_CONV, SCALED_TERMS, WEIGHT_BITS
+from tunefleet.compiler.schedules.window import Window
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+
+
+class Dot(NamedTuple):
+    """One step adds `terms` terms to each sum of a vector."""
+
+    name: str
+    terms: int = 1
+    packed: int = 1  # how many terms of one sum lie side by side in the packed weights
+    cycles: float = 1  # of a step, where a float32 multiply-add takes 1
+    parts: int = 1  # the registers that one operand takes
+    extension: str = ""  # what it needs of `Profile.extensions`
+    attributes: tuple[str, ...] = ()  # what it needs of LLVM
+    by_lane: bool = False  # whether one load can serve four neighbouring steps or rows
+
+
+FMA, WIDENED = Dot("fma"), Dot("widened", cycles=1.15)
+# In each list, the first that a processor has is taken. x86's are by the lanes of a vector.
+_BYTES_ON_X86 = {
+    16: (
+        Dot("vnni", 4, 4, extension="avx512_vnni", attributes=("+avx512bw", "+avx512vnni")),
+        Dot("pmaddwd", 4, 4, 2.7, 2, attributes=("+avx512bw",)),
+    ),
+    8: (
+        Dot("vnni", 4, 4, extension="avx_vnni", attributes=("+avx2", "+avxvnni")),
+        Dot("pmaddwd", 4, 4, 2.7, 2, attributes=("+avx2",)),
+    ),
+    4: (Dot("pmaddwd", 4, 4, 2.7, 2),),
+}
+_SDOT = Dot("sdot", 4, 4, attributes=("+dotprod",), by_lane=True)
+_SMMLA = Dot("smmla", 8, 8, 1, 2, "i8mm", ("+dotprod", "+i8mm"))
+_BYTES_ANYWHERE = Dot("smlal", 4, 1, 4)
+_PAIRS = {
+    "x86_64": Dot("dpbf16ps", 2, 2, extension="avx512_bf16", attributes=("+avx512bf16",)),
+    "aarch64": Dot("bfdot", 2, 2, extension="bf16", attributes=("+bf16",), by_lane=True),
+}
+_FMLAL = Dot("fmlal", extension="asimdfhm", attributes=("+fullfp16", "+fp16fml"))
+
+
+def byte_type(target: Target) -> str:
+    """The type of the activations that the processor multiplies by signed weights."""
+    return "uint8" if target.profile.architecture == "x86_64" else "int8"
+
+
+def multiplies(dtype: str, target: Target) -> bool:
+    """Whether the processor multiplies 16-bit floats of that type as they are."""
+    return any(_has(target, dot) for dot in _for_halves(dtype, target))
+
+
+def dot_for(task: Task, target: Target) -> Dot:
+    node, types = task.anchor, task.graph.types
+    if not node or WEIGHT_BITS not in node.attributes:
+        return FMA
+    if SCALED_TERMS in node.attributes:
+        count = 32 // node.attributes[WEIGHT_BITS]
+        return Dot("scaled", count, count, count)
+    data, weights = (types[name] for name in node.inputs)
+    window = Window.of(task) if node.op == BLOCKED_CONV else None
+    terms = window.group_inputs if window else weights.shape[0]
+    if types[node.output].dtype == "int32":
+        if target.profile.architecture == "x86_64":
+            dots = [*_BYTES_ON_X86[target.lanes]]
+        elif "asimddp" in target.profile.features:
+            dots = [_SMMLA] * (not window and terms % _SMMLA.terms == 0) + [_SDOT]
+        else:
+            dots = [_BYTES_ANYWHERE]
+    elif data.dtype != weights.dtype or (window and window.is_depthwise):
+        dots = [WIDENED]
+    else:
+        # Only a first layer's spare channels are zeros. Others may be NaN, and must not be read.
+        is_padded = window and window.input_block < window.lanes
+        whole = (d for d in _for_halves(data.dtype, target) if is_padded or terms % d.terms == 0)
+        dots = [*whole, WIDENED]
+    return next(dot for dot in dots if _has(target, dot))
+
+
+def _for_halves(dtype: str, target: Target) -> list[Dot]:
+    architecture = target.profile.architecture
+    if dtype == "float16":
+        return [_FMLAL] * (architecture == "aarch64")
+    has_width = architecture == "aarch64" or (architecture, target.lanes) == ("x86_64", 16)
+    return [_PAIRS[architecture]] if has_width else []
+
+
+def _has(target: Target, dot: Dot) -> bool:
+    return dot.extension in ("", *target.profile.extensions)

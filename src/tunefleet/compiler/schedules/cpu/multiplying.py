@@ -1,0 +1,297 @@
+"""Writes the steps that add products to a register tile, for each instruction of dots.py."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import tvm
+from tvm import tirx
+
+from tunefleet.compiler.ir import WEIGHT_BITS, WEIGHT_ZERO
+from tunefleet.compiler.schedules.cpu.dots import Dot
+from tunefleet.compiler.schedules.narrow_values import bits_as, cast, number, widened
+from tunefleet.compiler.tasks import Task
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+Expr = Any
+Tile = list[list[Any]]
+
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_WORDS_IN_LOAD = 4
+# TVM cannot compile a vector of bfloat16, so these steps are written in LLVM's own language.
+_PAIRS = """define <{n} x float> @step(<{n} x float> %s, <{n} x i32> %a, <{n} x i32> %w) {{
+  %x = bitcast <{n} x i32> %a to <{m} x bfloat>
+  %y = bitcast <{n} x i32> %w to <{m} x bfloat>
+  %r = call <{n} x float> @llvm.{name}(<{n} x float> %s, <{m} x bfloat> %x, <{m} x bfloat> %y)
+  ret <{n} x float> %r }}"""
+_IMPORTED = {
+    "dpbf16ps": _PAIRS.format(n=16, m=32, name="x86.avx512bf16.dpbf16ps.512"),
+    "bfdot": _PAIRS.format(n=4, m=8, name="aarch64.neon.bfdot.v4f32.v8bf16"),
+    "fmlal": """define <4 x float> @step(<4 x float> %s, <8 x half> %a, <4 x half> %w) {
+  %y = shufflevector <4 x half> %w, <4 x half> poison,
+    <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 poison, i32 poison, i32 poison, i32 poison>
+  %r = call <4 x float> @llvm.aarch64.neon.fmlal.v4f32.v8f16(
+    <4 x float> %s, <8 x half> %y, <8 x half> %a)
+  ret <4 x float> %r }""",
+}
+
+
+def with_imports(function: Any, dot: Dot) -> Any:
+    if not (text := _IMPORTED.get(dot.name)):
+        return function
+    text = tvm.ir.StringImm(text)
+    return function.with_body(tirx.AttrStmt(0, "pragma_import_llvm", text, function.body))
+
+
+def _llvm(like: Expr, name: str, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(str(like.ty.dtype), f"llvm.{name}", *operands)
+
+
+def _picked(vectors: Sequence[Expr], *lanes: int) -> Expr:
+    return tirx.Shuffle(list(vectors), list(lanes))
+
+
+class Multiplier:
+    """Multiplies float32, or 16-bit floats that it widens. It is the base of the other forms."""
+
+    def __init__(self, code: "KernelWriter", task: Task, dot: Dot) -> None:
+        self._code, self._dot, self._node = code, dot, task.graph.nodes[0]
+        self._stored = [task.graph.types[name].dtype for name in self._node.inputs[:2]]
+        self._dtype = task.graph.types[self._node.output].dtype
+
+    def sum(self, lanes: int) -> Any:
+        return self._code.variable(number(0, lanes, self._dtype))
+
+    def load(self, places: Sequence[Expr], adjoin: bool = False) -> list[Expr]:
+        """The data for one step at each place. If they `adjoin`, each follows the one before."""
+        return [self._as_float(self._code.load(self._code.data, at, 1), 0) for at in places]
+
+    def add(
+        self, sums: Tile, data: Sequence[Expr], weights: Expr, width: int, stride: int = 0
+    ) -> None:
+        """Adds to each row of sums its data times the vectors at the offset `weights`.
+
+        They are `stride` apart, or else one after another in a panel of `width` columns.
+        """
+        widths = [total[0].ty.dtype.lanes for total in sums[0]]
+        vectors = [
+            self._vector(weights + index * (stride or widths[0] * self._dot.packed), lanes)
+            for index, lanes in enumerate(widths)
+        ]
+        self._add_all(sums, data, vectors)
+
+    def settled(self, sums: Tile, widths: Sequence[int]) -> Tile:
+        """The finished sums, with only so many lanes of each vector."""
+
+        def cut(total: Any, lanes: int) -> Any:
+            is_whole = total[0].ty.dtype.lanes == lanes
+            return total if is_whole else self._code.variable(_picked([total[0]], *range(lanes)))
+
+        return [[*map(cut, row, widths)] for row in sums]
+
+    def by_lanes(self, total: Any, values: Expr, weights: Expr) -> None:
+        """For a depthwise convolution, in which each lane has data of its own."""
+        self._code.add(total, self._as_float(values, 0) * self._as_float(weights, 1))
+
+    def _add_all(self, sums: Tile, data: Sequence[Expr], vectors: Sequence[Expr]) -> None:
+        cells = [(row, column) for row in range(len(sums)) for column in range(len(vectors))]
+        if len(vectors) > len(sums):  # the shorter side is the one held in registers
+            cells.sort(key=lambda cell: cell[1])
+        for row, column in cells:
+            total = sums[row][column]
+            self._code.assign(total, self._step(total[0], data[row], vectors[column]))
+
+    def _vector(self, offset: Expr, lanes: int) -> Expr:
+        return self._as_float(self._code.load(self._code.weights, offset, lanes), 1)
+
+    def _step(self, total: Expr, data: Expr, vector: Expr) -> Expr:
+        return total + self._code.spread(data, total.ty.dtype.lanes) * vector
+
+    def _as_float(self, value: Expr, operand: int) -> Expr:
+        return widened(value, self._stored[operand])
+
+
+class _HalfMultiplier(Multiplier):
+    """ARM's `fmlal`, which adds exact products of float16 to float32 sums."""
+
+    def _as_float(self, value: Expr, operand: int) -> Expr:
+        return value
+
+    def _step(self, total: Expr, data: Expr, vector: Expr) -> Expr:
+        return tirx.call_pure_extern("float32x4", "step", total, tirx.Broadcast(data, 8), vector)
+
+
+class _WordMultiplier(Multiplier):
+    """The instructions that multiply the 32 bits of each lane part by part, and add the parts."""
+
+    def load(self, places: Sequence[Expr], adjoin: bool = False) -> list[Expr]:
+        words: list[Expr] = []
+        while rest := len(places) - len(words):
+            count = _WORDS_IN_LOAD if adjoin and self._dot.by_lane and rest >= _WORDS_IN_LOAD else 1
+            run = self._code.load(self._code.data, places[len(words)], count * self._dot.terms)
+            run = self._code.named(bits_as(run, "int32"))
+            words += [_picked([run], at) for at in range(count)] if count > 1 else [run]
+        return words
+
+    def by_lanes(self, total: Any, values: Expr, weights: Expr) -> None:
+        if self._dot.name == "sdot":
+            return self._code.add(total, cast(values, "int32") * cast(weights, "int32"))
+        # The data's upper halves are zero, so the weights' do not count.
+        lanes = total[0].ty.dtype.lanes
+        pairs = [bits_as(cast(each, "int32"), "int16") for each in (values, weights)]
+        if self._dot.name == "vnni":
+            name = f"x86.avx512.vpdpwssd.{32 * lanes}"
+            return self._code.assign(total, _llvm(total[0], name, total[0], *pairs))
+        return self._code.add(total, _llvm(total[0], f"x86.{_PMADDWD[lanes]}", *pairs))
+
+    def _vector(self, offset: Expr, lanes: int) -> Expr:
+        loaded = self._code.load(self._code.weights, offset, lanes * self._dot.packed)
+        return self._code.named(bits_as(loaded, "int32"))
+
+    def _step(self, total: Expr, data: Expr, vector: Expr) -> Expr:
+        name, lanes = self._dot.name, total.ty.dtype.lanes
+        data = tirx.Broadcast(data, lanes)
+        if name in _IMPORTED:
+            return tirx.call_pure_extern(str(total.ty.dtype), "step", total, data, vector)
+        if name == "pmaddwd":  # `pmaddubsw` would be quicker, but it saturates
+            add = partial(_llvm, total, f"x86.{_PMADDWD[lanes]}")
+            even, odd = map(add, _bytes_of(data, "uint16"), _bytes_of(vector, "int16"))
+            return total + even + odd
+        data, vector = bits_as(data, self._stored[0]), bits_as(vector, "int8")
+        if name == "sdot":
+            return _llvm(total, "aarch64.neon.sdot", total, vector, data)
+        return _llvm(total, f"x86.avx512.vpdpbusd.{32 * lanes}", total, data, vector)
+
+
+def _bytes_of(words: Expr, dtype: str) -> list[Expr]:
+    """The even bytes and the odd ones, each widened to 16 bits."""
+    pairs = bits_as(words, dtype)
+    eight = number(8, pairs.ty.dtype.lanes, dtype)
+    return [bits_as(each >> eight, "int16") for each in (pairs << eight, pairs)]
+
+
+class _MatrixMultiplier(Multiplier):
+    """ARM's `smmla`, which takes two rows by two columns.
+
+    Until they are settled, a pair of rows' first sums are for the first two columns of both rows.
+    """
+
+    def load(self, places: Sequence[Expr], adjoin: bool = False) -> list[Expr]:
+        return [self._code.load(self._code.data, at, self._dot.terms) for at in places]
+
+    def add(
+        self, sums: Tile, data: Sequence[Expr], weights: Expr, width: int, stride: int = 0
+    ) -> None:
+        code = self._code
+        halves = [code.load(code.weights, weights + 16 * at, 16) for at in range(2 * len(sums[0]))]
+        for first in range(0, len(sums), 2):
+            pair = sums[first : first + 2]
+            rows = code.named(_picked([data[first], data[first + len(pair) - 1]], *range(16)))
+            for column, totals in enumerate(zip(*pair, strict=True)):
+                own = halves[2 * column : 2 * column + 2]
+                if len(totals) == 2:
+                    for total, half in zip(totals, own, strict=True):
+                        added = _llvm(total[0], "aarch64.neon.smmla", total[0], rows, half)
+                        code.assign(total, added)
+                    continue
+                zero = number(0, 4, "int32")
+                parts = (_llvm(zero, "aarch64.neon.sdot", zero, rows, half) for half in own)
+                code.add(totals[0], _llvm(zero, "aarch64.neon.addp", *parts))
+
+    def settled(self, sums: Tile, widths: Sequence[int]) -> Tile:
+        rows = [
+            [
+                self._code.variable(_picked([left[0], right[0]], *lanes))
+                for left, right in zip(*sums[first : first + 2], strict=True)
+            ]
+            for first in range(0, len(sums) - 1, 2)
+            for lanes in ((0, 1, 4, 5), (2, 3, 6, 7))
+        ]
+        return super().settled(rows + sums[len(rows) :], widths)
+
+
+class _WideningMultiplier(Multiplier):
+    """Bytes on any processor. With NEON, LLVM makes each product one `smlal`."""
+
+    def load(self, places: Sequence[Expr], adjoin: bool = False) -> list[Expr]:
+        runs = (self._code.load(self._code.data, at, self._dot.terms) for at in places)
+        return [self._code.named(cast(run, "int16")) for run in runs]
+
+    def add(
+        self, sums: Tile, data: Sequence[Expr], weights: Expr, width: int, stride: int = 0
+    ) -> None:
+        for term in range(self._dot.terms):
+            values = [_picked([run], term) for run in data]
+            super().add(sums, values, weights + term * width, width)
+
+    def by_lanes(self, total: Any, values: Expr, weights: Expr) -> None:
+        self._code.add(total, cast(values, "int32") * cast(weights, "int32"))
+
+    def _vector(self, offset: Expr, lanes: int) -> Expr:
+        return cast(self._code.load(self._code.weights, offset, lanes), "int16")
+
+    def _step(self, total: Expr, data: Expr, vector: Expr) -> Expr:
+        data = tirx.Broadcast(data, total.ty.dtype.lanes)
+        return total + cast(data, "int32") * cast(vector, "int32")
+
+
+class ScaledMultiplier(Multiplier):
+    """Floats by weights of 4 or 8 bits. Each run of terms is summed, and then scaled."""
+
+    def load(self, places: Sequence[Expr], adjoin: bool = False) -> list[Expr]:
+        return list(places)
+
+    def begin_run(self, factors: Sequence[Expr], lanes: int) -> None:
+        """`factors` is where each vector of columns has its scales and zero points."""
+        self._factors, self._lanes = factors, lanes
+        if zero_points := self._node.inputs[3:]:
+            zeros = (widened(each, "uint8") for each in self._at(*zero_points))
+            self._zeros = [*map(self._code.named, zeros)]
+        else:
+            self._zeros = [number(self._node.attributes[WEIGHT_ZERO], lanes)] * len(factors)
+
+    def end_run(self, totals: Tile, sums: Tile) -> None:
+        for row, parts in zip(totals, sums, strict=True):
+            for total, part, scale in zip(row, parts, self._at(self._node.inputs[2]), strict=True):
+                self._code.add(total, part[0] * scale)
+
+    def add(
+        self, sums: Tile, data: Sequence[Expr], weights: Expr, width: int, stride: int = 0
+    ) -> None:
+        code, bits, lanes = self._code, self._node.attributes[WEIGHT_BITS], self._lanes
+        starts = (weights + at * 4 * lanes for at in range(len(sums[0])))
+        words = [
+            code.named(bits_as(code.load(code.weights, at, 4 * lanes), "uint32")) for at in starts
+        ]
+        for term in range(self._dot.terms):
+            # With the right exponent above them, the bits are a float's units where they lie.
+            half, place = divmod(term * bits, 16)
+            shift, mask, exponent = (
+                number(each, lanes, "uint32")
+                for each in (16 * half, 2**bits - 1 << place, 150 - place << 23)
+            )
+            vectors = [
+                bits_as(word >> shift & mask | exponent, "float32")
+                - (zero + number(2 ** (23 - place), lanes))
+                for word, zero in zip(words, self._zeros, strict=True)
+            ]
+            values = super().load([at + term for at in data])
+            self._add_all(sums, values, [*map(code.named, vectors)])
+
+    def _at(self, name: str) -> list[Expr]:
+        return [self._code.load(self._code.buffers[name], at, self._lanes) for at in self._factors]
+
+
+_FORMS: dict[str, type[Multiplier]] = {
+    **dict.fromkeys(("bfdot", "dpbf16ps", "pmaddwd", "sdot", "vnni"), _WordMultiplier),
+    "fmlal": _HalfMultiplier,
+    "scaled": ScaledMultiplier,
+    "smlal": _WideningMultiplier,
+    "smmla": _MatrixMultiplier,
+}
+
+
+def multiplier(code: "KernelWriter", task: Task, dot: Dot) -> Multiplier:
+    return _FORMS.get(dot.name, Multiplier)(code, task, dot)

@@ -1,0 +1,73 @@
+"""Tunes a float model that `--precision` makes narrow for a CPU."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tunefleet.compiler.builder.jobs import Executor
+from tunefleet.compiler.partitioning import Model, extract_tasks
+from tunefleet.compiler.schedules.cpu.dots import byte_type, multiplies
+from tunefleet.core.errors import InputError
+from tunefleet.core.hardware import Target
+from tunefleet.core.log import Log
+from tunefleet.core.quantities import counted
+from tunefleet.core.tensors import Array
+from tunefleet.measure.pool import DevicePool
+from tunefleet.measure.reference import cut_at
+from tunefleet.tuner.precision.choosing import Narrowing
+from tunefleet.tuner.precision.racing import faster_in_float
+from tunefleet.tuner.verification.answers import Judgement
+from tunefleet.tuner.workloads.model import ModelWorkload
+
+
+class NarrowedWorkload(ModelWorkload):
+    """It is verified against the narrow model, and measured against the float one."""
+
+    def read(self) -> None:
+        super().read()
+        if self.precision == "int8" and (count := len(self._graph.samples)) < 2:
+            raise InputError(
+                f"--precision int8 needs real inputs to calibrate on, and has {count or 'none'}",
+                "Save some dozens with numpy.savez, and give their folder to --samples. "
+                "bfloat16 and float16 need none",
+            )
+
+    async def choose_precision(
+        self, target: Target, executor: Executor, pool: DevicePool, patience_s: float, log: Log
+    ) -> None:
+        def tasks_of(path: Path) -> Model:
+            return extract_tasks(self._import(path, given), target.lanes, False, byte_type(target))
+
+        assert self._precision.max_error
+        precision, given = self.precision, self._graph.samples
+        rounds_inputs = precision == "int8" or multiplies(precision, target)
+        if not rounds_inputs:
+            log.note(
+                f"The device has no {precision} arithmetic, so only weights become {precision}"
+            )
+        settings = cut_at(self._outputs), precision, rounds_inputs, self._precision.max_error, log
+        async with pool.host.working():
+            narrowing = await asyncio.to_thread(Narrowing, self._path, self._graph, *settings)
+            del self._graph
+        if not pool.profile.is_emulated:
+            async with pool.host.working():
+                floats = await asyncio.to_thread(tasks_of, narrowing.float_path)
+                narrow = await asyncio.to_thread(lambda: tasks_of(narrowing.write()))
+            racing = target.for_weights(floats.anchor_weight_bytes), executor, pool, patience_s
+            narrowing.leave_for_speed(
+                await faster_in_float(narrowing.layers, (floats, narrow), *racing)
+            )
+            del floats, narrow
+        async with pool.host.working():
+            await asyncio.to_thread(narrowing.meet_bound)
+            self._tuned_path = await asyncio.to_thread(narrowing.write)
+            graph = await asyncio.to_thread(self._import, self._tuned_path, given)
+        log.note(f"{counted(len(narrowing.layers), 'layer')} will be {precision}")
+        self._narrowing, self._graph = narrowing, replace(graph, samples=narrowing.samples)
+
+    def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
+        judgement = super().judge(outputs)
+        if judgement.disagreement is None:
+            judgement.accuracy = self._narrowing.accuracy(outputs)
+        return judgement

@@ -1,0 +1,158 @@
+"""`--precision` and `--max-error` on a CPU."""
+
+import math
+import re
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+from models import Builder
+from support.planting import read_result, tune_with
+from support.processes import tunefleet as command
+from support.quantised_models import IMAGE, image_network, quantised, samples
+
+import tunefleet
+from tunefleet.compiler.frontend.importing import import_model
+from tunefleet.core.errors import InputError
+from tunefleet.core.log import Log
+from tunefleet.core.quantities import format_share, parse_share
+from tunefleet.core.samples import read_samples
+from tunefleet.measure.reference import model_answers
+from tunefleet.tuner.options import read_precision
+from tunefleet.tuner.precision import racing
+from tunefleet.tuner.precision.accuracy import error_between, top_class_agreement
+from tunefleet.tuner.precision.choosing import Narrowing
+from tunefleet.tuner.report.result import Result
+
+
+def classifier(path):
+    """One input of its second layer is far larger than the others, and counts for nothing."""
+    m, first = Builder(), np.eye(32, dtype="f")
+    second = m.normal(32, 32, scale=0.2)
+    first[0, 0], second[0] = 300, 0
+    x = m.op(
+        "MatMul", m.op("Tanh", m.op("MatMul", m.input(8, 32), m.normal(32, 32, scale=0.1))), first
+    )
+    return m.save(
+        path, m.op("Gemm", m.op("Relu", m.op("MatMul", x, second)), m.normal(10, 32), transB=1)
+    )
+
+
+def narrowing(path, given, max_error, precision="int8"):
+    graph = import_model(path, {}, read_samples(given))
+    return Narrowing(path, graph, (), precision, True, max_error, Log(print, 0, False))
+
+
+@pytest.mark.slow
+def test_int8_from_the_command_line(tmp_path):
+    model, out, given = classifier(tmp_path / "m.onnx"), tmp_path / "out", samples((8, 32), 12)
+    (folder := tmp_path / "samples").mkdir()
+    for number, sample in enumerate(given):
+        np.savez(folder / f"{number:02}.npz", **sample)
+    flags = "--precision", "int8", "--samples", folder, "--max-error", "5%", "--trials", "4"
+    printed = command("tune", model, "-o", out, *flags).stdout
+    result = msgspec.convert(read_result(out), Result)
+    found = result.accuracy
+    assert (result.verified, result.precision, found.samples) == (True, "int8", 3)
+    assert "matmul3" in found.float_for_accuracy + found.float_for_speed
+    got, wanted = (
+        np.concatenate([run(each)[0] for each in given[3::4]])
+        for run in (tunefleet.load(out).run, lambda inputs: model_answers(model, inputs))
+    )
+    assert found.error == pytest.approx(np.linalg.norm(got - wanted) / np.linalg.norm(wanted), 0.01)
+    assert found.error < 0.05
+    assert found.same_top_class == ((got.argmax(1) == wanted.argmax(1)).sum(), 24)
+    for text in (printed, (out / "report.html").read_text()):
+        assert "(at most 5%), on 3 samples that calibration did not see" in text
+        assert re.search(r"Left in float for \w+: .*matmul3", text)
+        assert "of 24 cases" in text
+
+
+@pytest.mark.slow
+def test_16_bits_need_no_samples(executor, one_product, tmp_path):
+    result = tune_with(executor, one_product, tmp_path / "out", trials=2, precision="bfloat16")
+    found = result.accuracy
+    assert (result.verified, found.made_up, found.max_error) == (True, True, 0.01)
+    assert 1e-4 < found.error < 0.01 if found.narrow_layers else found.error < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("narrow_s", "for_speed"), [(3, ["conv0"]), (1, [])])
+def test_the_device_decides_a_doubtful_layer(executor, tmp_path, monkeypatch, narrow_s, for_speed):
+    m, times = Builder(), iter([2.0, narrow_s, 0.0, 0.0])
+    path = m.save(tmp_path / "m.onnx", m.conv(m.input(1, 16, 6, 6), 16, 16, group=16))
+    clock = {
+        "kernel_seconds": lambda _: next(times),
+        "candidate_timing": racing.policy.candidate_timing,
+    }
+    monkeypatch.setattr(racing, "policy", SimpleNamespace(**clock))
+    given = samples((1, 16, 6, 6))
+    result = tune_with(executor, path, tmp_path / "out", 1, samples=given, precision="int8")
+    assert (result.verified, result.accuracy.float_for_speed) == (True, for_speed)
+    assert any("8-bit" in kernel.name for kernel in result.kernels) != bool(for_speed)
+
+
+def test_only_the_layer_that_costs_accuracy_stays_float(tmp_path):
+    chosen = narrowing(classifier(tmp_path / "m.onnx"), samples((8, 32), 12), 0.05)
+    chosen.meet_bound()
+    assert chosen.layers == ["matmul0", "matmul2", "gemm5"]
+
+
+def test_a_bound_out_of_reach_says_which_can_be_met(tmp_path):
+    path, given = image_network(tmp_path / "m.onnx"), samples(IMAGE, 8)
+    with pytest.raises(InputError, match=r"with an error of at most 0\.001%") as refusal:
+        narrowing(path, given, 1e-5).meet_bound()
+    counts = []
+    for bound in re.search(
+        r"(\S+) allows one layer, and (\S+) allows all", str(refusal.value)
+    ).groups():
+        (chosen := narrowing(path, given, parse_share("", bound))).meet_bound()
+        counts.append(len(chosen.layers))
+    assert 1 <= counts[0] < counts[1] == 7
+
+
+def test_calibration_does_not_see_the_samples_that_judge_it(one_product):
+    given = samples((24, 64))
+    given[-1]["x"] *= 50
+    with pytest.raises(InputError, match="no layer"):
+        narrowing(one_product, given, 0.2).meet_bound()
+
+
+def test_a_narrow_network_stores_only_bytes_between_its_convolutions(bench, tmp_path):
+    chosen = narrowing(image_network(tmp_path / "m.onnx"), samples(IMAGE), 0.5)
+    model = bench.model(chosen.write())
+    anchors = [step.task for step in model.steps if step.task and step.task.anchor]
+    assert ["float" in task.output_type.dtype for task in anchors] == [False] * 5 + [True] * 2
+
+
+def test_refusals(executor, one_product, tmp_path):
+    with pytest.raises(InputError, match=r"(?s)needs real inputs.*--samples"):
+        tune_with(executor, one_product, tmp_path / "out", precision="int8")
+    with pytest.raises(InputError, match="quantised already"):
+        narrowing(quantised("pairs", tmp_path), samples(IMAGE), 0.1)
+    with pytest.raises(InputError, match="is not finite"):
+        narrowing(one_product, [{"x": np.full((24, 64), np.inf, "f")}] * 2, 0.1)
+    for settings, problem in [
+        (("int4", None, None), "choose from"),
+        (("int8", None, "cuda"), "is for CPUs"),
+        (("float32", "1%", None), "--max-error bounds"),
+        *((("int8", bad, None), "as 2% or 0.02") for bad in ("2", "0", "-1%", "nan", "", "a%")),
+    ]:
+        with pytest.raises(InputError, match=problem):
+            read_precision(*settings)
+    assert not (tmp_path / "out").exists()
+
+
+@given(strategies.floats(1e-8, 50))
+def test_a_printed_share_reads_back(share):
+    assert parse_share("--max-error", format_share(share)) == pytest.approx(share, 0.05)
+
+
+def test_the_error_is_the_worst_outputs():
+    wanted = [[np.array([3.0, 4.0, -np.inf]), np.arange(4)]]
+    assert error_between([[np.array([3.0, 4.5, -np.inf]), np.arange(4)]], wanted) == 0.1
+    assert error_between([[wanted[0][0], np.array([0, 1, 2, 9])]], wanted) == 0.25
+    assert error_between([[np.array([np.nan, 4, 0]), np.arange(4)]], wanted) == math.inf
+    assert top_class_agreement(wanted, wanted) is None
