@@ -36,6 +36,8 @@ lint: $(READY)
 bench: $(READY) system-packages
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python -m pip install --quiet --no-deps openvino
+	$(BIN)/python benchmarks/narrow.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/logs.py

@@ -1,0 +1,165 @@
+"""Tune quantised and 16-bit models, and set them beside ONNX Runtime and OpenVINO.
+
+    python benchmarks/narrow.py [--budget 5m] [--keep FOLDER] [PART ...]
+
+The parts are resnet18, resnet50, mobilenet, minilm, resnet50-bfloat16, minilm-bfloat16,
+distilgpt2 and accuracy. Run it on an idle machine, with `pip install openvino`. It prints Markdown,
+and exits 1 if a target is missed. With --keep it uses the tunes that the folder has.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import models
+import numpy as np
+import quantising
+from end_to_end import report_kernels
+from peak import peak_gflops
+from sizes import Bench, peer, sentence
+
+import tunefleet
+from tunefleet.measure.latency import time_in_turns
+
+THREADS, PAST, CALIBRATING, JUDGING = len(os.sched_getaffinity(0)), 64, 32, 200
+TOKENS = {"input_ids": (1, 128)}
+
+
+def openvino(path, inputs, precision="f32"):
+    """At the inputs' own sizes, which is its best. Quantised layers stay integers."""
+    sys.modules["openvino_telemetry"] = None  # or importing it would report to its makers
+    import openvino
+
+    model = (core := openvino.Core()).read_model(path)
+    model.reshape({name: list(value.shape) for name, value in inputs.items()})
+    settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": precision}
+    settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return partial(request.infer, inputs, share_inputs=True, share_outputs=True)
+
+
+def derived(bench, name, make):
+    return path if (path := bench.folder / f"{name}.onnx").exists() else make(path)
+
+
+def statically(bench, maker):
+    def make(path):
+        from onnxruntime.quantization import quant_pre_process
+
+        quant_pre_process(bench.model(maker), path, skip_symbolic_shape=True)
+        return quantising.static(
+            path, path, quantising.photographs(CALIBRATING, 0), per_channel=True
+        )
+
+    return derived(bench, f"{maker.__name__}-int8", make)
+
+
+def race(bench, title, path, out, inputs, most, ours=None):
+    ours = ours or partial(tunefleet.load(out).run, inputs)
+    runs = ours, partial(peer(path).run, inputs), openvino(path, inputs)
+    own, *others = time_in_turns(runs, 16, 0.15)
+    peers = f"ONNX Runtime {others[0] * 1e3:.3g} ms, OpenVINO {others[1] * 1e3:.3g} ms"
+    bench.row(f"{title} ({peers})", own, min(others), most)
+    size = (out / "model.so").stat().st_size
+    bench.row(f"{title}: the library, less 1 MB", size - 1e6, path.stat().st_size, 1.2, "MB")
+
+
+def image_model(bench, maker):
+    path, (inputs,) = statically(bench, maker), quantising.photographs(1, 1)
+    race(
+        bench,
+        f"{maker.__name__}, int8",
+        path,
+        out := bench.tuned(path, path.stem, bench.budget),
+        inputs,
+        0.8,
+    )
+    if maker is models.mobilenet:
+        floats = bench.tuned(bench.model(maker), "mobilenet", bench.budget)
+        runs = [partial(tunefleet.load(each).run, inputs) for each in (out, floats)]
+        bench.row("mobilenet, int8, beside our float32", *time_in_turns(runs, 16, 0.15), 1)
+    return out
+
+
+def minilm(bench):
+    from huggingface_hub import hf_hub_download
+
+    source = partial(hf_hub_download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    path = derived(bench, "minilm-int8", lambda path: shutil.copyfile(source(), path))
+    out = bench.tuned(path, path.stem, bench.budget, shapes=TOKENS)
+    race(bench, "MiniLM, dynamic int8", path, out, sentence(128), 0.7)
+    return out
+
+
+def in_bfloat16(bench, maker, inputs, **options):
+    path, label = bench.model(maker), f"{maker.__name__}-bfloat16"
+    out = bench.tuned(path, label, bench.budget, precision="bfloat16", **options)
+    runs = partial(tunefleet.load(out).run, inputs), openvino(path, inputs, "bf16")
+    bench.row(f"{maker.__name__}, bfloat16, beside OpenVINO's", *time_in_turns(runs, 16, 0.15), 0.9)
+
+
+def distilgpt2(bench):
+    """The cache is an input and an output for all three."""
+    path = derived(
+        bench, "distilgpt2-4bit", lambda to: quantising.few_bits(bench.model(models.distilgpt2), to)
+    )
+    names = [f"past_key_values.{n}.{part}" for n in range(6) for part in ("key", "value")]
+    cache = np.random.default_rng(0).standard_normal((1, 12, PAST, 64), np.float32)
+    inputs = {"input_ids": np.array([[262]]), "attention_mask": np.ones((1, PAST + 1), np.int64)}
+    inputs |= dict.fromkeys(names, cache)
+    shapes = {name: value.shape for name, value in inputs.items()}
+    out = bench.tuned(path, path.stem, bench.budget, shapes=shapes)
+    race(bench, "distilgpt2, 4-bit weights, one step", path, out, inputs, 0.9)
+
+
+def accuracy(bench):
+    path, samples = bench.model(models.resnet18), [*quantising.photographs(CALIBRATING, 0)]
+    out = bench.tuned(path, "resnet18-ours", bench.fixed_budget, precision="int8", samples=samples)
+    runners = peer(path), tunefleet.load(out), peer(statically(bench, models.resnet18))
+    pictures = list(quantising.photographs(JUDGING, 1))
+    right, *others = (np.concatenate([each.run(x)[0] for x in pictures]) for each in runners)
+    ours, theirs = (int((each.argmax(1) == right.argmax(1)).sum()) for each in others)
+    errors = (np.linalg.norm(each - right) / np.linalg.norm(right) for each in others)
+    title = "resnet18, --precision int8: the float model's class (errors {:.1%} and {:.1%})"
+    bench.misses += ours < theirs
+    print(f"| {title.format(*errors)} | {ours} of {JUDGING} | {theirs} of {JUDGING} | | as often |")
+
+
+PARTS = {
+    **{
+        m.__name__: partial(image_model, maker=m)
+        for m in (models.resnet18, models.resnet50, models.mobilenet)
+    },
+    "minilm": minilm,
+    "resnet50-bfloat16": lambda bench: in_bfloat16(
+        bench, models.resnet50, *quantising.photographs(1, 1)
+    ),
+    "minilm-bfloat16": lambda bench: in_bfloat16(
+        bench, models.minilm, sentence(128), shapes=TOKENS
+    ),
+    "distilgpt2": distilgpt2,
+    "accuracy": accuracy,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--budget", default="5m")
+    parser.add_argument("--keep", type=Path)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (kept := flags.keep or Path(scratch)).mkdir(exist_ok=True)
+        measured = Bench(kept, flags.budget, "1m")
+        print("| | tunefleet | Beside | Ratio | Target |\n| --- | --- | --- | --- | --- |")
+        folders = {name: PARTS[name](measured) for name in flags.parts or PARTS}
+        peak = peak_gflops(THREADS, Path(scratch), in_bytes=True)
+        for name, out in folders.items():
+            if out and peak:
+                report = json.loads((out / "result.json").read_text())
+                report_kernels(name, {"report": report}, peak)
+    sys.exit(bool(measured.misses))
