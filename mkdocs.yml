@@ -22,6 +22,7 @@ nav:
       - guides/phone.md
       - guides/gpu.md
       - guides/sizes.md
+      - guides/precision.md
       - guides/lab.md
       - guides/scaling.md
       - guides/deploying.md
