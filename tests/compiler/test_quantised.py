@@ -55,7 +55,7 @@ def test_each_form_is_right(bench, tmp_path, form):
 def test_images_stay_bytes_from_the_input_to_the_outputs(bench, tmp_path, form):
     model = bench.model(quantised(form, tmp_path))
     floats = [task.name for task in model.tasks.values() if "float" in task.output_type.dtype]
-    assert {name.split()[1] for name in floats} == {"1x10", "1x18x7x6"}
+    assert {name.split()[1] for name in floats} == {"1x10", "1x18x7x6", "1x18x1x1"}
     anchors = [task.anchor for task in model.tasks.values() if task.anchor]
     assert [node.attributes[WEIGHT_BITS] for node in anchors] == [8] * 7
 
@@ -103,11 +103,18 @@ def test_16_bit_floats_are_right(bench, tmp_path, network, precision, rounds_inp
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("without", "dot"),
-    [((), "vnni"), (("vnni",), "pmaddwd"), (("512",), "pmaddwd"), (("avx",), "pmaddwd")],
+    [
+        ((), "vnni"),
+        (("512",), "vnni"),
+        (("vnni",), "pmaddwd"),
+        (("512", "vnni"), "pmaddwd"),
+        (("avx",), "pmaddwd"),
+    ],
 )
 def test_each_x86_instruction_is_exact(bench, executor, tmp_path, without, dot):
     profile = bench.device.profile
-    if profile.architecture != "x86_64" or not (without or "avx512_vnni" in profile.extensions):
+    needed = "avx_vnni" if without else "avx512_vnni"
+    if profile.architecture != "x86_64" or (dot == "vnni" and needed not in profile.extensions):
         pytest.skip("this processor lacks it")
     kept = {
         name: tuple(each for each in getattr(profile, name) if not any(p in each for p in without))

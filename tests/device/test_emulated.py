@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from models import Builder, convnet
+from msgspec.structs import replace
 from support.arrays import assert_same_outputs
 from support.fleet import wait_for_log
 from support.networks import depthwise_network
@@ -32,6 +33,7 @@ from support.workbench import ONCE, Workbench
 from tunefleet.compiler.link.header import header_text
 from tunefleet.compiler.recipes import Kernel
 from tunefleet.core.checks import Checks
+from tunefleet.core.hardware import derive_target
 from tunefleet.core.platforms import Platform
 from tunefleet.device.transports import qemu, transport_for
 from tunefleet.device.urls import parse_url
@@ -212,6 +214,32 @@ def test_every_template_gives_right_neon_code(executor, tmp_path, architecture):
     path = m.save(tmp_path / "m.onnx", *random_operators(m, chance))
     with emulated(executor, architecture) as bench:
         bench.check(random_recipes(bench, path, chance))
+
+
+@pytest.mark.parametrize("architecture", ["riscv64"], indirect=True)
+def test_every_template_gives_right_code_with_risc_vs_vectors(
+    executor, tmp_path, monkeypatch, architecture
+):
+    """qemu 7 runs them, but does not report them."""
+    monkeypatch.setenv("QEMU_CPU", "rv64,v=true,vlen=256,vext_spec=v1.0")
+    chance, m = random.Random(2), Builder(18)
+    path = m.save(tmp_path / "m.onnx", *random_operators(m, chance))
+    with emulated(executor, architecture) as bench:
+        bench.target = derive_target(replace(bench.device.profile, features=("v",)))
+        pairs = {pair[1].template: pair for pair in random_recipes(bench, path, chance)}
+        built = bench.check([*pairs.values()])
+    monkeypatch.setenv("QEMU_CPU", "rv64")
+    with emulated(executor, architecture) as bench:
+        program = bench.program(pairs["matmul"][0], built[[*pairs].index("matmul")])
+        assert bench.wait(bench.device.run(program, ONCE)).signal == signal.SIGILL
+
+
+def test_an_emulators_times_choose_nothing(executor, one_product, tmp_path, architecture):
+    settings = {"devices": f"qemu://{architecture}"}
+    first = tune_with(executor, one_product, tmp_path / "out", trials=None, **settings)
+    later = tune_with(executor, one_product, tmp_path / "out", trials=8, **settings)
+    assert (outcomes(first), outcomes(later)) == ({"ok": 1}, {"ok": 8})
+    assert first.kernels[0].schedule == later.kernels[0].schedule
 
 
 def test_a_crash_is_the_candidates_and_run_works_there(

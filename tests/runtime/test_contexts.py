@@ -65,11 +65,11 @@ def decoder(bench, tmp_path_factory):
 
 
 def test_a_cache_grows_in_place(bench, decoder):
-    """Only the new part is written, and the products read the buffers themselves."""
+    """Only the new part is written, and attention reads the buffers themselves."""
     model = bench.model(decoder[1], DECODER_SHAPES, DECODER_STATES)
     buffers = {model.graph.outputs[state.output] for state in model.states}
-    readers = [s.task.graph.nodes[0].op for s in model.steps if buffers.intersection(s.inputs)]
-    assert readers == ["MatMul", "MatMul"]
+    (reader,) = (step.task for step in model.steps if buffers.intersection(step.inputs))
+    assert reader.is_attention
     assert not any(node.op == "Concat" for node in model.graph.nodes)
 
 

@@ -7,6 +7,7 @@ import pytest
 from models import Builder
 from support.planting import CRASHING, ENDLESS, FAST_AND_WRONG, c_kernel
 
+from tunefleet.compiler.recipes import Untuned
 from tunefleet.measure.tolerance import expected_output
 from tunefleet.runtime.formats.runner import Timing, Verdict
 
@@ -18,7 +19,7 @@ RIGHT = NEGATE.format(count=100)
 def judge(bench, tmp_path_factory):
     folder, m = tmp_path_factory.mktemp("judge"), Builder()
     (task,) = bench.model(m.save(folder / "m.onnx", m.op("Neg", m.input(100)))).tasks.values()
-    (real,) = bench.build([(task, bench.first_recipe(task))])
+    (real,) = bench.build([(task, Untuned())])
 
     def run(body):
         program = bench.program(task, c_kernel(body, real.kernel, bench.target, folder))

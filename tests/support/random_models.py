@@ -4,6 +4,7 @@ from tunefleet.compiler.recipes import Templated
 from tunefleet.compiler.schedules import templates_for
 
 TEMPLATES = {"conv", "winograd", "depthwise", "matmul", "rows", "fallback"}
+TEMPLATES |= {"attention", "mapping", "pooling"}
 
 
 def random_operators(m, chance):
@@ -31,6 +32,10 @@ def random_operators(m, chance):
     for taps in ((3, 3), chance.sample(range(1, 6), 2)):
         x = m.input(pick(1, 2), inputs := pick(16, 50), pick(5, 14), pick(5, 20))
         outputs.append(m.op("Relu", conv(x, inputs, pick(1, 70), taps)))
+    window = {"kernel_shape": [pick(2, 4), pick(2, 5)], "strides": [pick(1, 2), pick(1, 3)]}
+    window["pads"] = [pick(0, 1) for _ in range(4)]
+    pooled = m.op("MaxPool", outputs[0], **window), m.op("GlobalAveragePool", outputs[2])
+    outputs += [*pooled, m.op("AveragePool", outputs[1], count_include_pad=1, **window)]
 
     terms, columns = chance.choice([pick(1, 70), 96 * pick(3, 4)]), pick(1, 90)
     left = m.input(pick(1, 3), 2, pick(1, 40), terms)
@@ -39,6 +44,9 @@ def random_operators(m, chance):
     heads = [m.input(2, size, 3, last) for size, last in ((pick(2, 20), terms), (terms, columns))]
     product = m.op("MatMul", *(m.op("Transpose", each, perm=[0, 2, 1, 3]) for each in heads))
     outputs.append(m.op("Add", m.op("Transpose", product, perm=[2, 0, 1, 3]), m.normal(3, 1)))
+    queries, keys = m.input(2, pick(16, 70), depth := pick(1, 40)), pick(1, 150)
+    scores = m.op("Add", m.op("MatMul", queries, m.input(2, depth, keys)), m.normal(keys))
+    outputs.append(m.op("MatMul", m.op("Softmax", scores), m.input(2, keys, pick(1, 40))))
 
     rows = m.input(pick(1, 6), pick(1, 4), size := pick(2, 150))
     normal = m.op("LayerNormalization", m.op("Relu", rows), m.normal(size), m.normal(size))

@@ -12,8 +12,9 @@
 
 builder/ runs code generation in worker processes, so that TVM cannot crash or hang a tune.
 operators.py classifies ONNX's operators, control.py has the nodes for branches and loops,
-quantised_values.py the arithmetic on narrow values, and origins.py tracks which ONNX nodes each
-kernel computes. Which recipe is best is for `tunefleet.tuner` to find out.
+quantised_values.py the arithmetic on narrow values, attention.py recognises attention, and
+origins.py tracks which ONNX nodes each kernel computes. Which recipe is best is for
+`tunefleet.tuner` to find out.
 
 The package may import `runtime`, `net` and `core`. Read ir.py first, and then partitioning.py.
 """

@@ -32,6 +32,9 @@ ELEMENTWISE = EPILOGUE | _names(
 )
 # These copy elements, and compute nothing.
 MOVING = _names("Concat Expand Gather GatherElements GatherND Pad Slice Tile Transpose Trilu")
+# Those of them whose data does not decide where an element goes.
+REARRANGING = _names("Concat Expand Pad Slice Tile Transpose")
+MOST_MAPPED_VALUES = 1 << 22  # in a tensor whose every element's way through those is worked out
 REDUCING = _names(
     "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin "
     "ReduceProd ReduceSum ReduceSumSquare"

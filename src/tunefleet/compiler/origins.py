@@ -80,7 +80,9 @@ def kernel_name(ops: Sequence[str], origins: Sequence[NodeOrigin]) -> str:
     whole = merge_origins(origins)
     nodes, size = list(whole.nodes), shape_text(whole.shape)
     if not nodes:
-        added = ("layout_transform" if op in _LAYOUT_OPS else op.lower() for op in ops)
+        added = (
+            "layout_transform" if op in _LAYOUT_OPS else op.lower() for op in ops if op != "View"
+        )
         return f"{'_'.join(word for word, _ in groupby(added))} {size}"
     is_product = ops[0].endswith(_PRODUCTS)
     if is_product:

@@ -139,12 +139,12 @@ def extract_tasks(
     graph, states = keep_states(source)
     graph = lift_signals(graph if on_gpu else tie_weights(graph, lanes))
     graph = keep_narrow(graph, Arithmetic(lanes, None if on_gpu else activations))
-    graph = block_channels(fold(graph), lanes)
-    join_in_place(graph)
+    graph = block_channels(fold(graph), lanes, on_gpu)
+    join_in_place(graph, on_gpu)
     model = Model(graph, [], {}, {}, states)
     # For the model and each open branch: the conditions that were checked, and the loops' trips.
     scopes: list[tuple[list[Condition], tuple[int, ...]]] = [([], ())]
-    for group in fuse(graph, on_gpu):
+    for group in fuse(graph, lanes, on_gpu):
         first = group[0]
         if first.op in control.CLOSING:
             scopes.pop()
@@ -155,7 +155,7 @@ def extract_tasks(
         if first.op == control.CHECK:
             value, low, high = map(expression_of, first.attributes["sizes"])
             checked.append(Condition(value, low, high, ""))
-        if first.op in (VIEW, JOIN, *control.CONTROL):
+        if group[-1].op in (VIEW, JOIN, *control.CONTROL):
             node = first if first.op in control.CONTROL else None
             origins = (graph.origin(first.output),)
             model.steps.append(Step(None, first.inputs, first.output, origins, node))

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from tunefleet.compiler import operators
-from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, SIZES, WEIGHT_BITS, Graph, Node
+from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, SIZES, VIEW, WEIGHT_BITS, Graph, Node
 from tunefleet.compiler.origins import NodeOrigin, kernel_name
 from tunefleet.compiler.passes.fusion import is_anchor, is_narrow
 from tunefleet.core.sizes import (
@@ -17,7 +17,7 @@ from tunefleet.core.sizes import (
     Size,
     expression_of,
 )
-from tunefleet.core.tensors import Array, TensorType
+from tunefleet.core.tensors import Array, TensorType, shape_text
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,11 @@ class Task:
     def anchor(self) -> Node | None:
         """The convolution or matrix product that the task starts with, if there is one."""
         first = self.graph.nodes[0]
-        return first if is_anchor(first, self.graph) else None
+        return first if is_anchor(first, self.graph) and not self.is_attention else None
+
+    @cached_property
+    def is_attention(self) -> bool:
+        return {"MatMul", "Softmax"} <= {node.op for node in self.graph.nodes}
 
     @cached_property
     def is_narrow(self) -> bool:
@@ -103,6 +107,9 @@ class Task:
         """The name that people see. It need not be unique, and follows the task's first call."""
         nodes = self.graph.nodes
         origins = self.origins or [self.graph.origin(node.output) for node in nodes]
+        if self.is_attention:
+            at = [node.op for node in nodes].index("Softmax")
+            return f"attention {shape_text(self.graph.shape(nodes[at].output))}"
         name = kernel_name([node.op for node in nodes], origins)
         bits = nodes[0].attributes.get(WEIGHT_BITS)
         return f"{name} {bits}-bit" if bits else name
@@ -128,7 +135,7 @@ class Task:
                 total += 2 * results * _terms(node, self.graph)
             elif node.op in operators.REDUCING or node.op.endswith("Pool"):
                 total += results * _terms(node, self.graph)
-            elif node.op not in operators.MOVING | {APPEND, SIZES}:
+            elif node.op not in operators.MOVING | {APPEND, SIZES, VIEW}:
                 total += results
         return total
 

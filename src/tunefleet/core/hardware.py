@@ -77,6 +77,7 @@ _SVE_CORES = {
 }
 # Without vectors, a "vector" of four takes four of the 32 registers.
 _SCALAR_LANES, _SCALAR_REGISTERS = 4, 8
+_RISCV_VECTOR_REGISTERS = 30  # the other two are for masks and shuffles
 _CACHE_PER_CORE = 4 << 20
 _MOST_GPU_THREADS = 1024
 
@@ -283,5 +284,9 @@ def _armv7(profile: Profile) -> _Machine:
 
 
 def _riscv(profile: Profile) -> _Machine:
-    llvm = {"mcpu": "generic-rv64", "mattr": ["+m", "+a", "+f", "+d", "+c"], "mabi": "lp64d"}
-    return _Machine(llvm, _SCALAR_LANES, _SCALAR_REGISTERS, set())
+    """The vector extension promises 128 bits, so its code runs on a core with any wider ones."""
+    features = {"v"}.intersection(profile.features)
+    attributes = [f"+{name}" for name in (*"mafdc", *features)]
+    llvm = {"mcpu": "generic-rv64", "mattr": attributes, "mabi": "lp64d"}
+    registers = _RISCV_VECTOR_REGISTERS if features else _SCALAR_REGISTERS
+    return _Machine(llvm, _SCALAR_LANES, registers, features)

@@ -16,7 +16,11 @@ CPU_INFO = "/proc/cpuinfo"
 MEMORY_INFO = "/proc/meminfo"
 _CACHE_FACTS = ("level", "type", "size")
 # Bits of AT_HWCAP. Unlike cpuinfo, it is right for a 32-bit program on a 64-bit kernel.
-_CAPABILITIES = {"aarch64": {"asimddp": 20}, "armv7": {"neon": 12, "vfpv4": 16}}
+_CAPABILITIES = {
+    "aarch64": {"asimddp": 20},
+    "armv7": {"neon": 12, "vfpv4": 16},
+    "riscv64": {"v": 21},
+}
 _EXTENSIONS = {"aarch64": {"asimdfhm": 23, "i8mm": 32 + 13, "bf16": 32 + 14}}  # then AT_HWCAP2
 _NAMING_FIELDS = ("model name", "cpu family", "model", "uarch", "CPU implementer", "CPU part")
 # For boards whose kernels do not describe their caches.

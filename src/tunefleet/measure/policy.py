@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tunefleet.runtime.formats.runner import Ended, Timing, Verdict
 
-_WINDOW_S = 0.02
-_LONG_WINDOW_S = 0.08
+_WINDOW_S = 0.012
+_LONG_WINDOW_S = 0.04
 MODEL_WINDOW_S = 0.5
 PEER_TURN_S = 0.1  # for which a model and its peer each run, in turns
 # No device runs even unscheduled loops more slowly.

@@ -121,7 +121,7 @@ class Tuning:
             if imported:
                 await exchange.import_records(imported, searches, trials)
             trials_left = (options.trials or math.inf) - workload.trials_done(store)
-            stops_stalled = options.use_cache and not options.trials
+            stops_stalled = (options.use_cache or pool.profile.is_emulated) and not options.trials
             loop = SearchLoop(searches, trials, trials_left, self._search_s, stops_stalled)
             self._stage = _SEARCHING
             self._progress.update(self._status())

@@ -22,6 +22,7 @@ from tunefleet.compiler.schedules import templates_for
 from tunefleet.compiler.schedules.tiling import even_tiles, full_tiles
 from tunefleet.compiler.schedules.transforms import Transform, point_counts
 from tunefleet.compiler.schedules.window import Axis
+from tunefleet.core.hardware import X86_FEATURES, Profile, derive_target
 from tunefleet.runtime.formats.runner import Blob, Output
 
 
@@ -84,8 +85,9 @@ def test_vector_math_is_accurate_to_the_ends_of_its_range(bench, tmp_path, op):
     path = m.save(tmp_path / "m.onnx", m.op(op, m.input(len(values))))
     (task,) = bench.model(path).tasks.values()
     (built,) = bench.build([(task, bench.first_recipe(task))])
-    changes = {"inputs": [Blob(values.tobytes())], "outputs": [Output(values.nbytes)]}
-    program = dataclasses.replace(bench.program(task, built), **changes)
+    program = bench.program(task, built)
+    inputs = [Blob(values.tobytes()), *program.inputs[1:]]
+    program = dataclasses.replace(program, inputs=inputs, outputs=[Output(values.nbytes)])
     ours = np.frombuffer(bench.wait(bench.device.run(program, ONCE)).returned, np.float32)
     exact = {"Exp": np.exp, "Erf": np.vectorize(math.erf), "Tanh": np.tanh}[op]
     with np.errstate(over="ignore"):
@@ -130,3 +132,17 @@ def test_winograds_transforms_come_to_a_sliding_sum(taps):
         products = np.array(transform.of_weights) @ weights * transform.of_data(data, float)
         results = transform.of_products(products, float)
         np.testing.assert_allclose(results, np.correlate(data, weights), rtol=1e-12)
+
+
+def test_fitted_corrections_reorder_the_estimates_only_where_they_were_fitted(bench, tmp_path):
+    m = Builder()
+    path = m.save(tmp_path / "m.onnx", m.op("MatMul", m.input(100, 384), m.normal(384, 200)))
+    (task,) = bench.model(path).tasks.values()
+    for features, is_fitted in ((X86_FEATURES, True), ((), False)):
+        target = derive_target(
+            Profile("x86_64", "any", tuple(features), 2, 1 << 15, 1 << 20, 1 << 25)
+        )
+        template = templates_for(task, target)["matmul"]
+        factors = [time / template.estimate(knobs) for time, knobs in template.estimated()]
+        assert 0.5 < min(factors) <= max(factors) < 2
+        assert (min(factors) < max(factors)) == is_fitted

@@ -48,8 +48,10 @@ def tasks_for(target):
     x = m.op("Relu", m.conv(m.input(1, 19, 13, 11), 19, 37))
     x = m.op("MaxPool", m.op("Sigmoid", m.conv(x, 37, 37, group=37)), kernel_shape=[2, 2])
     y = m.op("Softmax", m.op("Erf", m.op("MatMul", m.input(13, 72), m.normal(72, 44))))
+    weights = m.op("Softmax", m.op("MatMul", m.input(2, 21, 9), m.input(2, 9, 35)))
+    z = m.op("MatMul", weights, m.input(2, 35, 9))
     with tempfile.TemporaryDirectory() as folder:
-        graph = import_model(m.save(Path(folder, "m.onnx"), x, y), {})
+        graph = import_model(m.save(Path(folder, "m.onnx"), x, y, m.op("Sin", z)), {})
     return extract_tasks(graph, target.lanes).tasks
 
 

@@ -19,12 +19,21 @@ from tunefleet.compiler.codegen.pipelines import compile_definition, compile_tem
 from tunefleet.compiler.codegen.size_variables import SizeVariables
 from tunefleet.compiler.codegen.subjects import Prepared, PreparedFunction, prepare_subject
 from tunefleet.compiler.codegen.user_knobs import list_knobs
-from tunefleet.compiler.recipes import InputOperand, Kernel, Operand, SizesOperand, Traced, Untuned
+from tunefleet.compiler.recipes import (
+    InputOperand,
+    Kernel,
+    Operand,
+    SizesOperand,
+    TableOperand,
+    Traced,
+    Untuned,
+)
 from tunefleet.compiler.schedules.cpu.dots import dot_for
 from tunefleet.compiler.schedules.gpu.writer import GpuWriter
 from tunefleet.compiler.schedules.writer import KernelWriter
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.platforms import ARCHITECTURES
+from tunefleet.core.tensors import TensorType
 from tunefleet.runtime import toolchain
 
 _QUICK_PASSES = {
@@ -93,9 +102,11 @@ class Compiler:
             assert isinstance(task, Task) and not isinstance(recipe, Traced | Untuned)
             packing, sizes = template.packing(recipe.knobs), SizeVariables(task.graph.space)
             body, writer = partial(template.write, recipe.knobs), GpuWriter if gpu else KernelWriter
-            with sizes.in_use():
-                function = writer.write_function(task, job.target, packing, body)
             operands = lowering.input_operands(task, packing)
+            if (table := template.table(recipe.knobs)) is not None:
+                operands += (TableOperand(TensorType.of(table), table.tobytes()),)
+            with sizes.in_use():
+                function = writer.write_function(task, job.target, packing, body, table)
         else:
             schedule = subject.schedule(recipe)
             function = schedule.mod["main"] if schedule else subject.definition.function

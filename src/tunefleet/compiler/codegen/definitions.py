@@ -27,10 +27,12 @@ from tunefleet.compiler.ir import (
     RIGHT_SHAPE,
     SCALED_TERMS,
     SIZES,
+    VIEW,
     WEIGHT_ZERO,
     Graph,
     Node,
 )
+from tunefleet.compiler.strides import ravel, unravel
 from tunefleet.compiler.varying_shapes import slice_bounds
 
 
@@ -85,6 +87,14 @@ def _elementwise(given: Operands) -> Any:
 def _transpose(given: Operands) -> Any:
     inverse = np.argsort(given.attributes["perm"])
     return given.compute(lambda *place: given.read(0, [place[axis] for axis in inverse]))
+
+
+def _view(given: Operands) -> Any:
+    def value(*place: Expr) -> Expr:
+        sources = unravel(index(0) + ravel(given.shape, place), given.shapes[0])
+        return given.read(0, [index(0) + each for each in sources])
+
+    return given.compute(value)
 
 
 def _concat(given: Operands) -> Any:
@@ -311,6 +321,7 @@ _RULES: dict[str, Callable[[Operands], Any]] = {
     **dict.fromkeys(("Gather", "GatherElements"), _gather),
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
     **WINDOW_RULES,
+    VIEW: _view,
     "Concat": _concat,
     "CumSum": _cumulative_sum,
     "GatherND": _gather_nd,

@@ -38,7 +38,9 @@ def define(task: Task) -> Definition:
 def _is_stock(task: Task) -> bool:
     """Whether TVM's importer can define it. Stock TVM's tuning records then apply to it."""
     first = task.graph.nodes[0]
-    is_own = first.op in (APPEND, BLOCKED_CONV) or RIGHT_SHAPE in first.attributes
+    is_own = (
+        first.op in (APPEND, BLOCKED_CONV) or RIGHT_SHAPE in first.attributes or task.is_attention
+    )
     return not (task.varies or is_own or task.is_narrow)
 
 

@@ -10,6 +10,13 @@ from tunefleet.compiler.codegen.ieee import keep_special_values
 from tunefleet.compiler.codegen.size_variables import SizeVariables
 from tunefleet.core.hardware import Target
 
+# x86 has addressing modes for all that a tile needs. There, strength reduction takes a fifth of a
+# build, and can spill a tall tile's addresses. On ARM, unrolling spills the tile itself.
+_LLVM_OPTIONS = {
+    "x86_64": ["-disable-lsr:bool=1"],
+    "aarch64": ["-unroll-allow-partial:bool=0", "-unroll-runtime:bool=0"],
+}
+
 
 @tvm.instrument.pass_instrument
 class WithoutHostCode:
@@ -39,7 +46,8 @@ def compile_template(
     improve them. `attributes` allow instructions that only this kernel uses.
     """
     more = {"mattr": [*target.llvm.get("mattr", ()), *attributes]} if attributes else {}
-    llvm = tvm.target.Target({"opt-level": 1, **target.llvm, **more})
+    options = _LLVM_OPTIONS.get(target.profile.architecture, [])
+    llvm = tvm.target.Target({"opt-level": 1, "cl-opt": options, **target.llvm, **more})
     llvm, passes, module = llvm.with_host(llvm), tirx.transform, _with_sizes(module, sizes)
     for step in (
         keep_special_values,

@@ -23,6 +23,14 @@ _TANH = (
     (1.0, 0.13374475, 0.00348781, 2.0481171e-05, 1.3177505e-08),
     (1.0, 0.46707788, 0.025847385, 0.00032729187, 7.7040386e-07),
 )
+_EXP = (
+    1.0,
+    0.9999997,
+    0.4999915,
+    0.16667637,
+    0.041897964,
+    0.0082903085,
+)  # a minimax fit, within half of ln 2 of zero
 # TVM vectorises calls of these, and then cannot lower them.
 _SCALAR_IN_TVM = ("atan", "cosh", "sinh")
 _EXP_RANGE = (-86.5, 89.0)
@@ -97,7 +105,7 @@ def _exp(formula: _Formula, x: Expr) -> Expr:
     # Half the power of two, times twice the series: the whole power could overflow by itself.
     exponent = tirx.reinterpret("uint32" + formula.suffix, rounded) + number(126, "uint32")
     half_power = tirx.reinterpret("float32" + formula.suffix, exponent << number(23, "uint32"))
-    series = formula.polynomial(rest, [2 / math.factorial(order) for order in range(8)])
+    series = formula.polynomial(rest, [2 * each for each in _EXP])
     return tirx.Select(x < number(_EXP_RANGE[0]), number(0), series * half_power)
 
 

@@ -78,6 +78,17 @@ def _view_if_same_size(graph: Graph, node: Node, kind: TensorType) -> str:
     return (_view if same else _keep)(graph, node, kind)
 
 
+def _slice(graph: Graph, node: Node, kind: TensorType) -> str:
+    steps = graph.constants.get(optional_input(node, 4), np.ones(1))
+    is_whole = graph.shape(node.inputs[0]) == kind.shape and (steps == 1).all()
+    return (_view if is_whole else _keep)(graph, node, kind)
+
+
+def _pad(graph: Graph, node: Node, kind: TensorType) -> str:
+    is_empty = all(amount == 0 for amount in graph.constants[node.inputs[1]].flat)
+    return (_view if is_empty else _keep)(graph, node, kind)
+
+
 def _transpose(graph: Graph, node: Node, kind: TensorType) -> str:
     reverse = list(range(len(kind.shape)))[::-1]
     return graph.transpose(node.inputs[0], node.attributes.get("perm", reverse))
@@ -174,7 +185,9 @@ _RULES: dict[str, Callable[[Graph, Node, TensorType], str]] = {
     "LpNormalization": norms.lp_norm,
     "MeanVarianceNormalization": norms.mean_variance_norm,
     "OneHot": _one_hot,
+    "Pad": _pad,
     "Pow": _power,
     "RMSNormalization": norms.rms_norm,
+    "Slice": _slice,
     "Transpose": _transpose,
 }

@@ -7,12 +7,14 @@ from tunefleet.compiler.ir import JOIN, VIEW, Graph, Node
 from tunefleet.core.tensors import ALIGNMENT
 
 
-def join_in_place(graph: Graph) -> None:
+def join_in_place(graph: Graph, on_gpu: bool = False) -> None:
     """Turns each Concat that allows it into a Join, whose memory link/memory.py lays out.
 
     Every input must be a computed tensor that is one aligned stretch of the output, of fixed size.
-    A tensor has only one place, so it can be part of only one Join.
+    A tensor has only one place, so it can be part of only one Join. On a CPU, a Concat of slices is
+    better left to fuse with them.
     """
+    slices = {node.output for node in graph.nodes if node.op == "Slice" and not on_gpu}
     storage: dict[str, str] = {}  # of the computed tensors
     taken: set[str] = set()
     for position, node in enumerate(graph.nodes):
@@ -25,6 +27,7 @@ def join_in_place(graph: Graph) -> None:
         if (
             node.op != "Concat"
             or graph.varies(*node.inputs)
+            or slices.issuperset(node.inputs)
             or math.prod(graph.shape(node.output)[: node.attributes["axis"]]) > 1
         ):
             continue

@@ -1,8 +1,9 @@
 """Operator fusion: groups nodes into kernels. Only a group's last result is stored in memory.
 
-First each convolution or matrix product, an anchor, takes the elementwise nodes after it as its
-epilogue. Then each reduction along the last axis takes the nodes that work on the same rows. Last,
-each node that is left joins the group that reads it, where that repeats no work.
+On a CPU, attention is grouped first. Then each convolution or matrix product, an anchor, takes the
+elementwise nodes after it as its epilogue. Then each reduction along the last axis takes the nodes
+that work on the same rows. Last, each node that is left joins the group that reads it, where that
+repeats no work. On a CPU, nodes that only move values also join across the views between them.
 """
 
 import bisect
@@ -10,13 +11,16 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from tunefleet.compiler import control, operators
+from tunefleet.compiler.attention import Finder
 from tunefleet.compiler.ir import APPEND, BLOCKED_CONV, JOIN, VIEW, WEIGHT_BITS, Graph, Node
 from tunefleet.compiler.operators import DEQUANTIZE, QUANTISING
-from tunefleet.core.sizes import typical
+from tunefleet.core.sizes import typical, upper_bound
 from tunefleet.core.tensors import Shape, TensorType
 
 # Inlining repeats shared values, so a group's expression can double with each node.
 _LARGEST_GROUP = 12
+_LARGEST_MAPPED_GROUP, _MOST_FORKS = 40, 3
+_MAPPED_TYPES = {"float32", "int8", "uint8", "bfloat16"}
 _INLINED = operators.ELEMENTWISE | operators.MOVING
 _ABSORBING = _INLINED | operators.REDUCING
 _LARGEST_QUANTISED_EPILOGUE = 18
@@ -65,11 +69,26 @@ def fits_rows(node: Node, shape: Shape, graph: Graph) -> bool:
     return node.op in operators.EPILOGUE and graph.types[node.output] in kinds
 
 
-def fuse(graph: Graph, on_gpu: bool = False) -> list[list[Node]]:
+def is_mapped(node: Node, graph: Graph) -> bool:
+    """Whether each of its results comes of inputs at places that are known when it is compiled."""
+    settings = operators.SETTINGS.get(node.op, ())
+    data = (name for at, name in enumerate(node.inputs) if name and at not in settings)
+    dtypes = {graph.types[name].dtype for name in (*data, node.output)}
+    if graph.varies(*node.inputs, node.output) or not graph.types[node.output].size:
+        return False
+    if node.op in (VIEW, *operators.REARRANGING, *QUANTISING):
+        return dtypes <= _MAPPED_TYPES
+    return node.op in operators.EPILOGUE and dtypes == {"float32"}
+
+
+def fuse(graph: Graph, lanes: int, on_gpu: bool = False) -> list[list[Node]]:
     """The groups, in an order in which they can run."""
-    fuser = _Fuser(graph)
+    fuser = _Fuser(graph, on_gpu)
     for node in graph.nodes:
-        if is_anchor(node, graph):
+        if node.op == "Softmax" and not on_gpu:
+            fuser.group_attention(node, lanes)
+    for node in graph.nodes:
+        if is_anchor(node, graph) and node.output not in fuser.group_of:
             fuser.grow_epilogue(node, requantises=not on_gpu)
     for node in graph.nodes:
         if is_along_rows(node, graph):
@@ -83,7 +102,8 @@ def fuse(graph: Graph, on_gpu: bool = False) -> list[list[Node]]:
 class _Fuser:
     """Assigns each node to a group. `group_of` holds the groups by their nodes' outputs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self.group_of: dict[str, list[Node]] = {}
         self._graph = graph
         self._consumers = graph.consumers()
@@ -91,6 +111,19 @@ class _Fuser:
         self._position = {node.output: position for position, node in enumerate(graph.nodes)}
         barriers = accumulate(int(node.op in control.BARRIERS) for node in graph.nodes)
         self._stretch = dict(zip(self._position, barriers, strict=True))
+
+    def group_attention(self, softmax: Node, lanes: int) -> None:
+        """Its kernel has a query in each lane, so it does not suit a model that has only a few."""
+
+        def is_free(node: Node) -> bool:
+            return node.output not in self.group_of and self._are_near(node, softmax)
+
+        shape = self._graph.shape(softmax.output)
+        if len(shape) > 1 and 2 * upper_bound(shape[-2]) >= lanes:
+            found = Finder(self._graph, is_free).around(softmax)
+            nodes = found.nodes if found else {}
+            group = [nodes[name] for name in sorted(nodes, key=self._position.__getitem__)]
+            self.group_of.update(dict.fromkeys(nodes, group))
 
     def grow_epilogue(self, anchor: Node, requantises: bool) -> None:
         types = self._graph.types
@@ -157,11 +190,42 @@ class _Fuser:
         """Whether no barrier lies between them."""
         return self._stretch[node.output] == self._stretch[later.output]
 
+    def _maps_with(self, node: Node, readers: list[Node], group: list[Node]) -> bool:
+        """Whether one pass can do the node's work and the group's, with no value made twice."""
+        graph, size = self._graph, self._graph.types[node.output].size
+        if self._on_gpu or not 0 < len(group) < _LARGEST_MAPPED_GROUP or group[-1].op == VIEW:
+            return False
+        if not all(is_mapped(member, graph) for member in (node, *group)):
+            return False
+        if (
+            size > operators.MOST_MAPPED_VALUES
+            or sum(m.op in operators.EPILOGUE for m in group) >= _LARGEST_GROUP
+        ):
+            return False
+        if any(
+            graph.types[r.output].size > size and r.op not in ("Concat", "Pad") for r in readers
+        ):
+            return False
+        forks = sum(len(self._consumers[member.output]) > 1 for member in (node, *group[:-1]))
+        if forks > _MOST_FORKS:  # as each reader's way back is followed on its own
+            return False
+        while node.op == VIEW:  # which is worth taking only for the sake of what lies before it
+            name = node.inputs[0]
+            is_private = len(self._consumers[name]) == 1 and name not in self._outputs
+            if name not in self._position or name in self.group_of or not is_private:
+                return False
+            if not is_mapped(node := graph.nodes[self._position[name]], graph):
+                return False
+        return True
+
     def _may_join(self, node: Node, readers: list[Node], group: list[Node]) -> bool:
         graph = self._graph
+        if self._maps_with(node, readers, group):
+            return True
         if (
             node.op in (VIEW, JOIN, APPEND, "CumSum", *control.CONTROL)
             or len(group) >= _LARGEST_GROUP
+            or any(member.op == VIEW for member in group)
         ):
             return False
         if any(is_anchor(member, graph) for member in (node, *group)):

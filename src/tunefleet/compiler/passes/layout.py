@@ -15,7 +15,7 @@ import numpy as np
 
 from tunefleet.compiler import control, operators
 from tunefleet.compiler.ir import BLOCKED_CONV, VIEW, WEIGHT_BITS, Graph, Node
-from tunefleet.compiler.passes.fusion import is_narrow
+from tunefleet.compiler.passes.fusion import is_mapped, is_narrow
 from tunefleet.compiler.varying_shapes import slice_bounds
 from tunefleet.core.sizes import greatest, varies
 from tunefleet.core.tensors import Array, Shape, TensorType, ceil_div
@@ -24,8 +24,8 @@ _CHANNELS = 1
 _NARROW_RULES = ("Add", "Mul", "Sub", *operators.QUANTISING)  # the elementwise ones
 
 
-def block_channels(source: Graph, lanes: int) -> Graph:
-    layout = _Layout(source, lanes)
+def block_channels(source: Graph, lanes: int, on_gpu: bool = False) -> Graph:
+    layout = _Layout(source, lanes, on_gpu)
     for node in source.nodes:
         with layout.graph.originating(source.origin(node.output)):
             layout.visit(node)
@@ -40,7 +40,9 @@ class _Layout:
     A result with four axes is plain.
     """
 
-    def __init__(self, source: Graph, lanes: int) -> None:
+    def __init__(self, source: Graph, lanes: int, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+        self._moves: dict[str, Node] = {}  # the views and transposes since the last barrier
         self.graph = source.successor()
         self._lanes = lanes
         self._plain = {name: name for name in ("", *source.inputs.values(), *source.constants)}
@@ -65,14 +67,20 @@ class _Layout:
             self._plain, self._blocked = self._outside.pop()
         if node.op in control.OPENING:
             self._outside.append((dict(self._plain), dict(self._blocked)))
+        if node.op in control.BARRIERS:
+            self._moves.clear()
+        elif node.op in (VIEW, "Transpose"):
+            self._moves[node.output] = node
         kind = self.graph.types[node.output]
+        if node.op in operators.ROW_REDUCING and self._reduce_to_matrix(node):
+            return
         is_image = len(kind.shape) == 4 and not varies(kind.shape[1])
         is_first = node.op.startswith("Conv") and (
             kind.dtype == "float32" or WEIGHT_BITS in node.attributes
         )
         worthwhile = is_first or self._born_blocked.intersection(node.inputs)
         rule = self._rules.get(node.op) if is_image and worthwhile else None
-        result = rule and rule(node)
+        result = (rule and rule(node)) or (is_image and self._among_channels(node))
         if result and len(self.graph.shape(result)) == len(kind.shape):
             self._plain[node.output] = result
         elif result:
@@ -262,6 +270,56 @@ class _Layout:
             return None
         inputs = [self.blocked(node.inputs[0]), self.graph.integers(axes)]
         return self._append(node.op, inputs, node.output, **node.attributes)
+
+    def _reduce_to_matrix(self, node: Node) -> bool:
+        """For a reduction over an image that drops its axes."""
+        graph, shape = self.graph, self.graph.shape(node.inputs[0])
+        axes = graph.constants.get(node.inputs[-1], np.array([]))
+        if node.inputs[0] not in self._born_blocked or sorted(axes % 4) != [2, 3]:
+            return False
+        if (kind := graph.types[node.output]).shape != shape[:2]:
+            return False
+        image = graph.tensor(TensorType((*shape[:2], 1, 1), kind.dtype))
+        self.visit(Node(node.op, node.inputs, image, node.attributes | {"keepdims": 1}))
+        self._plain[node.output] = graph.view(self.plain(image), kind.shape)
+        return True
+
+    def _among_channels(self, node: Node) -> str | None:
+        """For what cuts, joins or shuffles channels within their blocks.
+
+        It is done in the plain layout, between conversions that only it reads. On a CPU those then
+        fuse with it, into one pass from blocks to blocks.
+        """
+        graph, nodes = self.graph, [node]
+        while node.op == VIEW and (earlier := self._moves.get(nodes[0].inputs[0])):
+            if earlier.output in self._born_blocked:
+                break
+            nodes.insert(0, earlier)
+        sources = node.inputs if node.op == "Concat" else nodes[0].inputs[:1]
+        if node.op not in (VIEW, "Concat", "Slice") or not self._born_blocked.issuperset(sources):
+            return None
+        tensors, pixels = (*sources, *(each.output for each in nodes)), graph.shape(node.output)[2:]
+        if (
+            self._on_gpu
+            or graph.varies(*tensors)
+            or not all(is_mapped(each, graph) for each in nodes)
+        ):
+            return None
+        orders = (each.attributes["perm"] for each in nodes if each.op == "Transpose")
+        if any(graph.shape(name)[-2:] != pixels for name in tensors) or any(
+            list(order[-2:]) != sorted(order)[-2:] for order in orders
+        ):
+            return None
+        known = {name: self._unblock(name) for name in sources}
+        for each in nodes:
+            inputs = [known.get(name) or self.plain(name) for name in each.inputs]
+            known[each.output] = graph.append(
+                each.op, inputs, graph.types[each.output], **each.attributes
+            )
+        self._plain[node.output] = known[node.output]
+        result = self._block(node.output)
+        del self._plain[node.output]
+        return result
 
     def _concat(self, node: Node) -> str | None:
         ragged = any(self.graph.shape(name)[_CHANNELS] % self._lanes for name in node.inputs[:-1])

@@ -16,10 +16,13 @@ TVM. The package may import `core`, and the rest of `compiler` except `codegen` 
 import operator
 
 from tunefleet.compiler.schedules.base import LoopTemplate, ScheduleTemplate
+from tunefleet.compiler.schedules.cpu.attention import FusedAttention
 from tunefleet.compiler.schedules.cpu.conv import DirectConv
 from tunefleet.compiler.schedules.cpu.depthwise import DepthwiseConv
 from tunefleet.compiler.schedules.cpu.fallback import Fallback
+from tunefleet.compiler.schedules.cpu.mapping import MappedPass
 from tunefleet.compiler.schedules.cpu.matmul import TiledMatMul
+from tunefleet.compiler.schedules.cpu.pooling import Pooling
 from tunefleet.compiler.schedules.cpu.rows import RowPasses
 from tunefleet.compiler.schedules.cpu.winograd import WinogradConv
 from tunefleet.compiler.schedules.gpu.depthwise import GpuDepthwise
@@ -41,7 +44,10 @@ _FOR_CPUS: tuple[type[ScheduleTemplate], ...] = (
     WinogradConv,
     DepthwiseConv,
     TiledMatMul,
+    FusedAttention,
     RowPasses,
+    Pooling,
+    MappedPass,
     Fallback,
 )
 _FOR_GPUS: tuple[type[ScheduleTemplate], ...] = (

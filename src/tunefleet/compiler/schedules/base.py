@@ -7,8 +7,10 @@ from itertools import product
 from typing import ClassVar, Generic, TypeVar
 
 from tunefleet.compiler.recipes import Knobs, Packing
+from tunefleet.compiler.schedules.corrections import corrections_for, setting_name
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
+from tunefleet.core.tensors import Array
 
 Writer = TypeVar("Writer")
 
@@ -43,12 +45,20 @@ class ScheduleTemplate(ABC):
         """
 
     def estimated(self) -> list[tuple[float, Knobs]]:
-        """Every setting of the knobs with a finite estimate, and that estimate, the least first."""
+        """The settings that are worth a trial, with their corrected estimates, the least first."""
         if self._estimated is None:
-            choices = self.choices()
+            choices, fitted = self.choices(), corrections_for(self.name, self.task, self.target)
+            factors = (
+                [fitted.get(setting_name(knob, value, self.target), 1) for value in values]
+                for knob, values in choices.items()
+            )
             points = (dict(zip(choices, p, strict=True)) for p in product(*choices.values()))
-            pairs = ((self.estimate(knobs), knobs) for knobs in points)
-            self._estimated = sorted((p for p in pairs if p[0] < math.inf), key=lambda p: p[0])
+            pairs = (
+                (estimate * math.prod(own), knobs)
+                for knobs, own in zip(points, product(*factors), strict=True)
+                if (estimate := self.estimate(knobs)) < math.inf
+            )
+            self._estimated = sorted(pairs, key=lambda pair: pair[0])
         return self._estimated
 
     def ranked(self) -> list[Knobs]:
@@ -58,9 +68,13 @@ class ScheduleTemplate(ABC):
 class LoopTemplate(ScheduleTemplate, Generic[Writer]):
     """A template that writes the kernel's TIR itself, rather than scheduling TVM's loops."""
 
-    @abstractmethod
     def packing(self, knobs: Knobs) -> Packing | None:
         """How the weights, the first node's second input, are rearranged at build time."""
+        return None
+
+    def table(self, knobs: Knobs) -> Array | None:
+        """Constants of the template's own, which the kernel finds in the buffer `table`."""
+        return None
 
     @abstractmethod
     def write(self, knobs: Knobs, code: Writer) -> None:

@@ -97,5 +97,6 @@ def express(node: Node, operands: list[Expr]) -> Expr:
         "Sqrt": lambda: tirx.sqrt(x),
         "Sub": lambda: x - y,
         "Tanh": lambda: tirx.tanh(x),
+        "Where": lambda: tirx.Select(x > zero, y, z),  # given its flags as floats
     }
     return forms[node.op]()

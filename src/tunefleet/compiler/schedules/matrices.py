@@ -1,13 +1,13 @@
 """The geometry of a matrix multiplication."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tunefleet.compiler.ir import OPERAND_ORDERS, RESULT_ORDER, RIGHT_BLOCK, RIGHT_SHAPE
 from tunefleet.compiler.recipes import Packing
+from tunefleet.compiler.strides import Strided
 from tunefleet.compiler.tasks import Task
-from tunefleet.core.tensors import Shape, ceil_div
+from tunefleet.core.tensors import ceil_div
 
 
 class Matrices:
@@ -57,22 +57,3 @@ class Matrices:
         """Where an element of the product goes in the output, as a `writer.Place`."""
         place = [*((index, 1) for index in batch), (row, self._row_axes), (column, 1)]
         return [place[axis] for axis in self._result_order or range(len(place))]
-
-
-class Strided(NamedTuple):
-    """An operand's shape and strides, in the order of axes that the product uses."""
-
-    shape: Shape
-    strides: Shape
-
-    @classmethod
-    def of(cls, stored: Shape, order: Sequence[int] | None) -> "Strided":
-        axes = order or range(len(stored))
-        strides = [math.prod(stored[axis + 1 :]) for axis in axes]
-        return cls(tuple(stored[axis] for axis in axes), tuple(strides))
-
-    def offset(self, batch: Sequence[Any], row: Any, column: Any) -> Any:
-        """The flat offset of an element. Batch axes of size 1 broadcast."""
-        indices = (*batch, row, column)[::-1]
-        axes = zip(indices, self.shape[::-1], self.strides[::-1], strict=False)
-        return sum(index * stride for index, size, stride in axes if size != 1)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _SUMS_IN_FLIGHT = 8
+_BY_LANE = ("fmla", "sdot", "smlal")
+# LLVM loads ahead, and spills if it has no room for that. For these cores it loads further ahead.
+_SPARE_REGISTERS, _EAGER_CORES = 3, ("cortex-a55", "cortex-a510", "cortex-a520", "generic")
 LINE_BYTES = 64
 VALUES_PER_LINE = LINE_BYTES // 4  # of float32
 
@@ -101,15 +104,28 @@ def product_cycles(
     rows: list[TileRun], vectors: list[TileRun], target: Target, dot: "Dot | None" = None
 ) -> float:
     """Estimates the cycles to add one term to every tile, or infinity if registers would spill."""
-    total, (terms, step_cycles, parts) = (
-        0.0,
-        (dot.terms, dot.cycles, dot.parts) if dot else (1, 1, 1),
-    )
+    by_lane = dot and dot.name in _BY_LANE and target.profile.architecture == "aarch64"
+    tile_cycles, total = _cycles_by_lane if by_lane else _cycles_by_broadcast, 0.0
     for row, vector in itertools.product(rows, vectors):
-        sums = row.width * vector.width
-        if sums + parts * (min(row.width, vector.width) + 2) - 1 > target.registers:
-            return math.inf
-        loads = row.width + vector.width
-        cycles = max(sums, loads, _SUMS_IN_FLIGHT) / 2 + row.width / 16 + vector.width / 6
-        total += row.tiles * vector.tiles * cycles
-    return total * step_cycles / terms
+        total += row.tiles * vector.tiles * tile_cycles(row.width, vector.width, target, dot)
+    return total * dot.cycles / dot.terms if dot else total
+
+
+def _cycles_by_broadcast(rows: int, vectors: int, target: Target, dot: "Dot | None") -> float:
+    sums, parts = rows * vectors, dot.parts if dot else 1
+    if sums + parts * (min(rows, vectors) + 2) - 1 > target.registers:
+        return math.inf
+    return max(sums, rows + vectors, _SUMS_IN_FLIGHT) / 2 + rows / 16 + vectors / 6
+
+
+def _cycles_by_lane(rows: int, vectors: int, target: Target, dot: "Dot | None") -> float:
+    """ARM holds every row's data for four steps. On its small cores, no load overlaps a product."""
+    assert dot
+    sums, widens = rows * vectors, dot.name == "smlal"
+    spare = _SPARE_REGISTERS + (target.llvm["mcpu"] in _EAGER_CORES)
+    if sums + rows + vectors * (1 + widens) + spare > target.registers:
+        return math.inf
+    row_loads = rows // 4 + rows % 4 if dot.by_lane else rows / 4
+    # Weights are loaded in pairs. Rows of floats lie apart, and each is as large as a vector.
+    loads = vectors + row_loads * (3 if dot.name == "fmla" else 1)
+    return (max(sums, _SUMS_IN_FLIGHT) + loads / 2) / 2

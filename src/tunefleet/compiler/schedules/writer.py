@@ -19,12 +19,13 @@ from tunefleet.compiler.recipes import Packing
 from tunefleet.compiler.schedules.cpu.dots import dot_for
 from tunefleet.compiler.schedules.cpu.multiplying import Multiplier, multiplier, with_imports
 from tunefleet.compiler.schedules.epilogue import apply_epilogue, express
-from tunefleet.compiler.schedules.narrow_values import number, storage_of
+from tunefleet.compiler.schedules.narrow_values import cast, number, storage_of
 from tunefleet.compiler.schedules.tiling import LINE_BYTES, TileRun
+from tunefleet.compiler.strides import ravel, unravel
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 from tunefleet.core.sizes import Size, always, upper_bound
-from tunefleet.core.tensors import Shape
+from tunefleet.core.tensors import Array, Shape, ceil_div
 
 Expr = Any
 # A position in the output, as flat indices that each span some number of its axes.
@@ -44,21 +45,32 @@ class KernelWriter:
 
     @classmethod
     def write_function(
-        cls, task: Task, target: Target, packing: Packing | None, body: Callable[[Any], None]
+        cls,
+        task: Task,
+        target: Target,
+        packing: Packing | None,
+        body: Callable[[Any], None],
+        table: Array | None = None,
     ) -> Any:
-        """Returns the PrimFunc that `body` writes. It takes the task's inputs, then its output."""
+        """Returns the PrimFunc that `body` writes. It takes the inputs, any table, the output."""
         with IRBuilder() as function, builder.prim_func(s_tir=True):
             builder.func_attr({"tirx.noalias": True})
-            body(cls(task, target, packing))
+            body(cls(task, target, packing, table))
         return with_imports(function.get(), dot_for(task, target))
 
-    def __init__(self, task: Task, target: Target, packing: Packing | None) -> None:
+    def __init__(
+        self, task: Task, target: Target, packing: Packing | None, table: Array | None = None
+    ) -> None:
         self._task, self._target = task, target
         data, weights = (*task.graph.nodes[0].inputs, "")[:2]
         sizes = {name: task.graph.types[name].size for name in task.inputs}
         if packing:
             sizes[weights] = math.prod(packing.shape)
         dtypes = [storage_of(task.graph.types[name].dtype) for name in task.edges]
+        dtypes = ["uint8" if dtype == "bool" else dtype for dtype in dtypes]
+        if table is not None:
+            sizes["table"] = table.size
+            dtypes.insert(-1, table.dtype.name)
         edges = zip({**sizes, "result": task.output_type.size}.items(), dtypes, strict=True)
         self.buffers = {
             name: builder.arg(name, builder.Buffer((self._index(upper_bound(size)),), dtype))
@@ -154,10 +166,10 @@ class KernelWriter:
             yield from [(run, start)] if is_here else self.dispatch(tile, others)
 
     def unravel(self, index: Expr, shape: Shape) -> list[Expr]:
-        return [self.share(position) for position in _unravel(index, shape)]
+        return [self.share(position) for position in unravel(index, shape)]
 
     def offset(self, shape: Shape, indices: Sequence[Expr]) -> Expr:
-        return self.share(_ravel(shape, indices))
+        return self.share(ravel(shape, indices))
 
     def broadcast_offset(self, shape: Shape, full_shape: Shape, place: Place) -> Expr:
         """Where a tensor that broadcasts to `full_shape` holds its value for `place`."""
@@ -166,8 +178,8 @@ class KernelWriter:
         for index, span in place:
             own, full = shape[axis : axis + span], full_shape[axis : axis + span]
             if own != full:
-                positions = zip(_unravel(index, full), own, strict=True)
-                index = _ravel(own, [position if size != 1 else 0 for position, size in positions])
+                positions = zip(unravel(index, full), own, strict=True)
+                index = ravel(own, [position if size != 1 else 0 for position, size in positions])
             offset, axis = offset * math.prod(own) + index, axis + span
         return offset
 
@@ -196,6 +208,36 @@ class KernelWriter:
 
     def number(self, value: float, lanes: int) -> Expr:
         return number(value, lanes)
+
+    def filled(self, value: Array, lanes: int) -> Expr:
+        """A vector of a constant of any type."""
+        stored = storage_of(value.dtype.name)
+        return number(value.reshape(()).view(stored).item(), lanes, stored)
+
+    def cast(self, value: Expr, dtype: str) -> Expr:
+        return cast(value, dtype)
+
+    def shuffled(self, vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+        """Picks lanes of the vectors, which are numbered through them all."""
+        repeats = ceil_div(len(lanes), sum(each.ty.dtype.lanes for each in vectors))
+        return tirx.Shuffle([*vectors] * repeats, [*map(int, lanes)])  # TVM will not lengthen
+
+    def transposed(self, vectors: Sequence[Expr]) -> list[Expr]:
+        """Of a square: as many vectors as each has lanes."""
+        count, rows = len(vectors), list(vectors)
+        zipped = [lane + half * count for lane in range(count) for half in (0, 1)]
+        for _ in range(count.bit_length() - 1):
+            pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
+            halves = zipped[:count], zipped[count:]
+            rows = [self.named(self.shuffled(pair, half)) for pair in pairs for half in halves]
+        return rows
+
+    def greater(self, left: Expr, right: Expr) -> Expr:
+        """The maximum of two values. A NaN in either is kept."""
+        return tirx.max(left, right)
+
+    def exp(self, value: Expr) -> Expr:
+        return tirx.exp(value)
 
     def sum(self, lanes: int) -> Any:
         """A running sum, which LLVM keeps in a register."""
@@ -269,19 +311,3 @@ class KernelWriter:
 
     def spread(self, scalar: Expr, lanes: int) -> Expr:
         return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
-
-
-def _ravel(shape: Shape, indices: Sequence[Expr]) -> Expr:
-    offset = 0
-    for size, index in zip(shape, indices, strict=True):
-        offset = offset * size + index
-    return offset
-
-
-def _unravel(index: Expr, shape: Shape) -> list[Expr]:
-    positions = []
-    for axis, size in enumerate(shape):
-        position = index // math.prod(shape[axis + 1 :])
-        outermost = math.prod(shape[:axis]) == 1
-        positions.append(0 if size == 1 else position if outermost else position % size)
-    return positions

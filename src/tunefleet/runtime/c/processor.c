@@ -51,6 +51,7 @@ typedef struct {
 static const Feature FEATURES[] = {
     {"neon", CAPABILITIES, 12},     {"vfpv4", CAPABILITIES, 16},     {"asimddp", CAPABILITIES, 20},
     {"asimdfhm", CAPABILITIES, 23}, {"i8mm", MORE_CAPABILITIES, 13}, {"bf16", MORE_CAPABILITIES, 14},
+    {"v", CAPABILITIES, 21},
 };
 
 static bool has(const Feature *feature) { return !getauxval || getauxval(feature->type) >> feature->bit & 1; }

@@ -30,7 +30,8 @@ def has_stalled(search: History, trials_this_run: int, model_s: float | None) ->
     """Whether the task has gone so long without a gain, in this run, that its search can stop."""
     share = search.calls * (search.best_seconds or 0) / model_s if model_s else 1
     enough = min(_MOST_TO_STALL, max(_FEWEST_TO_STALL, _TO_STALL_IF_ALL * share))
-    return search.is_scheduled and min(search.trials_since_gain, trials_this_run) >= enough
+    fruitless = min(search.trials_since_gain, trials_this_run)
+    return search.is_scheduled and (search.is_emulated or fruitless >= enough)
 
 
 def _priority(search: History) -> float:

@@ -38,8 +38,8 @@ class History(ABC):
 
     task: Subject
 
-    def __init__(self, calls: int) -> None:
-        self.calls = calls
+    def __init__(self, calls: int, is_emulated: bool = False) -> None:
+        self.calls, self.is_emulated = calls, is_emulated
         self.pending = 0
         self.trials_since_gain = 0
         self.starting_points: list[Recipe] = []  # to try before anything that is proposed
@@ -219,7 +219,7 @@ class History(ABC):
         if earlier and earlier.outcome == Outcome.OK:
             self._ranking.remove(earlier)
         if trial.outcome == Outcome.OK:
-            bisect.insort(self._ranking, trial, key=lambda ranked: ranked.seconds or 0)
+            bisect.insort(self._ranking, trial, key=self._rank)
         elif trial.outcome == Outcome.KILLED_DEVICE:
             self._banned.append(trial.recipe)
 
@@ -228,6 +228,10 @@ class History(ABC):
         self._ranking = [replace(t, seconds=factor * (t.seconds or 0)) for t in self._ranking]
         self._trials.update((recipe_text(trial.recipe), trial) for trial in self._ranking)
         self._retimed = {text: factor * seconds for text, seconds in self._retimed.items()}
+
+    def _rank(self, trial: Trial) -> float:
+        """An emulator's times mean nothing, so there the first schedule that ran right leads."""
+        return trial.recipe == Untuned() if self.is_emulated else trial.seconds or 0
 
     def _starting_point(self) -> Recipe | None:
         return next(filter(self.is_open, self.starting_points), None)

@@ -42,9 +42,10 @@ class KnobSearch(History):
         early_stopping: int | None,
         seed: int,
         history: Iterable[Trial] = (),
+        is_emulated: bool = False,
     ) -> None:
         """`name` tells this space's recipes from those of the function's other templates."""
-        super().__init__(calls=1)
+        super().__init__(1, is_emulated)
         self.task = function
         self._name, self._space, self._strategy = name, space, strategy
         self._early_stopping = early_stopping or math.inf

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from functools import cached_property
 
 from tunefleet.compiler.builder.jobs import Job
 from tunefleet.compiler.recipes import Untuned
@@ -16,6 +17,8 @@ _PROPOSALS_AT_ONCE = 16
 _CHECK_S = 0.1
 # Untuned kernels are timed only to be reported, so they get a bounded share of the time.
 _UNTUNED_SHARE = 0.25
+_UNTUNED_SLOWDOWN = 4  # besides the loss of vectors and threads
+_UNTUNED_BUILD_S = 0.15
 
 
 class SearchLoop:
@@ -93,11 +96,21 @@ class SearchLoop:
     def _choose(self) -> tuple[History, Proposal] | None:
         search = next_task(self._active_searches()) if self._trials_left > 0 else None
         first_round = search is not None and not search.is_scheduled
-        if not first_round and self._untuned_seconds_left > 0:
+        first_round |= any(each.pending and not each.is_scheduled for each in self._searches)
+        if not first_round and self._untuned_seconds_left > 0 and self._untuned_would_fit:
             for other in self._searches:
                 if not other.pending and other.untuned is None and other.claim(Untuned()):
                     return other, Untuned()
         return (search, search.propose()) if search else None
+
+    @cached_property
+    def _untuned_would_fit(self) -> bool:
+        """The report needs the time of every untuned kernel, so a few would be of little use."""
+        target = self._trials.target
+        slowdown = _UNTUNED_SLOWDOWN * target.lanes * target.threads
+        missing = (search for search in self._searches if search.untuned is None)
+        costs = (slowdown * (search.best_seconds or 0) for search in missing)
+        return sum(cost + _UNTUNED_BUILD_S for cost in costs) < self._untuned_seconds_left
 
     def _active_searches(self) -> list[History]:
         if not self._stops_stalled:

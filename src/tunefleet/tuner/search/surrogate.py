@@ -52,18 +52,20 @@ class Surrogate:
             return np.zeros_like(self.is_open)
         return np.asarray((self._traits != self._traits[self._places[text]]).sum(axis=1) == 1)
 
-    def forecast(self, timed: Sequence[tuple[str, float]], chance: random.Random) -> Array:
+    def forecast(
+        self, timed: Sequence[tuple[str, float]], chance: random.Random, doubt: float = 1
+    ) -> Array:
         """Predicts the logarithm of every point's time, given the times measured so far.
 
         The prediction is a random draw, as in Thompson sampling, so always trying its best point
-        also explores.
+        also explores. `doubt` widens the draw.
         """
         known = [(self._places[text], math.log(s)) for text, s in timed if text in self._places]
         if not known:
             return self._estimates
         places, logs = (np.array(column) for column in zip(*known, strict=True))
         normal = np.random.default_rng(chance.getrandbits(32)).normal
-        effects = np.append(normal(0, _KNOB, self._filler), 0)[self._traits]
+        effects = np.append(normal(0, doubt * _KNOB, self._filler), 0)[self._traits]
         guess = self._estimates + effects.sum(axis=1) + effects[:, 0] * (_TEMPLATE / _KNOB - 1)
         errors = logs - guess[places] + normal(0, _NOISE / 2, len(places))
         covariance = self._covariance(places)

@@ -23,6 +23,7 @@ from tunefleet.tuner.store.database import Outcome, Trial
 _LEADERS = 3
 _DESCENDING_SHARE = 0.4
 _LEARNED_TRIALS = 48  # the best and the latest, so that a proposal's cost has a bound
+_TRIALS_TO_DOUBT, _MOST_DOUBT = 8, 3
 _FEW_PENDING = 4
 _FIRST_SAMPLES = 3
 _WITHIN_REACH = 1.5
@@ -48,7 +49,7 @@ class TaskSearch(History):
         history: Iterable[Trial] = (),
         warm_start: WarmStart | None = None,
     ) -> None:
-        super().__init__(calls)
+        super().__init__(calls, target.profile.is_emulated)
         self.task = task
         self._target, self._warm_start = target, warm_start or WarmStart()
         self._samples = 0
@@ -176,7 +177,9 @@ class TaskSearch(History):
         if self._forecasts is None or self._forecast_uses > self.pending - _FEW_PENDING:
             times = {text: self._trials[text].seconds for text in (*best, *self._latest)}
             timed = [(text, seconds) for text, seconds in times.items() if seconds]
-            self._forecasts, self._forecast_uses = surrogate.forecast(timed, self._random), 0
+            # The longer nothing is gained, the likelier it is that the estimates mislead.
+            doubt = min(_MOST_DOUBT, 1 + self.trials_since_gain / _TRIALS_TO_DOUBT)
+            self._forecasts, self._forecast_uses = surrogate.forecast(timed, self._random, doubt), 0
         self._forecast_uses += 1
         allowed = surrogate.is_open
         if self._random.random() < _DESCENDING_SHARE:

@@ -135,6 +135,7 @@ class FunctionWorkload(Workload):
             settings.early_stopping,
             options.seed,
             store.trials(key),
+            self.target.profile.is_emulated,
         )
         return {key: self.search}
 

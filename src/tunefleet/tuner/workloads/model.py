@@ -20,6 +20,7 @@ from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.partitioning import Model, extract_tasks
 from tunefleet.compiler.passes.float16 import store_in_halves
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
+from tunefleet.compiler.schedules import templates_for
 from tunefleet.compiler.schedules.cpu.dots import byte_type, dot_for
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError, TunefleetError, last_line
@@ -232,7 +233,8 @@ class ModelWorkload(Workload):
             return None
 
         tasks = self._model.tasks.values()
-        found = await asyncio.gather(*(problem(task) for task in tasks if not task.anchor))
+        general = (task for task in tasks if len(templates_for(task, self.target)) == 1)
+        found = await asyncio.gather(*map(problem, general))
         if problems := list(dict.fromkeys(filter(None, found))):
             headline = f"{self._path}: these operators are unsupported in this form:"
             raise InputError("\n".join([headline, *problems]), "Export the model without them")

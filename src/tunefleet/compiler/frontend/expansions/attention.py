@@ -168,8 +168,8 @@ def _grouped_query(b: Builder, call: Call) -> Sequence[Value]:
         return b.Where((places < starts + length).reshape(batch, 1, room, 1), taken, 0)
 
     keys, values = present(past_keys, keys), present(past_values, values)
-    grouped = queries.reshape(batch, shared, count // shared * length, width)
-    scores = (grouped @ keys.move_axis(2, 3) * _scale(call, queries)).reshape(
+    grouped = queries.reshape(batch, shared, count // shared, length, width)
+    scores = (grouped @ keys.move_axis(2, 3).with_axis(2) * _scale(call, queries)).reshape(
         batch, count, length, room
     )
     if cap := attributes.get("softcap"):
@@ -182,8 +182,8 @@ def _grouped_query(b: Builder, call: Call) -> Sequence[Value]:
     if sink or attributes.get("smooth_softmax") == 1:  # one more score, which takes a share
         extra = sink.reshape(count, 1, 1) if sink else b.constant(0, scores.dtype)
         scores = b.Concat(scores, extra.expand(batch, count, length, 1), axis=3)
-    weights = b.Softmax(scores, axis=-1).part(3, 0, room).reshape(*grouped.shape[:3], room)
-    return [_join_heads((weights @ values).reshape(*queries.shape)), keys, values]
+    weights = b.Softmax(scores, axis=-1).part(3, 0, room).reshape(*grouped.shape[:4], room)
+    return [_join_heads((weights @ values.with_axis(2)).reshape(*queries.shape)), keys, values]
 
 
 RULES: dict[str, Rule] = {

@@ -4,6 +4,9 @@
     winograd.py     Winograd convolution, whose loops are in patches.py
     depthwise.py    depthwise convolution
     matmul.py       matrix multiplication
+    attention.py    scores, softmax and values in one kernel
+    pooling.py      max and average pools
+    mapping.py      transposes, slices and elementwise work, whose indices index_maps.py follows
     rows.py         softmax, layer normalisation and other work along the last axis
     fallback.py     any other task
     blocking.py     the cache blocking that the convolutions and matmul share

@@ -6,7 +6,8 @@ The templates take it as a parameter. multiplying.py writes its code.
 from typing import NamedTuple
 
 from tunefleet.compiler.ir import BLOCKED_CONV, SCALED_TERMS, WEIGHT_BITS
-from tunefleet.compiler.schedules.window import Window
+from tunefleet.compiler.schedules.matrices import Matrices
+from tunefleet.compiler.schedules.window import Window, is_conv
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 
@@ -25,6 +26,7 @@ class Dot(NamedTuple):
 
 
 FMA, WIDENED = Dot("fma"), Dot("widened", cycles=1.15)
+FMLA = Dot("fmla", 4, 1, 4)
 # In each list, the first that a processor has is taken. x86's are by the lanes of a vector.
 _BYTES_ON_X86 = {
     16: (
@@ -60,7 +62,7 @@ def multiplies(dtype: str, target: Target) -> bool:
 def dot_for(task: Task, target: Target) -> Dot:
     node, types = task.anchor, task.graph.types
     if not node or WEIGHT_BITS not in node.attributes:
-        return FMA
+        return FMLA if target.profile.architecture == "aarch64" and _adjoin_in_fours(task) else FMA
     if SCALED_TERMS in node.attributes:
         count = 32 // node.attributes[WEIGHT_BITS]
         return Dot("scaled", count, count, count)
@@ -82,6 +84,17 @@ def dot_for(task: Task, target: Target) -> Dot:
         whole = (d for d in _for_halves(data.dtype, target) if is_padded or terms % d.terms == 0)
         dots = [*whole, WIDENED]
     return next(dot for dot in dots if _has(target, dot))
+
+
+def _adjoin_in_fours(task: Task) -> bool:
+    """Whether the data for every four terms can be loaded as one vector."""
+    if is_conv(task):
+        window = Window.of(task)
+        return window.group_inputs % FMLA.terms == window.input_block % FMLA.terms == 0
+    if not (task.anchor and task.anchor.op == "MatMul"):
+        return False
+    shapes = Matrices(task)
+    return shapes.left.strides[-1] == 1 and shapes.terms % FMLA.terms == 0
 
 
 def _for_halves(dtype: str, target: Target) -> list[Dot]:

@@ -16,7 +16,7 @@ from tunefleet.compiler.schedules.cpu.blocking import (
     slice_counts,
     words_per_value,
 )
-from tunefleet.compiler.schedules.cpu.dots import FMA, dot_for
+from tunefleet.compiler.schedules.cpu.dots import FMA, FMLA, dot_for
 from tunefleet.compiler.schedules.matrices import Matrices
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
@@ -64,7 +64,7 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
             "rows": list(self._tiles),
             "vectors": [count for count in (1, 2, 3, 4, 6, 8) if count <= self._vectors],
             "chunks": chunk_counts(self.target),
-            "slices": [1] if is_whole else slice_counts(self.task, terms, terms),
+            "slices": [1] if is_whole else slice_counts(self.task, terms // self._dot.terms, terms),
             "unroll": [count for count in (1, 2, 4) if count <= steps],
             "ahead": [0, 1, 2] if self._shapes.is_packed else [0, 2],
         }
@@ -79,7 +79,9 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
             tiling.product_cycles(rows, vectors, self.target, self._dot) * self._typical.batches
         )
         cycles *= blocking.steps(self._typical.terms, self.target)
-        cycles *= 1 + 0.004 * abs(math.log2(knobs["unroll"]) - 1 - self._dot.by_lane)
+        # A step that multiplies several terms one by one is unrolled already.
+        usual = 4 if self._dot.by_lane else 2 if self._dot.packed == self._dot.terms else 1
+        cycles *= 1 + 0.004 * abs(math.log2(knobs["unroll"] / usual))
         data_words, weight_words = words_per_value(self.task)
         inputs = math.prod(self._typical.left.shape) * data_words
         weights = (
@@ -140,7 +142,7 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
 
     def _new_sums(self, code: "KernelWriter", rows: int, widths: Sequence[int]) -> list[list[Any]]:
         """The instructions for narrow values take only whole vectors."""
-        widths = widths if self._dot == FMA else [self.target.lanes] * len(widths)
+        widths = widths if self._dot in (FMA, FMLA) else [self.target.lanes] * len(widths)
         return [[*map(code.products.sum, widths)] for _ in range(rows)]
 
     def _reduce_in_runs(
@@ -189,4 +191,5 @@ class TiledMatMul(LoopTemplate["KernelWriter"]):
                 for row in range(height)
             ]
             for term, data in zip(firsts, zip(*by_row, strict=True), strict=True):
-                code.products.add(sums, data, right + term * (block or width), width, block * terms)
+                stride = block or width
+                code.products.add(sums, data, right + term * stride, stride, block * terms)

@@ -59,7 +59,7 @@ class Multiplier:
     def __init__(self, code: "KernelWriter", task: Task, dot: Dot) -> None:
         self._code, self._dot, self._node = code, dot, task.graph.nodes[0]
         self._stored = [task.graph.types[name].dtype for name in self._node.inputs[:2]]
-        self._dtype = task.graph.types[self._node.output].dtype
+        self._dtype, self.terms = task.graph.types[self._node.output].dtype, dot.terms
 
     def sum(self, lanes: int) -> Any:
         return self._code.variable(number(0, lanes, self._dtype))
@@ -212,19 +212,26 @@ class _MatrixMultiplier(Multiplier):
         return super().settled(rows + sums[len(rows) :], widths)
 
 
-class _WideningMultiplier(Multiplier):
-    """Bytes on any processor. With NEON, LLVM makes each product one `smlal`."""
+class _LaneMultiplier(Multiplier):
+    """ARM's `fmla`, which takes its factor from any lane, so that one load serves several terms."""
 
     def load(self, places: Sequence[Expr], adjoin: bool = False) -> list[Expr]:
         runs = (self._code.load(self._code.data, at, self._dot.terms) for at in places)
-        return [self._code.named(cast(run, "int16")) for run in runs]
+        return [*map(self._code.named, runs)]
 
     def add(
         self, sums: Tile, data: Sequence[Expr], weights: Expr, width: int, stride: int = 0
     ) -> None:
         for term in range(self._dot.terms):
             values = [_picked([run], term) for run in data]
-            super().add(sums, values, weights + term * width, width)
+            super().add(sums, values, weights + term * width, width, stride)
+
+
+class _WideningMultiplier(_LaneMultiplier):
+    """Bytes on any processor. With NEON, LLVM makes each product one `smlal`."""
+
+    def load(self, places: Sequence[Expr], adjoin: bool = False) -> list[Expr]:
+        return [self._code.named(cast(run, "int16")) for run in super().load(places)]
 
     def by_lanes(self, total: Any, values: Expr, weights: Expr) -> None:
         self._code.add(total, cast(values, "int32") * cast(weights, "int32"))
@@ -286,6 +293,7 @@ class ScaledMultiplier(Multiplier):
 
 _FORMS: dict[str, type[Multiplier]] = {
     **dict.fromkeys(("bfdot", "dpbf16ps", "pmaddwd", "sdot", "vnni"), _WordMultiplier),
+    "fmla": _LaneMultiplier,
     "fmlal": _HalfMultiplier,
     "scaled": ScaledMultiplier,
     "smlal": _WideningMultiplier,

@@ -207,12 +207,14 @@ class PatchWriter:
         sums = [[code.sum(self._window.lanes) for _ in range(size[1])] for _ in range(size[0])]
         matrix = visit.panel * visit.slices + visit.slice
         source, weights = code.share(source), code.share(matrix * (terms * width))
-        for term in code.loop(0, terms):
+        count = code.products.terms
+        for step in code.loop(0, terms // count):
+            term = step * count
             if self._ahead:
-                visit.prefetch(weights, terms, width, term)
+                visit.prefetch(weights, terms, width, term, count)
             places = [source + term + patch * self._patch_stride for patch in range(size[0])]
-            scalars = [code.load(patches, place, 1) for place in places]
-            code.products.add(sums, scalars, weights + term * width, width)
+            data = [code.named(code.load(patches, place, count)) for place in places]
+            code.products.add(sums, data, weights + term * width, width)
         return sums
 
     def _keep(self, products: Any, start: Any, sums: list[list[Any]]) -> None:

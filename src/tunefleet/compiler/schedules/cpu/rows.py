@@ -60,9 +60,6 @@ class RowPasses(LoopTemplate["KernelWriter"]):
         misfit += 8 * (knobs["parallel"] != is_worth_threads(self.task))
         return (1 + 0.03 * misfit) * self.task.typical.flops if chains <= 8 else math.inf
 
-    def packing(self, knobs: Knobs) -> None:
-        return None
-
     def write(self, knobs: Knobs, code: "KernelWriter") -> None:
         graph, count = in_steps(self.task.graph), knobs["rows"]
         groups = self._rows // count

@@ -13,6 +13,7 @@ from tunefleet.compiler.recipes import Knobs, Packing
 from tunefleet.compiler.schedules import tiling
 from tunefleet.compiler.schedules.base import LoopTemplate
 from tunefleet.compiler.schedules.cpu.blocking import Blocking
+from tunefleet.compiler.schedules.cpu.dots import dot_for
 from tunefleet.compiler.schedules.cpu.patches import PatchLayout, PatchWriter
 from tunefleet.compiler.schedules.transforms import point_counts
 from tunefleet.compiler.schedules.window import Window, is_conv
@@ -56,6 +57,7 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
         self._window, self._typical = Window.of(task), Window.of(task.typical)
+        self._dot = dot_for(task, target)
 
     def choices(self) -> dict[str, Sequence[int]]:
         window, registers = self._window, self.target.registers
@@ -80,7 +82,7 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
         most = transformed * upper_bound(self._window.input_size) // window.input_size
         if repeats_another or (knobs["share"] and most > _MOST_SCRATCH):
             return math.inf
-        cycles = tiling.product_cycles(shape.tiles, shape.panels, target)
+        cycles = tiling.product_cycles(shape.tiles, shape.panels, target, self._dot)
         cycles *= shape.points * (window.group_inputs + 4)
         blocks = window.input_blocks + window.output_blocks
         cycles += _CYCLES_TO_TRANSFORM * shape.patches * shape.points * blocks

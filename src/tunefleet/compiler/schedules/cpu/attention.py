@@ -1,0 +1,366 @@
+"""Attention as one kernel, which never writes the matrix of scores.
+
+A tile of queries goes through the keys a block at a time. Each block's scores are turned into
+weights against the largest score so far, and the sums from earlier blocks are scaled down to match.
+
+The lanes of a vector are queries. So the softmax needs no sum across lanes, and keys and values are
+read one number at a time, with whatever strides they have. Only the tile's queries, its part of a
+mask and its results are transposed.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tunefleet.compiler.attention import attention_in, scalar_factor
+from tunefleet.compiler.ir import RESULT_ORDER, VIEW, Node
+from tunefleet.compiler.recipes import Knobs
+from tunefleet.compiler.schedules import tiling
+from tunefleet.compiler.schedules.base import LoopTemplate
+from tunefleet.compiler.strides import Strided
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import typical, upper_bound, varies
+from tunefleet.core.tensors import ceil_div
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+Expr = Any
+
+_LOWEST = float(np.finfo(np.float32).min)
+_TALLEST = 14
+_CYCLES_FOR_WEIGHT = 7  # of one vector: its maximum, its exponential and its sum
+
+_CYCLES_FOR_OPERAND = 0.2  # one number of the keys or values, which every tile reads again
+
+
+class FusedAttention(LoopTemplate["KernelWriter"]):
+    """The template for attention. Its knobs are:
+
+    vectors    the width of a tile, in vectors of queries
+    rows       the height of a register tile: in keys, and then in columns of the values
+    block      how many such tiles of keys a block has
+    """
+
+    name = "attention"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        return task.is_attention
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        found = attention_in(task.graph)
+        assert found
+        self.attention = found
+        *outer, self.queries, self.keys = task.graph.shape(found.softmax.output)
+        self.heads = math.prod(outer)
+        self.depth, self.columns = (found.operands[at].whole.shape[-1] for at in (0, 2))
+        self._vectors = ceil_div(typical(self.queries), self.target.lanes)
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        return {
+            "vectors": tiling.useful_widths(self._vectors, 4),
+            "rows": [2, 3, 4, 5, 6, 7, 8, 10, 12, _TALLEST],
+            "block": [4, 8, 16],
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        target, rows, keys = self.target, knobs["rows"], typical(self.keys)
+        if knobs["block"] > 4 and knobs["block"] * rows >= 2 * keys:
+            return math.inf
+        tiles, depth = tiling.even_tiles(self._vectors, knobs["vectors"]), typical(self.depth)
+        key_tiles = [tiling.TileRun(0, ceil_div(keys, rows), 0, rows)]
+        columns, blocks = typical(self.columns), ceil_div(keys, rows * knobs["block"])
+        cycles = tiling.product_cycles(key_tiles, tiles, target) * (depth + 3)
+        cycles += tiling.product_cycles(tiling.even_tiles(columns, rows), tiles, target) * (
+            keys + 6 * blocks
+        )
+        cycles += _CYCLES_FOR_WEIGHT * keys * self._vectors
+        cycles += _CYCLES_FOR_OPERAND * keys * (depth + columns) * tiling.tile_count(tiles)
+        held = (depth + columns + rows * knobs["block"]) * knobs["vectors"] * target.lanes * 4
+        items = typical(self.heads) * tiling.tile_count(tiles)
+        imbalance = ceil_div(items, target.threads) * target.threads / items
+        return cycles * imbalance * (1 + 0.02 * held / target.profile.l1_bytes)
+
+    def write(self, knobs: Knobs, code: "KernelWriter") -> None:
+        lanes = self.target.lanes
+        tiles = tiling.row_tiles(ceil_div(self.queries, lanes), knobs["vectors"])
+        grid = self.heads, tiling.tile_count(tiles)
+        for item in code.parallel(math.prod(grid)):
+            head, tile = code.unravel(item, grid)
+            for run, first in code.dispatch(tile, tiles):
+                # A narrower tile has room for more rows, and needs them to stay busy.
+                rows = min(_TALLEST, knobs["rows"] * (knobs["vectors"] // run.width))
+                _TileWriter(self, code, head, first * lanes, run.width).write(rows, knobs["block"])
+
+
+class _TileWriter:
+    """Writes the work for one tile of queries. Scratch buffers have rows of its width.
+
+    Lanes past the last query repeat that one, and so do rows past the last key.
+    """
+
+    def __init__(
+        self, sizes: FusedAttention, code: "KernelWriter", head: Expr, first: Expr, vectors: int
+    ) -> None:
+        self._sizes, self._code, self._head, self._first = sizes, code, head, code.share(first)
+        self._graph, self._attention = sizes.task.graph, sizes.attention
+        self._lanes = sizes.target.lanes
+        self._vectors, self._width = range(vectors), vectors * self._lanes
+        self._steps = [node for node in self._attention.steps if node.op != VIEW]
+        self._scale = math.prod(each.scale for each in self._attention.operands[:2])
+        while self._steps and (factor := scalar_factor(self._graph, self._steps[0])):
+            self._scale, self._steps = self._scale * factor[1], self._steps[1:]
+        self._masks: dict[tuple[str, str], Any] = {}  # those that differ by query, transposed
+
+    def write(self, rows: int, tiles: int) -> None:
+        code, sizes, block = self._code, self._sizes, rows * tiles
+        queries, weights, results = (
+            code.scratch(upper_bound(count) * self._width)
+            for count in (sizes.depth, block, sizes.columns)
+        )
+        buffer, start, strides = self._operand(0)
+        self._gather(queries, buffer, start, strides, 0, sizes.depth, sizes.depth, self._scale)
+        for place in code.loop(0, sizes.columns * len(self._vectors)):
+            code.store(results, place * self._lanes, self._number(0))
+        largest = [code.variable(self._number(_LOWEST)) for _ in self._vectors]
+        totals = [code.sum(self._lanes) for _ in self._vectors]
+        for turn in code.loop(0, ceil_div(sizes.keys, block)):
+            first = code.share(turn * block)
+            count = code.share(code.min(block, sizes.keys - first))
+            before = [code.named(each[0]) for each in largest]
+            self._gather_masks(first, count, block)
+            for tile in code.loop(0, (count + rows - 1) // rows):
+                self._score(queries, weights, first, tile * rows, rows, largest)
+            factors = [
+                code.named(code.exp(old - new[0])) for old, new in zip(before, largest, strict=True)
+            ]
+            for total, factor in zip(totals, factors, strict=True):
+                code.assign(total, total[0] * factor)
+            operands = self._operand(1), self._operand(2)
+            for key in code.loop(0, count):
+                self._prefetch(*operands, first + key, block)
+                for vector, place in enumerate(self._places(key)):
+                    score = code.load(weights, place, self._lanes)
+                    code.store(
+                        weights, place, weight := code.named(code.exp(score - largest[vector][0]))
+                    )
+                    code.add(totals[vector], weight)
+            self._mix(weights, results, first, count, rows, factors)
+        self._finish(results, totals)
+
+    def _prefetch(self, keys: Any, values: Any, key: Expr, block: int) -> None:
+        """A key of the next block, and a value of this one. They lie too far apart for hardware."""
+        for (buffer, start, strides), at, size in (
+            ((*keys[:2], keys[2][::-1]), key + block, self._sizes.depth),
+            (values, key, self._sizes.columns),
+        ):
+            if strides[1] == 1 and strides[0] != size and not varies(size):
+                self._code.prefetch(buffer, start + at * strides[0], size)
+
+    def _number(self, value: float) -> Expr:
+        return self._code.number(value, self._lanes)
+
+    def _places(self, row: Expr) -> list[Expr]:
+        return [row * self._width + vector * self._lanes for vector in self._vectors]
+
+    def _operand(self, position: int) -> tuple[Any, Expr, Sequence[int]]:
+        operand = self._attention.operands[position]
+        batch = self._batch(self._attention.mixing if position == 2 else self._attention.scores)
+        start = self._code.share(operand.start(self._graph, batch))
+        return self._code.buffers[operand.source], start, operand.strides
+
+    def _result(self, product: Node) -> Strided:
+        order = product.attributes.get(RESULT_ORDER)
+        return Strided.of(self._graph.shape(product.output), order and np.argsort(order).tolist())
+
+    def _batch(self, product: Node) -> list[Expr]:
+        return self._code.unravel(self._head, self._result(product).shape[:-2])
+
+    def _multiply(
+        self, sums: list[list[Any]], scalars: Sequence[Expr], buffer: Any, row: Expr
+    ) -> None:
+        code = self._code
+        vectors = [code.load(buffer, place, self._lanes) for place in self._places(row)]
+        for scalar, totals in zip(scalars, sums, strict=True):
+            for total, vector in zip(totals, vectors, strict=True):
+                code.add(total, code.spread(scalar, self._lanes) * vector)
+
+    def _score(
+        self, queries: Any, scores: Any, first: Expr, within: Expr, rows: int, largest: list[Any]
+    ) -> None:
+        code, (buffer, start, (term_stride, key_stride)) = self._code, self._operand(1)
+        keys = [
+            code.share(code.min(first + within + row, self._sizes.keys - 1)) for row in range(rows)
+        ]
+        starts = [code.share(start + key * key_stride) for key in keys]
+        sums = [[code.sum(self._lanes) for _ in self._vectors] for _ in keys]
+        for term in code.loop(0, self._sizes.depth):
+            scalars = [code.load(buffer, each + term * term_stride, 1) for each in starts]
+            self._multiply(sums, scalars, queries, term)
+        for row, (key, totals) in enumerate(zip(keys, sums, strict=True)):
+            for vector, place in enumerate(self._places(within + row)):
+                score = self._stepped(totals[vector][0], key, key - first, vector)
+                code.store(scores, place, score)
+                code.assign(largest[vector], code.larger(largest[vector][0], score))
+
+    def _mask_inputs(self, node: Node) -> Iterator[tuple[str, Expr, Sequence[int]]]:
+        """Each of a step's operands that is a task's input, with its start and its strides."""
+        full = self._graph.shape(node.output)
+        for name in (each for each in node.inputs if each in self._graph.inputs):
+            *_, height, width = shape = (1, 1, *self._graph.shape(name))
+            place = [(self._head, len(full) - 2), (0, 1), (0, 1)]
+            start = self._code.broadcast_offset(shape[2:], full, place)
+            yield name, start, (0 if height == 1 else width, int(width != 1))
+
+    def _gather_masks(self, first: Expr, count: Expr, block: int) -> None:
+        code = self._code
+        for node in self._steps:
+            for name, start, strides in self._mask_inputs(node):
+                if strides[0] != 0:
+                    scratch = code.scratch((block + self._lanes) * self._width)
+                    self._masks[node.output, name] = scratch
+                    whole = self._sizes.keys
+                    self._gather(
+                        scratch,
+                        code.buffers[name],
+                        code.share(start),
+                        strides,
+                        first,
+                        count,
+                        whole,
+                        spare=self._lanes,
+                    )
+
+    def _stepped(self, score: Expr, key: Expr, within: Expr, vector: int) -> Expr:
+        code, constants = self._code, self._graph.constants
+        for node in self._steps:
+            values = {
+                n: self._number(float(constants[n].item())) for n in constants.keys() & node.inputs
+            }
+            for name, start, strides in self._mask_inputs(node):
+                if (scratch := self._masks.get((node.output, name))) is not None:
+                    place = self._places(within + self._lanes)[vector]
+                    values[name] = code.load(scratch, place, self._lanes)
+                else:
+                    scalar = code.load(code.buffers[name], start + key * strides[1], 1)
+                    values[name] = code.spread(code.cast(scalar, "float32"), self._lanes)
+            score = code.apply(node, [values.get(n, score) if n else None for n in node.inputs])
+        return score
+
+    def _mix(
+        self, weights: Any, results: Any, first: Expr, count: Expr, rows: int, factors: list[Expr]
+    ) -> None:
+        code, (buffer, start, (key_stride, column_stride)) = self._code, self._operand(2)
+        for run in tiling.row_tiles(self._sizes.columns, rows):
+            for tile in code.loop(0, run.tiles):
+                column = run.start + tile * run.width
+                places = [self._places(column + row) for row in range(run.width)]
+                sums = [
+                    [
+                        code.variable(code.load(results, place, self._lanes) * factor)
+                        for place, factor in zip(row, factors, strict=True)
+                    ]
+                    for row in places
+                ]
+                corner = code.share(start + first * key_stride + column * column_stride)
+                for key in code.loop(0, count):
+                    at = (
+                        corner + key * key_stride + row * column_stride for row in range(run.width)
+                    )
+                    self._multiply(sums, [code.load(buffer, each, 1) for each in at], weights, key)
+                for row, totals in zip(places, sums, strict=True):
+                    for place, total in zip(row, totals, strict=True):
+                        code.store(results, place, total[0])
+
+    def _query(self, lane: Expr) -> Expr:
+        return self._code.min(self._first + lane, self._sizes.queries - 1)
+
+    def _squares(
+        self, first: Expr, count: Expr, whole: int, adjoin: bool
+    ) -> Iterator[tuple[Expr, Expr, bool]]:
+        """Yields each lane and column at which to transpose, and whether a whole square is taken.
+
+        The last square overlaps the one before. Where none fits, it goes one number at a time.
+        """
+        code, lanes = self._code, self._lanes
+        fits = (
+            [adjoin and whole >= lanes]
+            if not (adjoin and varies(whole))
+            else code.either(code.min(whole, lanes) == lanes)
+        )
+        for is_square in fits:
+            if is_square:
+                for vector in code.loop(0, len(self._vectors)):
+                    for square in code.loop(0, (count + lanes - 1) // lanes):
+                        column = code.share(code.min(first + square * lanes, whole - lanes))
+                        yield vector * lanes, column, True
+            else:
+                for lane in code.loop(0, self._width):
+                    for column in code.loop(0, count):
+                        yield lane, first + column, False
+
+    def _gather(
+        self,
+        scratch: Any,
+        buffer: Any,
+        start: Expr,
+        strides: Sequence[int],
+        first: Expr,
+        count: Expr,
+        whole: int,
+        scale: float = 1,
+        spare: int = 0,
+    ) -> None:
+        """Transposes columns of the tile's rows into `scratch`, after its `spare` first rows."""
+        code = self._code
+        for lane, column, is_square in self._squares(first, count, whole, strides[1] == 1):
+            size = self._lanes if is_square else 1
+            places = (
+                start + self._query(lane + row) * strides[0] + column * strides[1]
+                for row in range(size)
+            )
+            values = [code.cast(code.load(buffer, place, size), "float32") for place in places]
+            values = [
+                code.named(each * code.number(scale, size) if scale != 1 else each)
+                for each in values
+            ]
+            for row, value in enumerate(code.transposed(values)):
+                code.store(scratch, (column - first + spare + row) * self._width + lane, value)
+
+    def _kept(self, totals: list[Any]) -> list[Expr]:
+        """For each vector, which queries keep their results. It is empty if all always do."""
+        code, zero = self._code, self._number(0)
+        if not (node := self._attention.clearing):
+            return [total[0] > zero for total in totals if self._attention.clears_nan]
+        (name, start, strides), flags = next(self._mask_inputs(node)), code.scratch(self._width)
+        self._gather(flags, code.buffers[name], code.share(start), strides, 0, 1, 1)
+        return [code.named(code.load(flags, at, self._lanes)) <= zero for at in self._places(0)]
+
+    def _finish(self, results: Any, totals: list[Any]) -> None:
+        code, columns, mixing = self._code, self._sizes.columns, self._attention.mixing
+        scale, zero = self._number(self._attention.operands[2].scale), self._number(0)
+        factors = [code.named(scale / total[0]) for total in totals]
+        kept = self._kept(totals)
+        for column in code.loop(0, columns):
+            for vector, place in enumerate(self._places(column)):
+                value = code.load(results, place, self._lanes) * factors[vector]
+                code.store(
+                    results, place, code.select(kept[vector], value, zero) if kept else value
+                )
+        result = self._result(mixing)
+        start = code.share(result.offset(self._batch(mixing), 0, 0))
+        for lane, column, is_square in self._squares(0, columns, columns, True):
+            size = self._lanes if is_square else 1
+            places = ((column + row) * self._width + lane for row in range(size))
+            values = [code.named(code.load(results, place, size)) for place in places]
+            for row, value in enumerate(code.transposed(values)):
+                code.store(
+                    code.result,
+                    start + self._query(lane + row) * result.strides[-2] + column,
+                    value,
+                )

@@ -1,0 +1,151 @@
+"""Pools over channel-blocked images, from a small window up to the whole image."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tunefleet.compiler import operators
+from tunefleet.compiler.recipes import Knobs
+from tunefleet.compiler.schedules.base import LoopTemplate
+from tunefleet.compiler.schedules.cpu.blocking import Blocking
+from tunefleet.compiler.schedules.window import Axis, place_in_image
+from tunefleet.compiler.tasks import Task
+from tunefleet.core.hardware import Target
+from tunefleet.core.sizes import typical
+
+if TYPE_CHECKING:
+    from tunefleet.compiler.schedules.writer import KernelWriter
+
+_SUMS_IN_FLIGHT = 4
+
+
+class Pooling(LoopTemplate["KernelWriter"]):
+    """The template for max and average pools, and for means over an image. Its knobs are:
+
+    pixels    how many results of a row are computed together
+    chunks    how many parts the rows are cut into: with 1, threads divide the channels instead
+    """
+
+    name = "pooling"
+
+    @classmethod
+    def applies(cls, task: Task) -> bool:
+        graph, (node, *epilogue) = task.graph, task.graph.nodes
+        if node.op not in ("AveragePool", "MaxPool", *operators.ROW_REDUCING):
+            return False
+        data, result = graph.types[node.inputs[0]], graph.types[node.output]
+        if len(data.shape) != 5 or not any(data.shape[-1] == lanes for lanes in (4, 8, 16)):
+            return False
+        if data.dtype not in ("float32", *operators.BYTES * (node.op == "MaxPool")):
+            return False
+        for each in epilogue:
+            kind = graph.types[each.output]
+            is_known = each.op in operators.QUANTISING or (
+                each.op in operators.EPILOGUE and kind.dtype == "float32"
+            )
+            if not is_known or kind.shape != result.shape:
+                return False
+        if node.op in operators.ROW_REDUCING:
+            return result.shape == (*data.shape[:2], 1, 1, data.shape[4])
+        *axes, lanes = _axes(task)
+        # An average must divide by the same count everywhere.
+        is_inside = not any(axis.padding or axis.overhangs for axis in axes)
+        is_counted = node.attributes.get("count_include_pad") and not node.attributes.get(
+            "ceil_mode"
+        )
+        return lanes.is_pointwise and bool(node.op == "MaxPool" or is_inside or is_counted)
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self._node = node = task.graph.nodes[0]
+        self._shape, self._is_global = task.graph.shape(node.inputs[0]), "Reduce" in node.op
+        self._results = task.typical.output_type.shape
+
+    def choices(self) -> dict[str, Sequence[int]]:
+        return {
+            "pixels": [count for count in (1, 2, 4, 7) if count <= self._results[3]],
+            "chunks": sorted({1, self.target.threads}),
+        }
+
+    def estimate(self, knobs: Knobs) -> float:
+        batch, blocks, height, _, lanes = self._results
+        if knobs["chunks"] > batch * height:
+            return math.inf
+        # As for a depthwise convolution, threads keep the parts that they wrote before.
+        is_large = math.prod(map(typical, self._shape[2:4])) > blocks * lanes
+        misfit = abs(math.log2(knobs["pixels"]) - 2) + 2 * (is_large != (knobs["chunks"] > 1))
+        return 1 + 0.02 * misfit
+
+    def write(self, knobs: Knobs, code: "KernelWriter") -> None:
+        batch, blocks, height, *_ = self.task.output_type.shape
+        for visit in Blocking(blocks, knobs["chunks"]).visits(code, batch * height):
+            image, row = code.unravel(visit.tile, (batch, height))
+            if self._is_global:
+                self._whole_image(code, image, visit.panel)
+            else:
+                self._one_row(code, knobs["pixels"], image, visit.panel, row)
+
+    def _new_total(self, code: "KernelWriter") -> Any:
+        dtype = self.task.graph.types[self._node.output].dtype
+        lowest = -np.inf if dtype == "float32" else np.iinfo(dtype).min
+        start = np.array(lowest if "Max" in self._node.op else 0, dtype)
+        return code.variable(code.filled(start, self._shape[-1]))
+
+    def _joined(self, code: "KernelWriter", left: Any, right: Any) -> Any:
+        return (code.greater if "Max" in self._node.op else operator.add)(left, right)
+
+    def _take(self, code: "KernelWriter", total: Any, offset: Any) -> None:
+        code.assign(
+            total, self._joined(code, total[0], code.load(code.data, offset, self._shape[-1]))
+        )
+
+    def _finish(self, code: "KernelWriter", total: Any, count: int, place: Any) -> None:
+        if self._node.op in ("AveragePool", "ReduceMean"):
+            code.assign(
+                total, total[0] * code.spread(code.number(1, 1) / code.real(count), self._shape[-1])
+            )
+        code.finish(total, place)
+
+    def _whole_image(self, code: "KernelWriter", image: Any, block: Any) -> None:
+        *_, height, width, lanes = self._shape
+        start = code.offset(self._shape, (image, block, 0, 0, 0))
+        totals = [self._new_total(code) for _ in range(_SUMS_IN_FLIGHT)]
+        for first, count in code.unrolled_loop(height * width, _SUMS_IN_FLIGHT):
+            for step in range(count):
+                self._take(code, totals[step], start + (first + step) * lanes)
+        total = reduce(
+            lambda left, right: self._joined(code, left, right), (each[0] for each in totals)
+        )
+        self._finish(code, code.variable(total), height * width, place_in_image(image, block, 0, 0))
+
+    def _one_row(self, code: "KernelWriter", pixels: int, image: Any, block: Any, row: Any) -> None:
+        rows, columns, _ = _axes(self.task)
+        for run in columns.tiles(pixels):
+            for tile in code.loop(0, run.tiles):
+                column = run.start + tile * run.width
+                totals = [self._new_total(code) for _ in range(run.width)]
+                for row_tap in rows.taps_inside(code, row):
+                    for tap, inside in columns.tile_taps(code, run, column, columns.taps <= 3):
+                        corner = rows.source(row, row_tap), columns.source(column, tap)
+                        start = code.offset(self._shape, (image, block, *corner, 0))
+                        for pixel in inside:
+                            self._take(
+                                code,
+                                totals[pixel],
+                                start + pixel * columns.stride * self._shape[-1],
+                            )
+                for pixel, total in enumerate(totals):
+                    place = place_in_image(image, block, row, column + pixel)
+                    self._finish(code, total, rows.taps * columns.taps, place)
+
+
+def _axes(task: Task) -> list[Axis]:
+    node, graph = task.graph.nodes[0], task.graph
+    sizes, results = (graph.shape(name)[2:] for name in (node.inputs[0], node.output))
+    names = "kernel_shape", "strides", "dilations", "pads"
+    settings = (node.attributes.get(name, (1, 1, 1)) for name in names)
+    return [Axis(*axis) for axis in zip(sizes, results, *settings, strict=False)]

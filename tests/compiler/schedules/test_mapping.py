@@ -1,0 +1,92 @@
+"""Chains of operators that move values become one pass, which gives ONNX Runtime's answer."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+from models import Builder
+
+from tunefleet.compiler.schedules import templates_for
+
+
+def random_step(m, x, shape, chance):
+    """The result, and its shape."""
+    axis, rank = chance.randrange(len(shape)), len(shape)
+
+    def resized(size):
+        return [*shape[:axis], size, *shape[axis + 1 :]]
+
+    match chance.randrange(7):
+        case 0:
+            order = chance.sample(range(rank), rank)
+            return m.op("Transpose", x, perm=order), [shape[at] for at in order]
+        case 1:
+            start, step = chance.randrange(shape[axis]), chance.choice([1, 2, -1, -3])
+            stop = shape[axis] if step > 0 else -1
+            sliced = m.op("Slice", x, [start], [999 if step > 0 else -999], [axis], [step])
+            return sliced, resized(len(range(start, stop, step)))
+        case 2:
+            other = m.input(*resized(extra := chance.randint(1, 9)))
+            return m.op("Concat", other, m.op("Neg", x), axis=axis), resized(shape[axis] + extra)
+        case 3:
+            head, tail = (chance.randrange(min(3, shape[axis])) for _ in range(2))
+            pads = np.zeros((2, rank), np.int64)
+            pads[:, axis] = head, tail
+            mode = chance.choice(["constant", "edge", "reflect"])
+            return m.op("Pad", x, pads.ravel(), 1.5, mode=mode), resized(shape[axis] + head + tail)
+        case 4:
+            repeats = [1 + (at == axis) for at in range(rank)]
+            return m.op("Tile", x, repeats), resized(2 * shape[axis])
+        case 5:
+            return m.op("Reshape", x, shape[::-1]), shape[::-1]
+    other = m.input(*(chance.choice([1, size]) for size in shape))
+    return m.op(chance.choice(["Add", "Mul", "Max"]), x, other), shape
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_chains(bench, tmp_path, seed):
+    m, chance, outputs = Builder(), random.Random(seed), []
+    while len(outputs) < 8:
+        shape = [chance.randint(2, 6), chance.randint(3, 20), chance.randint(8, 40)]
+        x = m.input(*shape)
+        for _ in range(4):
+            x, shape = random_step(m, x, shape, chance)
+        outputs += [x] * (math.prod(shape) > 16)
+    tasks = bench.model(m.save(tmp_path / "m.onnx", *outputs)).tasks.values()
+    pairs = [(task, bench.first_recipe(task)) for task in tasks]
+    assert sum(recipe.template == "mapping" for _, recipe in pairs) >= 6
+    bench.check(pairs)
+
+
+def channel_shuffle(m):
+    x = m.op("Concat", *(m.conv(m.input(1, 16, 7, 7), 16, 58, 1) for _ in range(2)), axis=1)
+    x = m.op("Transpose", m.op("Reshape", x, [1, 2, 58, 7, 7]), perm=[0, 2, 1, 3, 4])
+    halves = m.op("Split", m.op("Reshape", x, [1, 116, 7, 7]), [58, 58], axis=1, outputs=2)
+    return [m.conv(each, 58, 32, 1) for each in halves]
+
+
+def shifted_windows(m):
+    x = m.input(1, 14, 14, 48)
+    for axis in (1, 2):
+        parts = m.op("Slice", x, [3], [14], [axis]), m.op("Slice", x, [0], [3], [axis])
+        x = m.op("Concat", *parts, axis=axis)
+    x = m.op("Transpose", m.op("Reshape", x, [1, 2, 7, 2, 7, 48]), perm=[0, 1, 3, 2, 4, 5])
+    return [m.op("MatMul", m.op("Reshape", x, [4, 49, 48]), m.normal(48, 32))]
+
+
+def squeeze_and_excite(m):
+    x = m.conv(m.input(1, 16, 9, 9), 16, 40)
+    gate = m.op("Sigmoid", m.conv(m.op("GlobalAveragePool", x), 40, 40, 1))
+    x = m.op("MaxPool", m.op("Mul", x, gate), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
+    return [m.conv(x, 40, 32, 1)]
+
+
+@pytest.mark.parametrize("block", [channel_shuffle, shifted_windows, squeeze_and_excite])
+def test_common_blocks_need_no_fallback(bench, tmp_path, block):
+    m = Builder()
+    path = m.save(tmp_path / "m.onnx", *block(m))
+    for task in bench.model(path).tasks.values():
+        assert len(templates_for(task, bench.target)) > 1, task.name
+    for ours, theirs in zip(*bench.compare(path), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
