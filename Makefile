@@ -38,6 +38,8 @@ bench: $(READY) system-packages
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python -m pip install --quiet --no-deps openvino
 	$(BIN)/python benchmarks/narrow.py
+	$(BIN)/python benchmarks/architectures.py
+	$(BIN)/python benchmarks/arm_loops.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/logs.py
