@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# PyTorch and TensorFlow take 8 GB, and slow every import of TVM, so they live apart.
+EXTRAS := build/extras
 # Many tests wait on other processes, so even two cores keep four busy.
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 # The system's packages are installed beside Python's, and the linters run beside the tests.
@@ -40,6 +42,8 @@ bench: $(READY) system-packages
 	$(BIN)/python benchmarks/narrow.py
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/arm_loops.py
+	$(MAKE) --no-print-directory $(EXTRAS)/.ready
+	$(EXTRAS)/bin/python benchmarks/shipping.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/logs.py
@@ -53,6 +57,8 @@ bench: $(READY) system-packages
 
 checks: $(READY) system-packages
 	$(PYTEST) -m long
+	$(MAKE) --no-print-directory $(EXTRAS)/.ready
+	$(EXTRAS)/bin/pytest tests/tuner/test_frameworks.py
 	$(BIN)/python checks/onnx_suite.py operators
 	$(BIN)/python checks/onnx_suite.py models
 	PYTHONPATH=tests:benchmarks $(BIN)/python checks/operator_sweep.py
@@ -77,4 +83,9 @@ $(READY): pyproject.toml constraints.txt
 	@# On all cores, unlike pip. Where Python may not write bytecode, every process would compile
 	@# its own. Some packages ship files that do not compile, and are never imported.
 	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests|rllib)/' src $(VENV)/lib
+	touch $@
+
+$(EXTRAS)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(EXTRAS)
+	$(EXTRAS)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,tflite,torch]' torchvision
 	touch $@

@@ -26,6 +26,7 @@ nav:
       - guides/lab.md
       - guides/scaling.md
       - guides/deploying.md
+      - guides/shipping.md
       - guides/from-tvm.md
       - guides/troubleshooting.md
   - Reference:

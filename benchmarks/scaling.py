@@ -34,6 +34,7 @@ from tunefleet.runtime.formats.runner import Blob, Output, Program
 from tunefleet.tuner.options import read_options
 from tunefleet.tuner.search.loop import SearchLoop
 from tunefleet.tuner.search.trials import TrialRunner
+from tunefleet.tuner.sources import read_source
 from tunefleet.tuner.store.database import Context, Store
 from tunefleet.tuner.workloads.model import ModelWorkload
 
@@ -130,7 +131,7 @@ async def trials_a_second(model, devices, folder):
         pool = DevicePool(options.devices, log)
     builders, workload = (
         Builders(math.ceil(1.25 * devices * BUILD_S / TRIAL_S)),
-        ModelWorkload(model, {}),
+        ModelWorkload(lambda: read_source(model, {}, ())),
     )
     workload.read()
     await pool.connect(10)

@@ -16,7 +16,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -31,6 +31,7 @@ from tunefleet.measure.reference import model_answers
 from tunefleet.tuner.final_timing import FinalTiming
 from tunefleet.tuner.options import read_options
 from tunefleet.tuner.report.progress import Progress
+from tunefleet.tuner.sources import read_source
 from tunefleet.tuner.store.folder import OutputFolder
 from tunefleet.tuner.tuning import Tuning
 from tunefleet.tuner.workloads.model import ModelWorkload
@@ -99,7 +100,7 @@ def tune(path, out, trials, samples):
     options = read_options(out, None, 20 * trials, trials)
     with OutputFolder(out) as folder, patch("tunefleet.tuner.tuning.time_finished_model", untimed):
         tuning = Tuning(
-            ModelWorkload(path, {}, samples=samples),
+            ModelWorkload(partial(read_source, path, {}, samples)),
             options,
             Progress(quiet=True),
             False,

@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Any
 from tunefleet.core.errors import InputError, TunefleetError
 
 if TYPE_CHECKING:
-    from tunefleet.tuner.api import load, tune
+    from tunefleet.tuner.api import build, load, tune
     from tunefleet.tuner.tvm_api.builder import Builder
     from tunefleet.tuner.tvm_api.kernel import tune_kernel
     from tunefleet.tuner.tvm_api.runner import Runner
 
-__all__ = ["Builder", "InputError", "Runner", "TunefleetError", "load", "tune", "tune_kernel"]
+__all__ = [
+    "Builder",
+    "InputError",
+    "Runner",
+    "TunefleetError",
+    "build",
+    "load",
+    "tune",
+    "tune_kernel",
+]
 _HOMES = {
     "Builder": "tuner.tvm_api.builder",
     "Runner": "tuner.tvm_api.runner",
+    "build": "tuner.api",
     "load": "tuner.api",
     "tune": "tuner.api",
     "tune_kernel": "tuner.tvm_api.kernel",

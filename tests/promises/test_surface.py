@@ -35,7 +35,7 @@ def surface():
     from tunefleet.compiler.codegen.user_knobs import TemplateKnobs
 
     functions = {
-        **{name: getattr(tunefleet, name) for name in ("load", "tune", "tune_kernel")},
+        **{name: getattr(tunefleet, name) for name in ("build", "load", "tune", "tune_kernel")},
         "Runner": tunefleet.Runner._cls.__init__,
         "Model.run": model.Model.run,
         "Model.reset": model.Model.reset,

@@ -129,7 +129,7 @@ def tune_with(
     async def tune():
         with OutputFolder(output) as folder:
             wanted = read_precision(precision, max_error, backend)
-            workload = model_workload(model, {}, wanted, samples, {}, "tunefleet", (), {})()
+            workload = model_workload(model, {}, wanted, samples, {}, "tunefleet", (), {})([])
             tuning = Tuning(workload, options, Progress(), False, time.monotonic())
             companions = [beside(tuning)] if beside else []
             return (await asyncio.gather(tuning.run(executor, folder), *companions))[0]

@@ -13,6 +13,8 @@ import subprocess
 NEEDS = {
     "cc": {"gcc": "cc", "libc6-dev": "/usr/include/stdio.h"},
     "musl": {"musl-tools": "musl-gcc"},
+    "cmake": {"cmake": "cmake", "make": "make"},
+    "java": {"default-jdk-headless": "javac"},
     "ip": {"iproute2": "ip"},
     "qemu": {
         "qemu-user": "qemu-aarch64",

@@ -4,13 +4,25 @@ import sys
 
 import typer
 
-from tunefleet.cli import attached, doctor, drain, proxy, report, run, serve, status, tracker, tune
+from tunefleet.cli import (
+    attached,
+    build,
+    doctor,
+    drain,
+    proxy,
+    report,
+    run,
+    serve,
+    status,
+    tracker,
+    tune,
+)
 from tunefleet.cli.output import INTERRUPTED, complain, exit_status
 from tunefleet.core.errors import TunefleetError
 from tunefleet.core.memory import explaining_memory
 
 app = typer.Typer(
-    help="Turns an ONNX model into the fastest verified code for a device.",
+    help="Turns a model into the fastest verified code for a device.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -19,6 +31,7 @@ app = typer.Typer(
 )
 for command in (
     tune.tune,
+    build.build,
     run.run,
     report.report,
     doctor.doctor,

@@ -3,8 +3,9 @@
 import time
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
+from tunefleet.cli import model_flags
 from tunefleet.cli.flags import (
     AllowReboot,
     Backend,
@@ -18,8 +19,8 @@ from tunefleet.cli.output import INTERRUPTED, complain, say
 
 
 def tune(
-    model: Annotated[str, Argument(metavar="MODEL.onnx", show_default=False)],
-    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="Where the results go.")],
+    model: model_flags.Model,
+    output: model_flags.Output,
     device: Devices = None,
     budget: Annotated[
         str | None,
@@ -33,48 +34,19 @@ def tune(
             metavar="N", help="Stop when DIR holds this many trials. Alone, it has no time limit."
         ),
     ] = None,
-    shape: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=1x1..512", help="An input's sizes, or ranges of them. Repeatable."),
-    ] = None,
-    samples: Annotated[
-        list[str] | None,
-        Option(
-            metavar="PATH",
-            help="Real inputs to verify and calibrate on: an .npz, or a folder. Repeatable.",
-        ),
-    ] = None,
-    state: Annotated[
-        list[str] | None,
-        Option(metavar="OUTPUT=INPUT", help="Keep an output as the next run's input. Repeatable."),
-    ] = None,
-    outputs: Annotated[
-        str | None, Option(metavar="A,B", help="End the model at these tensors.")
-    ] = None,
-    bound: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=N", help="The limit on a size that depends on the data. Repeatable."),
-    ] = None,
-    name: Annotated[
-        str, Option("--name", metavar="NAME", help="The prefix of the library's C functions.")
-    ] = "tunefleet",
+    shape: model_flags.Shapes = None,
+    samples: model_flags.Samples = None,
+    state: model_flags.States = None,
+    outputs: model_flags.Outputs = None,
+    bound: model_flags.Bounds = None,
+    name: model_flags.Name = "tunefleet",
     backend: Backend = None,
-    precision: Annotated[
-        str, Option(metavar="TYPE", help="Make a float model int8, bfloat16 or float16.")
-    ] = "float32",
-    max_error: Annotated[
-        str | None,
-        Option(metavar="SHARE", help="What --precision may cost. Default: 1%, and 10% for int8."),
-    ] = None,
-    threads: Annotated[
-        int | None, Option(metavar="N", help="Threads on a CPU. Default: all allowed cores.")
-    ] = None,
-    target: Annotated[
-        str | None,
-        Option(
-            metavar="TVM_JSON", help="Override attributes of the target that the device implies."
-        ),
-    ] = None,
+    precision: model_flags.Precision = "float32",
+    max_error: model_flags.MaxError = None,
+    cpu: model_flags.Cpus = None,
+    optimize: model_flags.Optimize = "speed",
+    threads: model_flags.Threads = None,
+    target: model_flags.Target = None,
     seed: Annotated[int, Option(metavar="N", help="Seed of the search.")] = 0,
     no_cache: Annotated[
         bool,
@@ -128,6 +100,9 @@ def tune(
         use_cache=not no_cache,
         backend=backend,
         ray=ray,
+        cpus=cpu,
+        optimize=optimize,
+        name=name,
     )
     ending = supervise(workload, options, Progress(), verbose, started)
     if ending.result:

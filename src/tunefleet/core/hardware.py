@@ -123,6 +123,7 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     gpu: Gpu | None = None  # set if programs run on the GPU
     # Features for narrow values. A model's target keeps only those that its kernels use.
     extensions: tuple[str, ...] = ()
+    is_named: bool = False  # whether `cpu` is LLVM's name, from `--cpu`
 
     def is_like(self, other: "Profile") -> bool:
         """Whether the two are one kind of device. An ARM core that is off shows no caches."""
@@ -161,6 +162,13 @@ class Target(msgspec.Struct, frozen=True):
     llvm: dict[str, Any]
     # Whether the model's weights are too large to stay cached from one inference to the next.
     cold_weights: bool = False
+    # Set by `--optimize size`. Otherwise it is left out of the text under which trials are stored.
+    is_compact: bool | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def running_threads(self) -> int:
+        """On the device. A library for a named processor may be meant for more cores."""
+        return min(self.threads, self.profile.cores)
 
     @property
     def key(self) -> str:
@@ -193,6 +201,8 @@ class Target(msgspec.Struct, frozen=True):
             return counted(self.threads, "thread")
         if self.profile.extensions != other.profile.extensions:
             return "a model of another precision"
+        if self.is_compact != other.is_compact:
+            return "another --optimize"
         if self.profile != other.profile:
             return f"{summary} with other caches, features or drivers"
         return "another --target" if self.llvm != other.llvm else "a model of another size"
@@ -203,7 +213,7 @@ class Target(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(
             self,
             profile=msgspec.structs.replace(self.profile, extensions=kept),
-            required_features=(*self.required_features, *kept),
+            required_features=tuple(dict.fromkeys((*self.required_features, *kept))),
         )
 
     def for_weights(self, size: int) -> "Target":
@@ -234,11 +244,14 @@ def wrong_architecture(named: str, actual: str) -> InputError:
 
 
 def derive_target(
-    profile: Profile, threads: int | None = None, overrides: dict[str, Any] | None = None
+    profile: Profile,
+    threads: int | None = None,
+    overrides: dict[str, Any] | None = None,
+    is_compact: bool = False,
 ) -> Target:
     """Chooses the target for a device. `overrides` are the user's own TVM target attributes."""
     threads = threads or profile.cores
-    if threads > profile.cores:
+    if threads > profile.cores and not profile.is_named:
         raise InputError(f"--threads is {threads}, but the device allows only {profile.cores}")
     describe = {"x86_64": _x86, "aarch64": _aarch64, "armv7": _armv7, "riscv64": _riscv}
     attributes, lanes, registers, required = describe[profile.architecture](profile)
@@ -252,7 +265,10 @@ def derive_target(
     if profile.gpu:
         return Target(profile, 1, profile.gpu.lanes, registers, (), llvm)
     llvm["num-cores"] = threads
-    return Target(profile, threads, lanes, registers, tuple(sorted(required)), llvm)
+    features = tuple(sorted(required))
+    return Target(
+        profile, threads, lanes, registers, features, llvm, False, is_compact or msgspec.UNSET
+    )
 
 
 def _x86(profile: Profile) -> _Machine:
@@ -269,6 +285,9 @@ def _aarch64(profile: Profile) -> _Machine:
     dot_product = {"asimddp"}.intersection(profile.features)
     attributes = ["+neon", "+dotprod" if dot_product else "-dotprod"]
     attributes += ["-sve"] * (part in _SVE_CORES)
+    if profile.is_named:  # its code may meet other cores, and these are not checked for
+        cpu, attributes = profile.cpu, [*attributes, "-sve", "-sme", "-fullfp16", "-rdm"]
+        attributes += ["-bf16", "-i8mm", "-sha3", "-complxnum", "-fptoint", "-cssc", "-mops"]
     return _Machine({"mcpu": cpu, "mattr": attributes}, 4, 32, dot_product)
 
 

@@ -101,6 +101,11 @@ def format_time(milliseconds: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
+def format_bytes(count: int) -> str:
+    size, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / size:.{0 if count >= 100 * size else 1}f} {unit}"
+
+
 def counted(count: int, noun: str) -> str:
     """`1 trial`, `0 trials` or `1,200 trials`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

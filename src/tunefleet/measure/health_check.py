@@ -9,14 +9,14 @@ import signal
 import statistics
 
 from tunefleet.compiler.builder.deadlines import BUILD_DEADLINE_S
-from tunefleet.compiler.builder.jobs import ArchitectureOf, Build, Executor, JobError
+from tunefleet.compiler.builder.jobs import Build, Executor, JobError
 from tunefleet.compiler.frontend.reading import OLDEST_OPSET
 from tunefleet.compiler.ir import Graph
 from tunefleet.compiler.recipes import Templated
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.checks import Checks
 from tunefleet.core.errors import DeviceError, InputError, TunefleetError, last_line
-from tunefleet.core.hardware import Target, wrong_architecture
+from tunefleet.core.hardware import Target
 from tunefleet.core.quantities import counted
 from tunefleet.core.tensors import TensorType
 from tunefleet.device.device import Device
@@ -105,8 +105,6 @@ async def build_health_check(
 ) -> Program:
     """Builds the health check. If the user overrode the target, a failure is an `InputError`."""
     with checks.hop("build") as hop:
-        if is_overridden:
-            await _check_processor(target, executor)
         task, recipe = make_task(), GPU_RECIPE if target.gpu else RECIPE
         try:
             built = await executor.run(Build(task, target, recipe), BUILD_DEADLINE_S)
@@ -118,13 +116,3 @@ async def build_health_check(
         processor = target.gpu.summary if target.gpu else target.llvm["mcpu"]
         hop.detail = f"for {target.llvm['mtriple']}, {processor}"
         return await asyncio.to_thread(ProgramMaker(target).make, task, built)
-
-
-async def _check_processor(target: Target, executor: Executor) -> None:
-    """LLVM would only warn of a processor that it does not know, and go on without it."""
-    processor, ours = str(target.llvm["mcpu"]), target.profile.architecture
-    theirs = await executor.run(ArchitectureOf(processor, ours), BUILD_DEADLINE_S)
-    if theirs is None:
-        raise InputError(f"LLVM knows no processor named {processor!r}", "Correct --target")
-    if theirs != ours and processor != "generic":
-        raise wrong_architecture(f"{theirs} ({processor})", ours)

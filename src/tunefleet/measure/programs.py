@@ -81,7 +81,7 @@ class ProgramMaker:
                 output = self._keep((task.key, point, "answer"), partial(self._answer, task, point))
                 calls.append([*operands, output])
         cold = self._cold_input(task, built.kernel.operands, [blob for _, blob in operands])
-        return _program(built.image, built.kernel.symbol, calls, self._target.threads, cold)
+        return _program(built.image, built.kernel.symbol, calls, self._target.running_threads, cold)
 
     def _cold_input(
         self, task: Task, operands: Sequence[Operand], blobs: list[Blob]

@@ -27,7 +27,7 @@ from tunefleet.runtime import toolchain
 
 SOURCES = Path(__file__).with_name("c")
 _PROGRAM = ("program", "routines", "selection", "sorting", "roi_align")
-_ONLY_IN_MODEL = ("model", "model_python", "context", "processor", "sizes", *_PROGRAM)
+_ONLY_IN_MODEL = ("model", "model_python", "model_java", "context", "processor", "sizes", *_PROGRAM)
 _MODEL = (*_ONLY_IN_MODEL, "bytes", "lock", "per_thread", "plan", "system")
 _ON_CPU = ("engine_cpu", "cores", "pool", "workspace")
 _ON_GPU = ("engine_gpu", "gpu", "gpu_plan", *(path.stem for path in SOURCES.glob("backends/*.c")))

@@ -1,4 +1,4 @@
-"""The functions behind `tunefleet.tune` and `tunefleet.load`."""
+"""The functions behind `tunefleet.tune`, `tunefleet.build` and `tunefleet.load`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,11 +10,11 @@ from tunefleet.runtime.model import Model
 from tunefleet.tuner.options import PathLike, read_options, read_precision
 from tunefleet.tuner.report.result import Result
 from tunefleet.tuner.store.folder import reading_model
-from tunefleet.tuner.supervision import model_workload, supervise_for_caller
+from tunefleet.tuner.supervision import model_workload, read_build_options, supervise_for_caller
 
 
 def tune(
-    model: PathLike,
+    model: Any,
     output: PathLike,
     *,
     devices: Sequence[str] = ("local",),
@@ -29,6 +29,8 @@ def tune(
     backend: str | None = None,
     precision: str = "float32",
     max_error: str | float | None = None,
+    cpu: str | Sequence[str] | None = None,
+    optimize: str = "speed",
     threads: int | None = None,
     target: str | Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -42,8 +44,9 @@ def tune(
     token_file: PathLike | None = None,
     progress: bool = True,
 ) -> Result:
-    """Tune an ONNX model into the folder `output`, as `tunefleet tune` does.
+    """Tune a model into the folder `output`, as `tunefleet tune` does.
 
+    `model` is the path of an .onnx, .pt2 or .tflite file, a `ModelProto`, or a PyTorch module.
     Ctrl-C, SIGTERM and SIGHUP take their usual effect once the best model so far is written.
     """
     wanted = read_precision(precision, max_error, backend)
@@ -62,12 +65,45 @@ def tune(
         use_cache=not no_cache,
         backend=backend,
         ray=ray,
+        cpus=cpu,
+        optimize=optimize,
+        name=name,
     )
     given = () if samples is None else samples
     workload = model_workload(
         model, shapes or {}, wanted, given, state or {}, name, outputs or (), bounds or {}
     )
     return supervise_for_caller(workload, options, progress)
+
+
+def build(
+    model: Any,
+    output: PathLike,
+    *,
+    from_: PathLike | None = None,
+    cpu: str | Sequence[str] | None = None,
+    optimize: str = "speed",
+    shapes: Mapping[str, str | Sequence[int | Sequence[int]]] | None = None,
+    samples: SampleSource | Iterable[SampleSource] | None = None,
+    state: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | None = None,
+    bounds: Mapping[str, int] | None = None,
+    name: str = "tunefleet",
+    precision: str = "float32",
+    max_error: str | float | None = None,
+    threads: int | None = None,
+    target: str | Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Make a model's library with no device and no search, as `tunefleet build` does."""
+    options, wanted = read_build_options(
+        output, from_, cpu, optimize, threads, target, name, precision, max_error
+    )
+    given = () if samples is None else samples
+    workload = model_workload(
+        model, shapes or {}, wanted, given, state or {}, name, outputs or (), bounds or {}
+    )
+    return supervise_for_caller(workload, options, progress, searches=False)
 
 
 def load(folder: PathLike, *, gpu: int = 0, threads: int | None = None) -> Model:

@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tunefleet.compiler.link.header import check_name
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import check_writable_folder
+from tunefleet.core.platforms import architecture_named
 from tunefleet.core.quantities import parse_duration, parse_share
 from tunefleet.device.urls import DeviceUrl, RecoverySettings, parse_url
 from tunefleet.net.tokens import read_token
+from tunefleet.runtime.model import DEFAULT_NAME
 
 DEFAULT_BUDGET_S = 600.0
 _USUAL_ERRORS = {"float16": 0.01, "bfloat16": 0.01, "int8": 0.1}
@@ -22,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Options:
-    """The settings that the command line, `tune` and `tune_kernel` share. See `read_options`."""
+    """The settings that `tune`, `build` and `tune_kernel` share. See `read_options`."""
 
     output: Path
     devices: tuple[DeviceUrl, ...]
@@ -36,6 +39,15 @@ class Options:
     use_cache: bool
     backend: str | None  # None if the user did not say
     ray: str | None
+    cpus: tuple[str, ...] = ()
+    is_compact: bool = False
+    name: str = DEFAULT_NAME  # the model's
+    tuned_folder: Path | None = None  # that a build takes its schedules from
+
+    @property
+    def likeliest_architecture(self) -> str:
+        """For a processor's name, since some ARM cores run both 32-bit and 64-bit systems."""
+        return architecture_named(str(self.target.get("mtriple")).split("-")[0]) or "aarch64"
 
     @property
     def is_local(self) -> bool:
@@ -57,11 +69,24 @@ def read_options(
     use_cache: bool = False,
     backend: str | None = None,
     ray: str | None = None,
+    cpus: str | Sequence[str] | None = None,
+    optimize: str = "speed",
+    name: str = DEFAULT_NAME,
+    tuned_folder: PathLike | None = None,
 ) -> Options:
     """Parses the settings as the user gave them, and raises `InputError` for a bad one."""
     if ray is not None and not re.fullmatch(r"auto|(ray://)?[\w.:\[\]-]+:\d{1,5}", ray.strip()):
         raise InputError(f"cannot read --ray {ray!r}: give HOST:PORT, ray://HOST:PORT or auto")
     check_counts({"--trials": trials, "--threads": threads})
+    check_name(name)
+    if optimize not in ("speed", "size"):
+        raise InputError(f"--optimize is {optimize!r}: choose speed or size")
+    listed = ",".join([cpus] if isinstance(cpus, str) else cpus or ())
+    processors = tuple(dict.fromkeys(each.strip() for each in listed.split(",") if listed))
+    if backend not in (None, "cpu") and (processors or optimize == "size"):
+        raise InputError(f"--cpu and --optimize size are for CPUs, and not for {backend}")
+    if processors and "mcpu" in _read_target(target):
+        raise InputError("--cpu and --target both name a processor: give only --cpu")
     if not os.fspath(output):
         raise InputError("the output folder's name is empty: give -o a folder")
     imported, exported = (
@@ -85,6 +110,10 @@ def read_options(
         use_cache,
         backend,
         ray and ray.strip(),
+        processors,
+        optimize == "size",
+        name,
+        None if tuned_folder is None else Path(tuned_folder).expanduser(),
     )
 
 

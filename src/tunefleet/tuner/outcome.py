@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from tunefleet.compiler.link.data import description_in
 from tunefleet.measure.pool import DevicePool
 from tunefleet.tuner.final_timing import FinalTiming, spread
 from tunefleet.tuner.report import result
@@ -22,6 +23,7 @@ def tune_result(
     store: Store,
     seconds_by_phase: dict[str, float],
 ) -> Result:
+    description = description_in(assembly.library.data)
     kernels, latency_ms = (
         _kernels(workload, searches, assembly, timing),
         milliseconds(timing.model_s),
@@ -34,7 +36,7 @@ def tune_result(
         untuned_latency_ms=result.total_ms(kernels, untuned=True),
         onnxruntime_latency_ms=milliseconds(timing.peer_s),
         wall_s=round(sum(seconds_by_phase.values()), 2),
-        backend=pool.profile.backend,
+        backend=workload.target.profile.backend,
         precision=workload.precision,
         relative_error=assembly.judgement.relative_error,
         threads=workload.target.threads,
@@ -55,6 +57,10 @@ def tune_result(
         bounds=[result.BoundResult(*each) for each in workload.bounds],
         routines=list(workload.routines),
         accuracy=assembly.judgement.accuracy,
+        reference=workload.reference,
+        processors=description["processors"],
+        library_bytes=len(assembly.library.data),
+        memory_bytes=description["memory_bytes"],
     )
 
 
@@ -94,6 +100,8 @@ def _kernels(
 
 
 def _devices(pool: DevicePool) -> list[DeviceResult]:
+    if not pool.programs_run:
+        return []
     profile = pool.profile
     return [
         DeviceResult(

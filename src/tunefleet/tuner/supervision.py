@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunefleet.compiler.builder.cluster.executor import RayExecutor
 from tunefleet.compiler.builder.workers import LocalExecutor
@@ -20,18 +21,22 @@ from tunefleet.core.files import check_room
 from tunefleet.core.log import printable
 from tunefleet.core.memory import explaining_memory
 from tunefleet.core.quantities import parse_bound, parse_shape
-from tunefleet.tuner.options import Options, PathLike, Precision
+from tunefleet.tuner.options import Options, PathLike, Precision, read_options, read_precision
 from tunefleet.tuner.report.progress import Progress
 from tunefleet.tuner.report.result import Result
-from tunefleet.tuner.store.folder import OutputFolder
+from tunefleet.tuner.store.database import last_profile
+from tunefleet.tuner.store.folder import DATABASE, OutputFolder
 
 if TYPE_CHECKING:
+    from tunefleet.compiler.link.library import Variant
     from tunefleet.core.samples import SampleSource
+    from tunefleet.tuner.sources import Source
+    from tunefleet.tuner.turns import Turn, Turns, Work
     from tunefleet.tuner.workloads.base import Workload
 
 _SIGNAL_CHECK_S = 0.1
 # A workload's modules are slow to import, so it is made while the fork server loads TVM.
-WorkloadMaker = Callable[[], "Workload"]
+WorkloadMaker = Callable[[list["Variant"]], "Workload"]
 
 
 @dataclass
@@ -43,7 +48,7 @@ class Ending:
 
 
 def model_workload(
-    model: PathLike,
+    model: Any,
     shapes: Mapping[str, str | Sequence[int | Sequence[int]]],
     precision: Precision,
     samples: "SampleSource | Iterable[SampleSource]",
@@ -56,22 +61,55 @@ def model_workload(
     limits = {key: parse_bound(key, limit) for key, limit in bounds.items()}
     parsed = {key: parse_shape(shape) for key, shape in shapes.items()}
 
-    def make() -> "Workload":
+    @cache
+    def source() -> "Source":
+        from tunefleet.tuner.sources import read_source
+
+        return read_source(model, parsed, samples)
+
+    def make(older: list["Variant"]) -> "Workload":
         from tunefleet.tuner.workloads.model import ModelWorkload
         from tunefleet.tuner.workloads.narrowed import NarrowedWorkload
 
-        path, kind = (
-            Path(model).expanduser(),
-            NarrowedWorkload if precision.max_error else ModelWorkload,
-        )
-        return kind(path, parsed, precision, samples, states, name, ends, limits)
+        kind = NarrowedWorkload if precision.max_error else ModelWorkload
+        return kind(source, precision, states, name, ends, limits, older)
 
     return make
 
 
-def supervise_for_caller(make_workload: WorkloadMaker, options: Options, progress: bool) -> Result:
+def read_build_options(
+    output: PathLike,
+    tuned_folder: PathLike | None,
+    cpus: str | Sequence[str] | None,
+    optimize: str,
+    threads: int | None,
+    target: str | Mapping[str, Any] | None,
+    name: str,
+    precision: str,
+    max_error: str | float | None,
+) -> tuple[Options, Precision]:
+    """What `--precision` means depends on the back end, which for a build is that of `--from`."""
+    options = read_options(
+        output,
+        None,
+        None,
+        None,
+        threads,
+        target,
+        cpus=cpus,
+        optimize=optimize,
+        name=name,
+        tuned_folder=tuned_folder,
+    )
+    profile = options.tuned_folder and last_profile(options.tuned_folder / DATABASE)
+    return options, read_precision(precision, max_error, profile.backend if profile else None)
+
+
+def supervise_for_caller(
+    make_workload: WorkloadMaker, options: Options, progress: bool, searches: bool = True
+) -> Result:
     """Runs a tune for a Python caller. A signal takes its usual effect after the tune stops."""
-    ending = supervise(make_workload, options, Progress(quiet=not progress))
+    ending = supervise(make_workload, options, Progress(quiet=not progress), searches=searches)
     if ending.signals:
         signal.raise_signal(ending.signals[0])
     if ending.result is None:
@@ -85,8 +123,9 @@ def supervise(
     progress: Progress,
     verbose: bool = False,
     started: float | None = None,
+    searches: bool = True,
 ) -> Ending:
-    """Runs a tune, with its executor and the lock on its output folder.
+    """Runs a tune, or without `searches` a build, with its executor and its folder's lock.
 
     The first signal ends the search, and the best model so far is still written. A second Ctrl-C,
     or any signal while the tune is still preparing, cancels it. The tune has its own thread so that
@@ -97,7 +136,7 @@ def supervise(
         with (
             explaining_memory(),
             _catching_signals(ending.signals.append),
-            OutputFolder(options.output) as output,
+            OutputFolder(options.output, options.name) as output,
             closing(
                 RayExecutor(options.ray, lambda text: progress.note(printable(text)))
                 if options.ray
@@ -105,11 +144,9 @@ def supervise(
             ) as executor,
             ThreadPoolExecutor(1, "tunefleet") as thread,
         ):
-            # Imported only now, so that the fork server loads TVM meanwhile.
-            from tunefleet.tuner.tuning import Tuning
+            tuning = _turns(make_workload, options, searches, (progress, verbose, started))
 
             async def watch() -> None:
-                tuning = Tuning(make_workload(), options, progress, verbose, started)
                 running, stopping = asyncio.create_task(tuning.run(executor, output)), False
                 while not (await asyncio.wait([running], timeout=_SIGNAL_CHECK_S))[0]:
                     # A closing terminal may send SIGHUP twice, so only a second Ctrl-C cancels.
@@ -132,6 +169,31 @@ def supervise(
         check_room(Path(tempfile.gettempdir()))
         raise TunefleetError(f"cannot go on with {options.output}: {error}") from error
     return ending
+
+
+def _turns(
+    make_workload: WorkloadMaker,
+    options: Options,
+    searches: bool,
+    shared: tuple[Progress, bool, float],
+) -> "Turns":
+    # Imported only now, so that the fork server loads TVM meanwhile.
+    from tunefleet.tuner.building import Building
+    from tunefleet.tuner.tuned_schedules import read_schedules
+    from tunefleet.tuner.tuning import Tuning
+    from tunefleet.tuner.turns import Turns
+    from tunefleet.tuner.workloads.model import ModelWorkload
+
+    def start(own: Options, turn: "Turn") -> "Work":
+        workload = make_workload(turn.variants)
+        if searches:
+            return Tuning(workload, own, *shared, turn)
+        assert isinstance(workload, ModelWorkload)
+        return Building(workload, own, *shared, turn)
+
+    if options.tuned_folder and not options.cpus:
+        options = replace(options, cpus=tuple(read_schedules(options.tuned_folder).processors))
+    return Turns(options, start)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import msgspec
 
 from tunefleet.compiler import schedules
 from tunefleet.compiler.builder.jobs import Executor
-from tunefleet.compiler.link.header import header_text
+from tunefleet.compiler.processors import profile_on
 from tunefleet.core.checks import Checks
 from tunefleet.core.hardware import Target, derive_target
 from tunefleet.core.log import Log, printable
@@ -50,6 +50,7 @@ from tunefleet.tuner.search.loop import SearchLoop
 from tunefleet.tuner.search.trials import TrialRunner
 from tunefleet.tuner.store import folder
 from tunefleet.tuner.store.database import Context, Store, last_profile
+from tunefleet.tuner.turns import Turn
 from tunefleet.tuner.verification.assembler import Assembler, Assembly
 from tunefleet.tuner.workloads.base import Workload
 
@@ -73,7 +74,9 @@ class Tuning:
         progress: Progress,
         verbose: bool,
         started: float,
+        turn: Turn | None = None,
     ) -> None:
+        self._turn = turn or Turn()
         self.has_begun = False  # from then on, stopping early still writes a model
         self._workload = workload
         self._options = options
@@ -105,7 +108,7 @@ class Tuning:
             output.create()
             self.has_begun = True
             self._store = store = stack.enter_context(
-                closing(Store(database, _context(workload.target)))
+                closing(Store(database, context_for(workload.target)))
             )
             log.write_to(stack.enter_context(output.open_log()))
             stack.callback(log.write_to, None)
@@ -136,7 +139,11 @@ class Tuning:
             with log.phase("assemble"):
                 assembly = await Assembler(workload, self._searches, trials).assemble()
                 await writers.cancel()
-                outcome = await self._write(assembly, output)
+                if self._turn.is_last or assembly.problem:
+                    outcome = await self._write(assembly, output)
+                else:
+                    workload.keep_for_next_turn(assembly.kernels)
+                    self._take_snapshot(outcome := self._result(assembly, FinalTiming()))
                 await workload.conclude(trials, {k: c.recipe for k, c in assembly.choices.items()})
             if options.export_database:
                 await exchange.export_records(options.export_database, searches, trials)
@@ -154,7 +161,8 @@ class Tuning:
             await pool.connect(patience_s, last_profile(database))
             if options.backend is None:
                 await pool.name_gpus()
-            target = derive_target(pool.profile, options.threads, options.target)
+            profile = await profile_on(pool.profile, self._turn.cpu, options.target, executor)
+            target = derive_target(profile, options.threads, options.target, options.is_compact)
             health_check = await build_health_check(
                 target, executor, Checks(), bool(options.target)
             )
@@ -178,7 +186,7 @@ class Tuning:
         known = sum(search.trial_count for search in self._searches.values())
         self._log.note(
             f"Tuning {counted(len(self._searches), 'task')} of {self._workload.name} "
-            f"for {pool.profile.summary}"
+            f"for {self._workload.target.profile.summary}"
             + (f", going on from {counted(known, 'trial')}" if known else "")
         )
         self._explain_other_trials(known)
@@ -199,6 +207,8 @@ class Tuning:
                 f"They no longer apply, but the best recipes of {counted(tasks, 'task')} go first"
             )
         for target, count in (others := self._store.other_targets()):
+            if target.profile.cpu in set(self._options.cpus) - {self._turn.cpu}:
+                continue
             self._log.note(
                 f"This folder has {counted(count, 'trial')} for "
                 f"{target.difference(workload.target)}. They do not apply here, and are kept"
@@ -255,7 +265,7 @@ class Tuning:
         shown = outcome or self._status()
         snapshot = Snapshot(
             printable(self._workload.name),
-            self._pool.profile.summary,
+            self._workload.target.profile.summary,
             time.time(),
             outcome.seconds_by_phase if outcome else self._log.seconds_by_phase(),
             dict(zip(self._searches, shown.kernels, strict=True)),
@@ -279,11 +289,8 @@ class Tuning:
         )
 
     async def _write(self, assembly: Assembly, output: folder.OutputFolder) -> Result:
-        output.begin_model(is_verified=assembly.problem is None)
-        output.write(folder.LIBRARY, assembly.library.data)
+        output.write_model(assembly.library.data, self._workload.describe(), not assembly.problem)
         release_memory()
-        output.write(folder.HEADER, header_text(self._workload.describe()).encode())
-        output.write(folder.WRAPPER, Path(wrapper.__file__).read_bytes())
         timing = FinalTiming([assembly.run.seconds] if assembly.run else [])
         output.write(folder.RESULT, self._result(assembly, timing).to_json())
         self._stage = "Timing the model"
@@ -301,8 +308,7 @@ class Tuning:
 
     async def _time_finished_model(self, assembly: Assembly, expected_s: float) -> FinalTiming:
         workload, options = self._workload, self._options
-        kernels = {key: choice.kernel for key, choice in assembly.choices.items()}
-        inputs = workload.samples[0].inputs
+        kernels, inputs = assembly.kernels, workload.samples[0].inputs
 
         peers = cache(workload.peers)
 
@@ -331,6 +337,6 @@ class Tuning:
         )
 
 
-def _context(target: Target) -> Context:
+def context_for(target: Target) -> Context:
     description = msgspec.json.encode(target, order="sorted").decode()
     return Context(description, version("apache-tvm"), schedules.version_for(target))

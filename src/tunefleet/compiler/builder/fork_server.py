@@ -29,7 +29,11 @@ NUMBER = struct.Struct("i")
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     gc.disable()  # TVM's import makes many objects and no garbage
+    # TVM would import any PyTorch that it finds, which takes seconds and which it does not need.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     from tunefleet.compiler.codegen import compiler
+
+    del sys.modules["torch"]
 
     compiler.prepare_process()
     gc.freeze()  # or each worker's collector would copy the pages that it shares with us

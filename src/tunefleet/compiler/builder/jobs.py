@@ -89,11 +89,12 @@ class Rank(Job[list[int]]):
 
 
 @dataclass(frozen=True)
-class ArchitectureOf(Job[str | None]):
-    """Gives the architecture of a processor that LLVM knows by this name, or None."""
+class DescribeProcessor(Job[tuple[str | None, list[str]]]):
+    """Gives its architecture and its features as LLVM names them, or else None and all names."""
 
     processor: str
     likeliest: str  # tried first, since some ARM cores belong to two architectures
+    attributes: tuple[str, ...] = ()  # features to add or take away
 
 
 @dataclass(frozen=True)

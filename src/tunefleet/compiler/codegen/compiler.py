@@ -68,8 +68,8 @@ class Compiler:
                 return ranking.rank(job)
             case jobs.HashWorkload(line):
                 return records.workload_hash(records.read_workload(line))
-            case jobs.ArchitectureOf(processor, likeliest):
-                return _architecture_of(processor, likeliest)
+            case jobs.DescribeProcessor():
+                return _describe_processor(job)
         raise TypeError(job)
 
     def _do_for(self, subject: Prepared, job: jobs.TaskJob[Any]) -> Any:
@@ -185,9 +185,12 @@ def _check_self_contained(subject: Prepared) -> None:
         raise NotImplementedError("TVM implements it in its own runtime, which model.so lacks")
 
 
-def _architecture_of(processor: str, likeliest: str) -> str | None:
-    for architecture in (likeliest, *ARCHITECTURES):
-        family = tvm.target.Target({"kind": "llvm", "mtriple": f"{architecture}-linux-gnu"})
-        if processor in tvm.target.codegen.llvm_get_cpu_archlist(family):
-            return architecture
-    return None
+def _describe_processor(job: jobs.DescribeProcessor) -> tuple[str | None, list[str]]:
+    known, llvm = [], tvm.target.codegen
+    for architecture in (job.likeliest, *ARCHITECTURES):
+        family = {"kind": "llvm", "mtriple": f"{architecture}-linux-gnu"}
+        known += (names := [*map(str, llvm.llvm_get_cpu_archlist(tvm.target.Target(family)))])
+        if job.processor in names:
+            own = tvm.target.Target({**family, "mcpu": job.processor, "mattr": job.attributes})
+            return architecture, [*map(str, llvm.llvm_get_cpu_features(own))]
+    return None, known

@@ -7,6 +7,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from tunefleet.compiler.frontend.formats import format_of
 from tunefleet.compiler.frontend.normalising import normalise
 from tunefleet.core.errors import InputError
 from tunefleet.core.memory import is_out_of_memory
@@ -17,11 +18,6 @@ OLDEST_OPSET = 18
 OLDEST_RUNNABLE_OPSET = 7  # in ONNX Runtime
 _LARGEST_FILE = 2**31
 _LFS_POINTER = b"git-lfs"
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export or unpack the ONNX model",
-    b"\x1f\x8b": "a gzip archive. Unpack it",
-    b"<": "a web page. Download the raw file instead",
-}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -32,9 +28,8 @@ def read_model(path: Path) -> onnx.ModelProto:
         if path.stat().st_size >= _LARGEST_FILE:
             raise InputError(f"{path} is over ONNX's limit of 2 GB. Save it with external weights")
         _refuse_lfs_pointer(path, start)
-        for magic, advice in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                raise InputError(f"{path} is not an ONNX model: it is {advice}")
+        if kind := format_of(path):
+            raise InputError(f"{path} is not an ONNX model: it is {kind}")
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise InputError(

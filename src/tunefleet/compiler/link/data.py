@@ -1,7 +1,9 @@
 """Writes a library's facts and tables as assembly, laid out as in runtime/c/model_data.h."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import msgspec
 
 from tunefleet.compiler.link.interface import signature
 from tunefleet.compiler.link.program import ModelProgram
+from tunefleet.compiler.recipes import Kernel
 from tunefleet.core.binary import pack
 from tunefleet.core.tensors import ALIGNMENT
 from tunefleet.runtime.formats.gpu import BACKENDS
@@ -19,26 +22,56 @@ from tunefleet.runtime.model import MARKER, has_data_shapes
 _MAX_RANK = 12
 
 
+@dataclass(frozen=True)
+class VariantData:
+    """What a library holds for one processor."""
+
+    description: Mapping[str, Any]
+    kernels: Sequence[Kernel]
+    plan: bytes
+    arena_size: int
+    program: ModelProgram
+
+
 def data_source(
-    description: Mapping[str, Any],
-    symbols: Sequence[str],
-    plan: bytes,
-    region_sizes: tuple[int, int],
-    program: ModelProgram,
-    folder: Path,
+    description: Mapping[str, Any], variants: Sequence[VariantData], weights_size: int, folder: Path
 ) -> str:
-    """`region_sizes` are the arena's and the weights'. The source includes files from `folder`."""
+    """The source includes files that this writes into `folder`."""
+    (folder / "description").write_bytes(MARKER + json.dumps(description).encode() + b"\0")
+    constant, relocated, addresses = ['.incbin "description"'], [], []
+    for number, variant in enumerate(variants):
+        for name, content in _tables(variant, weights_size).items():
+            (folder / (label := f"{name}{number}")).write_bytes(content)
+            constant += _aligned(label, f'.incbin "{label}"')
+            addresses.append(label)
+        relocated += _aligned(f"kernels{number}", *(f".dc.a {k.symbol}" for k in variant.kernels))
+        addresses.append(f"kernels{number}")
+    relocated += _aligned("model_variants", *(f".dc.a {each}" for each in (*addresses, 0)))
+    lines = [".globl model_variants, model_weights", ".section .rodata", *constant]
+    lines += ['.section .data.rel.ro, "aw"', *relocated]
+    lines += ['.section .weights, "a"', *_aligned("model_weights", ".byte 0")]
+    return "\n".join(lines) + "\n"
+
+
+def description_in(library: bytes | memoryview) -> Any:
+    found = re.search(re.escape(MARKER) + b"([^\0]*)", library)
+    assert found
+    return json.loads(found[1])
+
+
+def _tables(variant: VariantData, weights_size: int) -> dict[str, bytes]:
+    description, plan, program = variant.description, variant.plan, variant.program
     table = msgspec.convert(description["sizes"], SizeTable)
     facts = [
         *(BACKENDS.index(description["backend"]), description["threads"], signature(description)),
-        *(len(symbols), *region_sizes, len(plan)),
+        *(len(variant.kernels), variant.arena_size, weights_size, len(plan)),
         *(len(table.inputs), len(table.outputs), len(table.states)),
         table.dimension_count,
         *(len(table.constants), len(table.steps), len(table.rules), len(table.symbols)),
         *(len(program.limits), len(program.stretches) - 1, has_data_shapes(description)),
     ]
     states = ([*_layout(s.before), *_layout(s.after), *_padded(s.fresh)] for s in table.states)
-    contents = {
+    return {
         "facts": _numbers([facts]),
         "plan": plan,
         "edges": _numbers(map(_edge, (*table.inputs, *table.outputs))),
@@ -55,21 +88,10 @@ def data_source(
         "features": _texts(description["features"]),
         "errors": _texts([*program.errors, *(rule[3] for rule in table.rules)]),
     }
-    (folder / "description").write_bytes(MARKER + json.dumps(description).encode() + b"\0")
-    lines = [".section .rodata", '.incbin "description"']
-    for name, content in contents.items():
-        (folder / name).write_bytes(content)
-        lines += _symbol(f"model_{name}", f'.incbin "{name}"')
-    lines += [
-        '.section .data.rel.ro, "aw"',
-        *_symbol("model_kernels", *(f".dc.a {s}" for s in symbols)),
-    ]
-    lines += ['.section .weights, "a"', *_symbol("model_weights", ".byte 0")]
-    return "\n".join(lines) + "\n"
 
 
-def _symbol(name: str, *lines: str) -> list[str]:
-    return [f".balign {ALIGNMENT}", f".globl {name}", f"{name}:", *lines]
+def _aligned(name: str, *lines: str) -> list[str]:
+    return [f".balign {ALIGNMENT}", f"{name}:", *lines]
 
 
 def _numbers(rows: Iterable[Iterable[int]]) -> bytes:

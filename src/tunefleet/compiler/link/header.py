@@ -82,11 +82,16 @@ def check_name(name: str) -> None:
         raise InputError(f"--name cannot be {name!r}, which the library uses. Choose another")
 
 
+def library_name(name: str) -> str:
+    """Between `lib` and `.so`, where a system wants a library named so."""
+    return "model" if name == DEFAULT_NAME else name
+
+
 def header_text(description: dict[str, Any]) -> str:
     name, lines = description.get("name", DEFAULT_NAME), []
     for side in ("input", "output"):
         entries, prefix = description[f"{side}s"], f"{name}_{side}".upper()
-        lines += [f"/* {side}s[{at}] is {_about(entry)} */" for at, entry in enumerate(entries)]
+        lines += edge_comments(description, side)
         sizes = ", ".join(str(_most_bytes(entry)) for entry in entries)
         lines += [
             f"#define {prefix}_COUNT {len(entries)}",
@@ -106,6 +111,11 @@ def header_text(description: dict[str, Any]) -> str:
         edges="\n".join(lines),
         signature=f"{signature(description):#x}ull",
     )
+
+
+def edge_comments(description: dict[str, Any], side: str) -> list[str]:
+    entries = enumerate(description[f"{side}s"])
+    return [f"/* {side}s[{at}] is {_about(entry)} */" for at, entry in entries]
 
 
 def _about(entry: dict[str, Any]) -> str:

@@ -42,6 +42,7 @@ def describe_edges(
         "architecture": target.profile.architecture,
         "android": target.profile.is_android,
         "features": list(target.required_features),
+        "processors": [target.profile.cpu] * target.profile.is_named,
         "threads": target.threads,
         "backend": target.profile.backend,
         "inputs": entries(inputs),

@@ -1,17 +1,20 @@
 """Links kernels, their plan and the packed weights into model.so."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tunefleet.compiler.link.data import data_source
+from tunefleet.compiler.link.data import VariantData, data_source
 from tunefleet.compiler.link.elf import fill_last_segment
-from tunefleet.compiler.link.header import FUNCTIONS
+from tunefleet.compiler.link.features import used_features
+from tunefleet.compiler.link.header import FUNCTIONS, library_name
 from tunefleet.compiler.link.interface import describe_edges
+from tunefleet.compiler.link.java import NATIVE_METHODS, class_name
 from tunefleet.compiler.link.memory import aligned
 from tunefleet.compiler.link.planning import ARENA, Constants, Planner
-from tunefleet.compiler.link.program import ModelProgram, straight_program
+from tunefleet.compiler.link.program import straight_program
 from tunefleet.compiler.partitioning import Model
 from tunefleet.compiler.recipes import Kernel
 from tunefleet.core.hardware import Target
@@ -39,14 +42,35 @@ def describe_model(model: Model, target: Target, name: str = DEFAULT_NAME) -> di
     return describe_edges(inputs, outputs, target, model.states, model.graph.space, name)
 
 
+class Variant(NamedTuple):
+    """The model as it is compiled for one processor. `kernels` are by their tasks' keys."""
+
+    model: Model
+    kernels: Mapping[str, Kernel]
+    target: Target
+
+
 def link_model(
-    model: Model, kernels: Mapping[str, Kernel], target: Target, name: str = DEFAULT_NAME
+    model: Model,
+    kernels: Mapping[str, Kernel],
+    target: Target,
+    name: str = DEFAULT_NAME,
+    older: Sequence[Variant] = (),
 ) -> memoryview:
-    """Returns the bytes of model.so. `kernels` holds a kernel for each task, by the task's key."""
-    planner, weights = Planner(model), Constants()
-    planner.add_pass(kernels, weights.place)
-    description, program = describe_model(model, target, name), planner.program.finish()
-    return _link(description, kernels, planner.encode(), planner.arena_size, weights, program)
+    """Returns the bytes of model.so. It runs the first of `older` that it can, if not the model."""
+    weights, variants = Constants(finds_equals=bool(older)), []
+    for each in (Variant(model, kernels, target), *older):
+        planner = Planner(each.model)
+        planner.add_pass(each.kernels, weights.place)
+        description, program = (
+            describe_model(each.model, each.target, name),
+            planner.program.finish(),
+        )
+        own = [*planner.kernels.values()]
+        variants.append(
+            VariantData(description, own, planner.encode(), planner.arena_size, program)
+        )
+    return _link(variants, weights)
 
 
 def link_function(
@@ -61,24 +85,24 @@ def link_function(
     edges.append(Placed(ARENA, 0, TensorType((0,), "int64")))  # no size varies
     call = Call(0, range(len(edges), len(edges) + len(places)))
     plan = encode_plan([*edges, *places.values()], [call])
-    return _link(
-        description, {"function": kernel}, plan, arena_size, Constants(), straight_program(1)
-    )
+    variant = VariantData(description, [kernel], plan, arena_size, straight_program(1))
+    return _link([variant], Constants())
 
 
-def _link(
-    description: Any,
-    kernels: Mapping[str, Kernel],
-    plan: bytes,
-    arena_size: int,
-    weights: Constants,
-    program: ModelProgram,
-) -> memoryview:
+def _link(variants: Sequence[VariantData], weights: Constants) -> memoryview:
+    # The others keep all their processors' features, because those are how they are chosen.
+    *newer, oldest = variants
+    features = used_features(oldest.description["features"], oldest.kernels)
+    oldest = replace(oldest, description={**oldest.description, "features": features})
+    description = {
+        **oldest.description,
+        "processors": [name for each in variants for name in each.description["processors"]],
+        "memory_bytes": max(each.arena_size for each in variants),
+    }
     platform = Platform(description["architecture"], description["android"])
     with tempfile.TemporaryDirectory(prefix="tunefleet-") as folder:
-        scratch, symbols = Path(folder), [kernel.symbol for kernel in kernels.values()]
-        text = data_source(description, symbols, plan, (arena_size, weights.size), program, scratch)
-        parts = {f"{key}.o": kernel.object_code for key, kernel in kernels.items()}
+        text = data_source(description, [*newer, oldest], weights.size, scratch := Path(folder))
+        parts = {f"{k.symbol}.o": k.object_code for each in variants for k in each.kernels}
         parts.update(binaries_for(platform).model_parts(on_gpu=description["backend"] != "cpu"))
         for file, content in parts.items():
             (scratch / file).write_bytes(content)
@@ -100,17 +124,18 @@ def _link(
 
 def _options(name: str, platform: Platform, folder: Path) -> list[str]:
     """The functions are exported under the model's name alone."""
-    exports = "".join(
-        f"{each}; " for each in (*(f"{name}_{f}" for f in FUNCTIONS), *_OTHER_EXPORTS)
-    )
+    aliases = {f"{name}_{each}": f"{DEFAULT_NAME}_{each}" for each in FUNCTIONS}
+    aliases |= {
+        f"Java_tunefleet_{class_name(name)}_{m}": f"__tunefleet_java_{m}" for m in NATIVE_METHODS
+    }
+    exports = "".join(f"{each}; " for each in (*aliases, *_OTHER_EXPORTS))
     (folder / "exports").write_text(f"{{ global: {exports} local: *; }};")
     (folder / "layout").write_text(_LAYOUT)
     options = ["--version-script=exports", "--script=layout"]
-    if name != DEFAULT_NAME:
-        options += [f"--defsym={name}_{each}={DEFAULT_NAME}_{each}" for each in FUNCTIONS]
+    options += [f"--defsym={alias}={own}" for alias, own in aliases.items() if alias != own]
     if platform.is_android:  # An app's libraries are named lib*.so. Newer phones have larger pages.
         options += [
-            f"-soname=lib{'model' if name == DEFAULT_NAME else name}.so",
+            f"-soname=lib{library_name(name)}.so",
             "-zmax-page-size=65536",
         ]
     return options

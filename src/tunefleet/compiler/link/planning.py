@@ -1,5 +1,6 @@
 """Writes the plan: the kernel calls that run a model, and where each argument lies in memory."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -24,13 +25,20 @@ _MOST_HELD_BYTES = 32 << 20
 class Constants:
     """Gives each constant its place at once, and packs them one at a time when they are written."""
 
-    def __init__(self) -> None:
+    def __init__(self, finds_equals: bool = False) -> None:
+        """With `finds_equals`, constants of equal value and packing share one place."""
         self.size = 0
+        self._equals: dict[Hashable, Placed] | None = {} if finds_equals else None
         self._placed: list[tuple[Array, Packing | None]] = []
 
     def place(self, array: Array, packing: Packing | None) -> Placed:
         kind = TensorType(packing.shape if packing else array.shape, array.dtype.name)
         placed = Placed(CONSTANTS, self.size, kind)
+        if self._equals is not None:
+            digest = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            key = digest.digest(), array.shape, kind, packing
+            if (first := self._equals.setdefault(key, placed)) is not placed:
+                return first
         self._placed.append((array, packing))
         self.size += aligned(kind.nbytes)
         return placed

@@ -74,4 +74,6 @@ def templates_for(task: Task, target: Target) -> dict[str, ScheduleTemplate]:
     sizes = (kind.size for kind in task.graph.types.values())
     if task.varies and (target.gpu or not all(always(operator.gt, size, 0) for size in sizes)):
         families = families[-1:]
+    if target.is_compact:  # its transformed weights are up to four times as large
+        families = tuple(family for family in families if family is not WinogradConv)
     return {family.name: family(task, target) for family in families if family.applies(task)}

@@ -14,6 +14,8 @@ from tunefleet.core.tensors import Array
 
 Writer = TypeVar("Writer")
 
+_MOST_PADDING = 1.02
+
 
 class ScheduleTemplate(ABC):
     """A family of schedules for one task on one target. Setting its knobs picks one of them.
@@ -58,8 +60,11 @@ class ScheduleTemplate(ABC):
                 for knobs, own in zip(points, product(*factors), strict=True)
                 if (estimate := self.estimate(knobs)) < math.inf
             )
-            self._estimated = sorted(pairs, key=lambda pair: pair[0])
+            self._estimated = self._worth_trying(sorted(pairs, key=lambda pair: pair[0]))
         return self._estimated
+
+    def _worth_trying(self, pairs: list[tuple[float, Knobs]]) -> list[tuple[float, Knobs]]:
+        return pairs
 
     def ranked(self) -> list[Knobs]:
         return [knobs for _, knobs in self.estimated()]
@@ -71,6 +76,14 @@ class LoopTemplate(ScheduleTemplate, Generic[Writer]):
     def packing(self, knobs: Knobs) -> Packing | None:
         """How the weights, the first node's second input, are rearranged at build time."""
         return None
+
+    def _worth_trying(self, pairs: list[tuple[float, Knobs]]) -> list[tuple[float, Knobs]]:
+        """For a compact library, only the tiles for which the weights need hardly any padding."""
+        if not (self.target.is_compact and pairs and self.packing(pairs[0][1])):
+            return pairs
+        sizes = [math.prod(each.shape) for _, knobs in pairs if (each := self.packing(knobs))]
+        most = _MOST_PADDING * min(sizes)
+        return [pair for pair, size in zip(pairs, sizes, strict=True) if size <= most]
 
     def table(self, knobs: Knobs) -> Array | None:
         """Constants of the template's own, which the kernel finds in the buffer `table`."""

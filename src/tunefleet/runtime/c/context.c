@@ -9,24 +9,32 @@
 
 #include "processor.h"
 
+const Variant *model(void) {
+    static const Variant *_Atomic chosen;
+    const Variant *variant = atomic_load_explicit(&chosen, memory_order_relaxed);
+    if (variant) return variant;
+    for (variant = model_variants; variant[1].facts && missing_feature(variant->features);) variant++;
+    return chosen = variant;
+}
+
 static const char *why_unfit(void) {
     static char text[128];
     /* Reading past the end of a mapped file kills a process, but only makes a system call fail. */
-    const uint8_t *end = model_weights + model_facts.weights_size;
+    const uint8_t *end = model_weights + model()->facts->weights_size;
     if (syscall(SYS_faccessat, AT_FDCWD, end, F_OK)) return "the model's library is cut off: copy it again";
-    const char *feature = missing_feature(model_features);
+    const char *feature = missing_feature(model()->features);
     if (!feature) return NULL;
     snprintf(text, sizeof text, "the model was tuned for a processor with %s, which this one lacks", feature);
     return text;
 }
 
-static uint64_t first_shape(void) { return model_facts.symbol_count + model_facts.data_size_count; }
+static uint64_t first_shape(void) { return model()->facts->symbol_count + model()->facts->data_size_count; }
 
 const char *context_start(Context *context, unsigned threads, unsigned gpu_number) {
     const char *error = why_unfit();
     if (error) return error;
     context->sizes = sizes_create();
-    context->reported = calloc((size_t)(first_shape() + model_facts.output_count * MAX_RANK) + 1, sizeof(int64_t));
+    context->reported = calloc((size_t)(first_shape() + model()->facts->output_count * MAX_RANK) + 1, sizeof(int64_t));
     context_reset(context);
     error = context->sizes && context->reported ? engine_start(&context->engine, &context->plan, threads, gpu_number) : NO_MEMORY;
     if (error) context_stop(context);
@@ -47,8 +55,8 @@ void context_reset(Context *context) {
 }
 
 const char *context_set_shape(Context *context, unsigned input, const int64_t *shape) {
-    if (input >= model_facts.input_count) return "the model has no input with that number";
-    const Edge *edge = &model_edges[input];
+    if (input >= model()->facts->input_count) return "the model has no input with that number";
+    const Edge *edge = &model()->edges[input];
     for (int64_t axis = 0; axis < edge->rank; axis++) context->sizes[edge->dimensions[axis]] = shape[axis];
     context->is_current = context->is_reported = false;
     return sizes_check_input(context->sizes, edge, context->error) ? NULL : context->error;
@@ -66,10 +74,10 @@ static void set_state_dimensions(Context *context, const State *state, const Slo
 static const char *complete(Context *context) {
     if (!sizes_complete(context->sizes, context->error)) return context->error;
     int64_t *reported = context->reported;
-    for (uint64_t symbol = 0; symbol < model_facts.symbol_count; symbol++) reported[symbol] = context->sizes[model_symbols[symbol]];
+    for (uint64_t symbol = 0; symbol < model()->facts->symbol_count; symbol++) reported[symbol] = context->sizes[model()->symbols[symbol]];
     reported += first_shape();
-    for (uint64_t output = 0; output < model_facts.output_count; output++, reported += MAX_RANK) {
-        const Edge *edge = &model_edges[model_facts.input_count + output];
+    for (uint64_t output = 0; output < model()->facts->output_count; output++, reported += MAX_RANK) {
+        const Edge *edge = &model()->edges[model()->facts->input_count + output];
         for (int64_t axis = 0; axis < edge->rank; axis++) reported[axis] = context->sizes[edge->dimensions[axis]];
     }
     context->is_current = context->is_reported = true;
@@ -77,19 +85,19 @@ static const char *complete(Context *context) {
 }
 
 static const char *bring_up_to_date(Context *context) {
-    for (const State *state = model_states; context->is_fresh && state < model_states + model_facts.state_count; state++)
+    for (const State *state = model()->states; context->is_fresh && state < model()->states + model()->facts->state_count; state++)
         set_state_dimensions(context, state, state->fresh);
     return context->is_current ? NULL : complete(context);
 }
 
 const char *context_output_shape(Context *context, unsigned output, const int64_t **shape) {
-    if (output >= model_facts.output_count) return "the model has no output with that number";
+    if (output >= model()->facts->output_count) return "the model has no output with that number";
     *shape = context->reported + first_shape() + output * MAX_RANK;
     return context->is_reported ? NULL : bring_up_to_date(context);
 }
 
 static const Tensor *state_tensor(const Context *context, uint64_t number) {
-    return &context->plan.tensors[model_facts.input_count + model_facts.output_count + number];
+    return &context->plan.tensors[model()->facts->input_count + model()->facts->output_count + number];
 }
 
 static size_t edge_bytes(const Context *context, const Edge *edge, const Tensor *tensor) {
@@ -104,7 +112,7 @@ static size_t output_bytes(const int64_t *shape, const Edge *edge, const Tensor 
 
 /* Copies between a state's buffer and a dense array. With neither array, it fills the buffer with zeros. */
 static const char *move_state(Context *context, uint64_t number, const uint8_t *from, uint8_t *to) {
-    const StateLayout *layout = to ? &model_states[number].after : &model_states[number].before;
+    const StateLayout *layout = to ? &model()->states[number].after : &model()->states[number].before;
     const Tensor *tensor = state_tensor(context, number);
     size_t count = sizes_elements(context->sizes, &layout->edge), width = tensor->dl.bits / 8;
     if (!count) return NULL;
@@ -129,20 +137,20 @@ static const char *move_state(Context *context, uint64_t number, const uint8_t *
 static const char *run(Context *context, bool moves_state, const void *const *inputs, void *const *outputs) {
     Engine *engine = context->engine;
     const Tensor *tensors = context->plan.tensors;
-    const uint64_t input_count = model_facts.input_count, output_count = model_facts.output_count;
-    const char *error = engine_write(engine, state_tensor(context, model_facts.state_count), context->reported,
-                                     (size_t)model_facts.symbol_count * sizeof(int64_t));
+    const uint64_t input_count = model()->facts->input_count, output_count = model()->facts->output_count;
+    const char *error = engine_write(engine, state_tensor(context, model()->facts->state_count), context->reported,
+                                     (size_t)model()->facts->symbol_count * sizeof(int64_t));
     for (uint64_t at = 0; !error && at < input_count; at++)
-        error = engine_write(engine, &tensors[at], inputs[at], edge_bytes(context, &model_edges[at], &tensors[at]));
-    for (uint64_t at = 0; !error && (moves_state || context->is_fresh) && at < model_facts.state_count; at++)
+        error = engine_write(engine, &tensors[at], inputs[at], edge_bytes(context, &model()->edges[at], &tensors[at]));
+    for (uint64_t at = 0; !error && (moves_state || context->is_fresh) && at < model()->facts->state_count; at++)
         error = move_state(context, at, moves_state ? inputs[input_count + at] : NULL, NULL);
     int64_t *shapes = context->reported + first_shape();
     error = error ?: program_run(&(Run){engine, &context->plan, context->reported, shapes, &context->noise, context->error});
     for (uint64_t at = 0; !error && at < output_count; at++) {
         const Tensor *tensor = &tensors[input_count + at];
-        error = engine_read(engine, tensor, outputs[at], output_bytes(shapes + at * MAX_RANK, &model_edges[input_count + at], tensor));
+        error = engine_read(engine, tensor, outputs[at], output_bytes(shapes + at * MAX_RANK, &model()->edges[input_count + at], tensor));
     }
-    for (uint64_t at = 0; !error && moves_state && at < model_facts.state_count; at++)
+    for (uint64_t at = 0; !error && moves_state && at < model()->facts->state_count; at++)
         error = move_state(context, at, NULL, outputs[output_count + at]);
     return error;
 }
@@ -158,19 +166,19 @@ static const char *enter_and_run(Context *context, bool moves_state, const void 
 
 const char *context_invoke(Context *context, const void *const *inputs, void *const *outputs) {
     const char *error = bring_up_to_date(context) ?: enter_and_run(context, false, inputs, outputs);
-    for (const State *state = model_states; !error && state < model_states + model_facts.state_count; state++)
+    for (const State *state = model()->states; !error && state < model()->states + model()->facts->state_count; state++)
         set_state_dimensions(context, state, state->after.edge.dimensions);
     return error;
 }
 
 const char *context_try(Context *context, const int64_t *dimensions, bool moves_state, const void *const *inputs,
                         void *const *outputs) {
-    memcpy(context->sizes, dimensions, (size_t)model_facts.dimension_count * sizeof *dimensions);
+    memcpy(context->sizes, dimensions, (size_t)model()->facts->dimension_count * sizeof *dimensions);
     context->noise.is_fixed = true;
     const char *error = complete(context) ?: enter_and_run(context, moves_state, inputs, outputs);
     context->noise.is_fixed = false;
-    if (!error && model_facts.has_data_shapes)
-        memcpy(outputs[model_facts.output_count + (moves_state ? model_facts.state_count : 0)], context->reported + first_shape(),
-               (size_t)model_facts.output_count * MAX_RANK * sizeof(int64_t));
+    if (!error && model()->facts->has_data_shapes)
+        memcpy(outputs[model()->facts->output_count + (moves_state ? model()->facts->state_count : 0)], context->reported + first_shape(),
+               (size_t)model()->facts->output_count * MAX_RANK * sizeof(int64_t));
     return error;
 }

@@ -19,11 +19,11 @@ void engine_leave(Engine *engine);
 /* These move the first `size` bytes of a tensor. */
 const char *engine_write(Engine *engine, const Tensor *tensor, const void *data, size_t size);
 const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t size);
-/* Runs one of `model_stretches`. */
+/* Runs one of `model()->stretches`. */
 const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch);
 
 static inline bool read_model_plan(Plan *plan, void *arena) {
-    Region regions[] = {{(void *)model_weights, model_facts.weights_size}, {arena, model_facts.arena_size}};
-    return plan_read(plan, reader_over(model_plan, model_facts.plan_size), regions, REGION_COUNT, model_kernels,
-                     (uint32_t)model_facts.kernel_count);
+    Region regions[] = {{(void *)model_weights, model()->facts->weights_size}, {arena, model()->facts->arena_size}};
+    return plan_read(plan, reader_over(model()->plan, model()->facts->plan_size), regions, REGION_COUNT, model()->kernels,
+                     (uint32_t)model()->facts->kernel_count);
 }

@@ -27,14 +27,14 @@ const char *engine_start(Engine **made, Plan *plan, unsigned threads, unsigned g
     Engine *engine = *made = calloc(1, sizeof *engine);
     if (!engine) return NO_MEMORY;
     engine->threads = threads;
-    engine->arena = pages_allocate(model_facts.arena_size);
+    engine->arena = pages_allocate(model()->facts->arena_size);
     return engine->arena && read_model_plan(plan, engine->arena) ? NULL : NO_MEMORY;
 }
 
 void engine_stop(Engine *engine) {
     if (!engine) return;
     if (engine->pool_process == getpid()) pool_stop(engine->pool);
-    pages_free(engine->arena, model_facts.arena_size);
+    pages_free(engine->arena, model()->facts->arena_size);
     free(engine);
 }
 
@@ -46,7 +46,7 @@ const char *engine_enter(Engine *engine) {
     engine->has_moved = cores->avoids_slow && !sched_getaffinity(0, sizeof(cpu_set_t), &engine->callers_cores) &&
                         !sched_setaffinity(0, sizeof(cpu_set_t), &cores->fast);
     if (engine->pool_process != self) { /* its threads inherit those cores */
-        unsigned usual = cores->threads < (int)model_facts.threads ? (unsigned)cores->threads : (unsigned)model_facts.threads;
+        unsigned usual = cores->threads < (int)model()->facts->threads ? (unsigned)cores->threads : (unsigned)model()->facts->threads;
         unsigned threads = engine->threads ?: usual;
         engine->pool = pool_start(threads < MAX_THREADS ? (int)threads : MAX_THREADS);
         engine->pool_process = engine->pool ? self : 0;
@@ -74,7 +74,7 @@ const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t
 
 const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch) {
     (void)engine;
-    for (int64_t call = model_stretches[stretch]; call < model_stretches[stretch + 1]; call++)
+    for (int64_t call = model()->stretches[stretch]; call < model()->stretches[stretch + 1]; call++)
         if (call_run(&plan->calls[call])) return NO_MEMORY;
     return NULL;
 }

@@ -23,12 +23,12 @@ static const char FORKED[] = "a GPU's driver does not survive a fork: run the mo
 
 static bool load_shared(void) {
     GpuPlan *plan = &shared.plan;
-    if (!gpu_plan_begin(plan, 1, (uint32_t)model_facts.kernel_count) ||
-        !gpu_plan_add_region(plan, (size_t)model_facts.weights_size, 0) ||
-        !gpu->write(plan->regions[WEIGHTS_REGION], model_weights, (size_t)model_facts.weights_size))
+    if (!gpu_plan_begin(plan, 1, (uint32_t)model()->facts->kernel_count) ||
+        !gpu_plan_add_region(plan, (size_t)model()->facts->weights_size, 0) ||
+        !gpu->write(plan->regions[WEIGHTS_REGION], model_weights, (size_t)model()->facts->weights_size))
         return false;
-    for (uint64_t index = 0; index < model_facts.kernel_count; index++)
-        if (!gpu_plan_add_kernel(plan, model_kernels[index])) return false;
+    for (uint64_t index = 0; index < model()->facts->kernel_count; index++)
+        if (!gpu_plan_add_kernel(plan, model()->kernels[index])) return false;
     return true;
 }
 
@@ -36,9 +36,9 @@ static bool load_own(Engine *engine, const Plan *plan) {
     engine->plan = shared.plan;
     engine->plan.regions = engine->regions;
     engine->regions[WEIGHTS_REGION] = shared.plan.regions[WEIGHTS_REGION];
-    if (!gpu_plan_add_region(&engine->plan, (size_t)model_facts.arena_size, 0)) return false;
-    for (uint64_t stretch = 0; stretch < model_facts.stretch_count; stretch++) {
-        for (int64_t call = model_stretches[stretch]; call < model_stretches[stretch + 1]; call++)
+    if (!gpu_plan_add_region(&engine->plan, (size_t)model()->facts->arena_size, 0)) return false;
+    for (uint64_t stretch = 0; stretch < model()->facts->stretch_count; stretch++) {
+        for (int64_t call = model()->stretches[stretch]; call < model()->stretches[stretch + 1]; call++)
             if (!gpu_sequence_add(&engine->stretches[stretch], &engine->plan, &plan->calls[call])) return false;
         if (!gpu->prepare(&engine->stretches[stretch])) return false;
     }
@@ -48,10 +48,10 @@ static bool load_own(Engine *engine, const Plan *plan) {
 static const char *start(Engine **made, Plan *plan, unsigned gpu_number) {
     if (shared.users && shared.process != getpid()) return FORKED;
     if (shared.users && shared.gpu_number != gpu_number) return "the library is in use on another GPU: load a copy of it";
-    size_t size = sizeof(Engine) + (size_t)model_facts.stretch_count * sizeof(GpuSequence);
+    size_t size = sizeof(Engine) + (size_t)model()->facts->stretch_count * sizeof(GpuSequence);
     Engine *engine = read_model_plan(plan, NULL) ? calloc(1, size) : NULL;
     if (!engine) return NO_MEMORY;
-    if (!shared.users && !gpu_open((Backend)model_facts.backend, gpu_number)) return free(engine), gpu_error();
+    if (!shared.users && !gpu_open((Backend)model()->facts->backend, gpu_number)) return free(engine), gpu_error();
     *made = engine;
     shared.gpu_number = gpu_number, shared.process = getpid();
     bool is_first = !shared.users++;
@@ -64,7 +64,7 @@ static const char *start(Engine **made, Plan *plan, unsigned gpu_number) {
 static void stop(Engine *engine) {
     bool is_last = !--shared.users;
     if (gpu->enter()) {
-        for (uint64_t at = 0; at < model_facts.stretch_count; at++) gpu_sequence_free(&engine->stretches[at]);
+        for (uint64_t at = 0; at < model()->facts->stretch_count; at++) gpu_sequence_free(&engine->stretches[at]);
         if (engine->plan.region_count == REGION_COUNT) gpu->release(engine->regions[ARENA_REGION].buffer);
         if (is_last) gpu_plan_free(&shared.plan);
         gpu->leave();

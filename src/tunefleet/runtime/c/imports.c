@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -59,7 +60,7 @@ static const Import IMPORTS[] = {
     MATH(trunc), C(memcmp), C(memcpy), C(memmove), C(memset),
     AS("TVMFFIErrorSetRaisedFromCStr", print_error), AS("TVMFFIErrorSetRaisedFromCStrParts", print_error_parts),
     /* model.so brings its own pool and plan, which need these, or did in an earlier release. */
-    C(calloc), C(clock_gettime), C(free), C(getpid), C(madvise), C(mmap), C(munmap), C(pthread_attr_destroy),
+    C(calloc), C(clock_gettime), C(free), C(getauxval), C(getpid), C(madvise), C(mmap), C(munmap), C(pthread_attr_destroy),
     C(pthread_attr_init), C(pthread_attr_setstacksize), C(pthread_create), C(pthread_join), C(pthread_mutex_lock),
     C(pthread_mutex_trylock), C(pthread_mutex_unlock), C(pthread_self), C(pthread_getspecific),
     C(pthread_setspecific), C(pthread_key_create), C(pthread_key_delete),

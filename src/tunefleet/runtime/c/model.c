@@ -1,7 +1,7 @@
 /* The entry points of model.so. compiler/link/header.py describes them. */
 #include <stdlib.h>
 
-#include "context.h"
+#include "model_calls.h"
 #include "per_thread.h"
 
 static Context default_context; /* of `tunefleet_run` and of TVM */
@@ -21,7 +21,7 @@ static int unlock_and_report(Context *context, const char *error) {
 TF_EXPORT const char *tunefleet_error(void) { return (const char *)thread_get(THREAD_ERROR) ?: default_error ?: ""; }
 
 TF_EXPORT int tunefleet_expect(unsigned long long signature) {
-    return signature == model_facts.signature ? 0 : report("the program was compiled with the header of another model");
+    return signature == model()->facts->signature ? 0 : report("the program was compiled with the header of another model");
 }
 
 TF_EXPORT Context *tunefleet_create(unsigned threads) {
@@ -74,7 +74,7 @@ TF_EXPORT void tunefleet_seed(Context *context, uint64_t seed) {
 }
 
 static const char *why_context_is_needed(void) {
-    return model_facts.has_data_shapes ? "an output's shape depends on the data: run the model in a context, which reports it" : NULL;
+    return model()->facts->has_data_shapes ? "an output's shape depends on the data: run the model in a context, which reports it" : NULL;
 }
 
 static const char *take_default(void) {
@@ -89,7 +89,7 @@ TF_EXPORT int tunefleet_run(const void *const *inputs, void *const *outputs) {
 
 TF_EXPORT void tunefleet_use_gpu(unsigned number) {
     lock_take(&default_context.lock);
-    if (atomic_exchange(&gpu_number, number) != number && model_facts.backend) context_stop(&default_context);
+    if (atomic_exchange(&gpu_number, number) != number && model()->facts->backend) context_stop(&default_context);
     lock_release(&default_context.lock);
 }
 
@@ -124,12 +124,12 @@ static const DLTensor *tensor_if_like(const FfiAny *argument, const Tensor *want
 
 static const char *run_tvm_arguments(Context *context, const FfiAny *arguments, unsigned count) {
     static const char MISFIT[] = "an argument is not a dense CPU tensor of the type and shape in model.h";
-    const unsigned input_count = (unsigned)model_facts.input_count;
-    if (count != input_count + model_facts.output_count)
+    const unsigned input_count = (unsigned)model()->facts->input_count;
+    if (count != input_count + model()->facts->output_count)
         return "the model takes its inputs and then its outputs; model.h lists them";
     void *pointers[count + 1];
     for (unsigned index = 0; index < count; index++) {
-        const DLTensor *given = tensor_if_like(&arguments[index], &context->plan.tensors[index], &model_edges[index]);
+        const DLTensor *given = tensor_if_like(&arguments[index], &context->plan.tensors[index], &model()->edges[index]);
         if (!given) return MISFIT;
         const int64_t *shape = given->shape;
         const char *error = index < input_count ? context_set_shape(context, index, shape)

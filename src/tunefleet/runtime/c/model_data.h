@@ -41,26 +41,35 @@ typedef struct {
 } SizeLimit;
 
 /* The plan's first tensors are the inputs, the outputs, the states, and the sizes that kernels read. */
-extern const struct ModelFacts {
+typedef struct {
     uint64_t backend, threads, signature, kernel_count, arena_size, weights_size, plan_size;
     uint64_t input_count, output_count, state_count;
     uint64_t dimension_count, constant_count, step_count, rule_count, symbol_count;
     uint64_t data_size_count, stretch_count, has_data_shapes;
-} model_facts;
-extern const uint8_t model_plan[];
-extern const uint8_t model_weights[]; /* followed by the text "/", which is the last that is loaded */
-extern const Kernel model_kernels[];
-extern const Edge model_edges[]; /* the inputs, and then the outputs */
-extern const State model_states[];
-extern const int64_t model_constants[];
-extern const SizeStep model_steps[];
-extern const SizeRule model_rules[];
-extern const Slot model_symbols[];
-extern const int64_t model_program[];   /* see program.c */
-extern const int64_t model_stretches[]; /* the first call of each stretch, and then the calls' count */
-extern const SizeLimit model_limits[];
-/* Texts that each end with NUL: the processor's features that the kernels need; and the errors, of
- * which the program's come first. */
-extern const char model_features[], model_errors[];
+} ModelFacts;
 
+/* The model as it was compiled for one processor. */
+typedef struct {
+    const ModelFacts *facts;
+    const uint8_t *plan;
+    const Edge *edges; /* the inputs, and then the outputs */
+    const State *states;
+    const int64_t *constants;
+    const SizeStep *steps;
+    const SizeRule *rules;
+    const Slot *symbols;
+    const int64_t *program;   /* see program.c */
+    const int64_t *stretches; /* the first call of each stretch, and then the calls' count */
+    const SizeLimit *limits;
+    /* Texts that each end with NUL: the processor's features that the kernels need; and the errors, of
+     * which the program's come first. */
+    const char *features, *errors;
+    const Kernel *kernels;
+} Variant;
+
+extern const Variant model_variants[]; /* the newest processor's first, and then one with no facts */
+extern const uint8_t model_weights[];  /* followed by the text "/", which is the last that is loaded */
+
+/* The first variant that this processor can run, or else the last. */
+const Variant *model(void);
 const char *model_error_text(uint64_t number);

@@ -40,7 +40,7 @@ static bool has(const Feature *feature) {
 }
 #else
 enum { CAPABILITIES = 16, MORE_CAPABILITIES = 26 };
-/* The runner does not lend this, and has checked the processor itself. */
+/* An earlier release's runner does not lend this, and has checked the processor itself. */
 TF_WEAK_IMPORT unsigned long getauxval(unsigned long type);
 
 typedef struct {

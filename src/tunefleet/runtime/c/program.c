@@ -27,7 +27,7 @@ static const char *check(const Run *run, int64_t value, int64_t low, int64_t hig
 }
 
 const char *program_assign(const Run *run, int64_t symbol, int64_t value) {
-    const SizeLimit *limit = &model_limits[symbol - (int64_t)model_facts.symbol_count];
+    const SizeLimit *limit = &model()->limits[symbol - (int64_t)model()->facts->symbol_count];
     run->symbols[symbol] = value;
     return check(run, value, limit->low, limit->high, limit->error);
 }
@@ -80,14 +80,14 @@ static const char *run_routine(const Run *run, int64_t number, const int64_t *nu
 const char *program_run(const Run *run) {
     const Tensor *tensors = run->plan->tensors;
     const char *error = NULL;
-    for (const int64_t *word = model_program; !error && *word != STOP;) {
+    for (const int64_t *word = model()->program; !error && *word != STOP;) {
         const int64_t instruction = word[0], tensor_count = word[1], size_count = word[2], *numbers = word + 3;
         int64_t sizes[size_count];
         word = numbers + tensor_count;
         for (int64_t at = 0; at < size_count; at++) sizes[at] = evaluate(&word, run->symbols);
         switch (instruction) {
         case CALLS: error = engine_run(run->engine, run->plan, sizes[0]); break;
-        case JUMP: word = sizes[1] ? word : model_program + sizes[0]; break;
+        case JUMP: word = sizes[1] ? word : model()->program + sizes[0]; break;
         case CHECK: error = check(run, sizes[0], sizes[1], sizes[2], sizes[3]); break;
         case SET: error = program_assign(run, sizes[0], sizes[1]); break;
         case READ: error = read_size(run, &tensors[numbers[0]], sizes[0], sizes[1]); break;

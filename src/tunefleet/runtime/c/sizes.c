@@ -5,17 +5,17 @@
 #include <string.h>
 
 const char *model_error_text(uint64_t number) {
-    const char *text = model_errors;
+    const char *text = model()->errors;
     while (number--) text += strlen(text) + 1;
     return text;
 }
 
 int64_t *sizes_create(void) {
-    uint64_t first_step = model_facts.dimension_count + model_facts.constant_count;
-    int64_t *sizes = calloc((size_t)(first_step + model_facts.step_count) + 1, sizeof *sizes);
+    uint64_t first_step = model()->facts->dimension_count + model()->facts->constant_count;
+    int64_t *sizes = calloc((size_t)(first_step + model()->facts->step_count) + 1, sizeof *sizes);
     if (!sizes) return NULL;
-    memcpy(sizes + model_facts.dimension_count, model_constants, (size_t)model_facts.constant_count * sizeof *sizes);
-    for (const SizeRule *range = model_rules; range < model_rules + model_facts.dimension_count; range++)
+    memcpy(sizes + model()->facts->dimension_count, model()->constants, (size_t)model()->facts->constant_count * sizeof *sizes);
+    for (const SizeRule *range = model()->rules; range < model()->rules + model()->facts->dimension_count; range++)
         sizes[range->value] = range->low == range->high ? sizes[range->low] : UNSET;
     return sizes;
 }
@@ -23,7 +23,7 @@ int64_t *sizes_create(void) {
 static bool obeys(const int64_t *sizes, const SizeRule *rule, char *error) {
     long long value = sizes[rule->value], low = sizes[rule->low];
     if (low <= value && value <= sizes[rule->high]) return true;
-    if (value == UNSET && rule < model_rules + model_facts.dimension_count)
+    if (value == UNSET && rule < model()->rules + model()->facts->dimension_count)
         snprintf(error, SIZE_ERROR_BYTES, "the model takes inputs of many sizes: set each one's shape in a context");
     else
         snprintf(error, SIZE_ERROR_BYTES, model_error_text((uint64_t)rule->error), value, low);
@@ -32,7 +32,7 @@ static bool obeys(const int64_t *sizes, const SizeRule *rule, char *error) {
 
 bool sizes_check_input(const int64_t *sizes, const Edge *input, char *error) {
     for (int64_t axis = 0; axis < input->rank; axis++)
-        if (!obeys(sizes, &model_rules[input->dimensions[axis]], error)) return false;
+        if (!obeys(sizes, &model()->rules[input->dimensions[axis]], error)) return false;
     return true;
 }
 
@@ -52,13 +52,13 @@ int64_t sizes_apply(int64_t operation, int64_t left, int64_t right) {
 }
 
 bool sizes_complete(int64_t *sizes, char *error) {
-    const SizeRule *rule = model_rules;
-    for (; rule < model_rules + model_facts.dimension_count; rule++)
+    const SizeRule *rule = model()->rules;
+    for (; rule < model()->rules + model()->facts->dimension_count; rule++)
         if (!obeys(sizes, rule, error)) return false;
-    int64_t *result = sizes + model_facts.dimension_count + model_facts.constant_count;
-    for (const SizeStep *step = model_steps; step < model_steps + model_facts.step_count; step++)
+    int64_t *result = sizes + model()->facts->dimension_count + model()->facts->constant_count;
+    for (const SizeStep *step = model()->steps; step < model()->steps + model()->facts->step_count; step++)
         *result++ = sizes_apply(step->operation, sizes[step->left], sizes[step->right]);
-    for (; rule < model_rules + model_facts.rule_count; rule++)
+    for (; rule < model()->rules + model()->facts->rule_count; rule++)
         if (!obeys(sizes, rule, error)) return false;
     return true;
 }

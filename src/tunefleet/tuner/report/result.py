@@ -94,6 +94,16 @@ class Result(msgspec.Struct, frozen=True):
     bounds: list[BoundResult] | UnsetType = UNSET
     routines: list[str] | UnsetType = UNSET  # the operators that run as C code, on the CPU
     accuracy: AccuracyResult | UnsetType | None = UNSET
+    reference: str = "ONNX Runtime"  # what gave the right answers
+    processors: list[str] | UnsetType = UNSET  # those of `--cpu`, the newest first
+    library_bytes: int | UnsetType = UNSET
+    memory_bytes: int | UnsetType = UNSET  # of one context's tensors
+    first_choices: list[str] | UnsetType = UNSET  # the tasks that `--from` had no schedule for
+
+    @property
+    def is_refuted(self) -> bool:
+        """Whether checking it was tried, and failed. A build may have had nothing to run it on."""
+        return not self.verified and bool(self.samples or self.made_up_samples)
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

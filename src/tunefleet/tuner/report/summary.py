@@ -1,8 +1,16 @@
-"""The summary that `tunefleet tune` prints when it ends."""
+"""The summary that `tunefleet tune` or `tunefleet build` prints when it ends."""
 
 from pathlib import Path
 
-from tunefleet.core.quantities import counted, format_duration, format_share, format_time
+from msgspec import UNSET
+
+from tunefleet.core.quantities import (
+    counted,
+    format_bytes,
+    format_duration,
+    format_share,
+    format_time,
+)
 from tunefleet.core.tensors import shape_text
 from tunefleet.tuner.report.result import AccuracyResult, Result
 from tunefleet.tuner.report.wording import decimal, name_list, unexercised_remark
@@ -27,7 +35,7 @@ def _latency_lines(result: Result) -> list[str]:
 def remarks(result: Result) -> list[str]:
     """Caveats about the times and the accuracy, for both the summary and the report."""
     lines = []
-    if result.timed_shapes:
+    if result.timed_shapes and result.latency_ms:
         names: dict[str, str] = {}  # of the first input with each shape
         for name, shape in result.timed_shapes.items():
             names.setdefault(shape_text(tuple(shape)), name)
@@ -60,7 +68,7 @@ def remarks(result: Result) -> list[str]:
             f"In {result.precision}, the outputs differ from the original's by up to "
             f"{100 * result.relative_error:.2g}% of their largest value."
         )
-    if any(device.emulated for device in result.devices):
+    if result.latency_ms and any(device.emulated for device in result.devices):
         lines.append("These times are an emulator's, and mean nothing.")
     if result.unexercised_outputs:
         lines.append(unexercised_remark(result.unexercised_outputs))
@@ -105,14 +113,36 @@ def summary_lines(result: Result, folder: Path) -> list[str]:
         f"Trials in this folder: {outcomes or 'none'}. "
         f"This run took {format_duration(result.wall_s)}."
     )
-    lines += [
+    return lines + _closing_lines(result, folder)
+
+
+def build_lines(result: Result, folder: Path) -> list[str]:
+    lines = remarks(result)
+    if names := result.first_choices:
+        lines.append(
+            f"The tune has no schedule for {counted(len(names), 'task')}, so each has its first "
+            f"choice: {name_list(names, whole=True)}."
+        )
+    if any(device.emulated for device in result.devices):
+        lines.append("It was run under qemu.")
+    lines.append("Its latency was not measured: `tunefleet run` does that.")
+    return lines + _closing_lines(result, folder)
+
+
+def _closing_lines(result: Result, folder: Path) -> list[str]:
+    lines = [
         f"{kernel.name} fell back to {kernel.schedule}: {kernel.fallback_reason}."
         for kernel in result.kernels
         if kernel.fallback_reason
     ]
+    if result.processors:
+        lines.append(f"The library has code for {name_list(result.processors, whole=True)}.")
+    if result.library_bytes and result.memory_bytes is not UNSET:
+        size, memory = map(format_bytes, (result.library_bytes, result.memory_bytes))
+        lines.append(f"The library is {size}, and a run needs {memory} more for its tensors.")
     library = latest_library(folder)
     if result.verified:
-        return [*lines, f"Wrote {library}, verified against ONNX Runtime{evidence(result)}."]
+        return [*lines, f"Wrote {library}, verified against {result.reference}{evidence(result)}."]
     if library.name != LIBRARY:
         lines.append(f"Kept {folder / LIBRARY}, which an earlier run verified.")
     return [*lines, f"Wrote {library}, NOT verified: {result.unverified_reason}"]

@@ -25,6 +25,8 @@ def nearest_recipe(template: ScheduleTemplate, wanted: Knobs) -> Templated | Non
         name: min(values, key=lambda value: abs(value - wanted.get(name, 0)))
         for name, values in template.choices().items()
     }
+    if template.target.is_compact and knobs not in template.ranked():
+        return None
     return Templated(template.name, knobs) if template.estimate(knobs) < math.inf else None
 
 

@@ -62,7 +62,8 @@ def last_profile(path: Path) -> Profile | None:
         query = "SELECT target FROM contexts JOIN runs ON context = contexts.id ORDER BY -runs.id"
         with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as database:
             for (target,) in database.execute(query):
-                return msgspec.json.decode(target, type=Target).profile
+                profile = msgspec.json.decode(target, type=Target).profile
+                return None if profile.is_named else profile
     return None
 
 

@@ -7,18 +7,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
+from tunefleet.compiler.link.companions import HEADER, WRAPPER, companion_files, named_files
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import check_writable_folder, replace_file
-from tunefleet.runtime.model import MARKER
+from tunefleet.runtime.model import DEFAULT_NAME, MARKER
 from tunefleet.tuner.store.schema import APPLICATION_ID
 
 DATABASE = "tuning.db"
 LOG = "tune.log"
 LIBRARY = "model.so"
-HEADER = "model.h"
-WRAPPER = "model.py"
 RESULT = "result.json"
 REPORT = "report.html"
 
@@ -45,8 +44,10 @@ class OutputFolder:
     makes the folder.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, name: str = DEFAULT_NAME) -> None:
+        """`name` is the model's."""
         self.path = path
+        self._marks = _MARKS | dict.fromkeys(named_files(name), _MARKS[HEADER])
         self._lock: int | None = None
         self._keeps_model = False
 
@@ -65,7 +66,7 @@ class OutputFolder:
         if self._lock is None:
             self.path.mkdir(parents=True, exist_ok=True)
             self._claim()
-        for name in _MARKS:
+        for name in self._marks:
             for leftover in self.path.glob(f".{name}.*.partial"):
                 leftover.unlink()
 
@@ -75,11 +76,13 @@ class OutputFolder:
             log.write(f"# {_SIGNATURE}\n")
         return log
 
-    def begin_model(self, is_verified: bool) -> None:
-        """Decides where `write` puts a run's files. An unverified model spares a verified one."""
+    def write_model(self, library: bytes | memoryview, description: Any, is_verified: bool) -> None:
+        """Also decides where `write` puts the rest. An unverified model spares a verified one."""
         self._keeps_model = not is_verified and self._holds_verified_model()
         for name in _BESIDE.values():
             (self.path / name).unlink(missing_ok=True)
+        for name, content in {LIBRARY: library, **companion_files(description)}.items():
+            self.write(name, content)
 
     def write(self, name: str, content: bytes | memoryview) -> None:
         if not self._keeps_model or name in _BESIDE:
@@ -100,7 +103,7 @@ class OutputFolder:
         except BlockingIOError:
             problem = "is in use by another tune. Wait for it to end, or give -o another folder"
         else:
-            foreign = [name for name in _MARKS if _is_foreign(self.path / name)]
+            foreign = [n for n, mark in self._marks.items() if _is_foreign(self.path / n, *mark)]
             if not foreign:
                 return
             problem = (
@@ -131,11 +134,10 @@ def reading_model(folder: Path) -> Iterator[Path]:
         raise InputError(f"{folder}: {error}") from None
 
 
-def _is_foreign(path: Path) -> bool:
+def _is_foreign(path: Path, mark: bytes, within: int) -> bool:
     if not path.is_file():
         return os.path.lexists(path)
     if not path.stat().st_size:
         return False
-    mark, within = _MARKS[path.name]
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return data.find(mark, 0, within) < 0

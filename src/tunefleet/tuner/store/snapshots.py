@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from tunefleet.compiler.recipes import Untuned, recipe_text
+from tunefleet.compiler.recipes import Recipe, Untuned, recipe_text
 from tunefleet.core.errors import InputError
+from tunefleet.core.hardware import Target
 from tunefleet.tuner.store.database import Origin, Outcome
 from tunefleet.tuner.store.schema import FORMAT, format_of, migrate
 
@@ -62,6 +63,28 @@ class Reader:
             yield StoredTrial(
                 task, recipe, Outcome(outcome), seconds, device, detail, Origin(origin), at_s
             )
+
+    def runs(self) -> Iterator[tuple[Target, "Reader"]]:
+        """The last run of each context, the latest first."""
+        rows = self._database.execute(
+            "SELECT target, context, snapshot, max(runs.id) AS last FROM runs JOIN contexts "
+            "ON context = contexts.id WHERE snapshot NOTNULL GROUP BY context ORDER BY -last"
+        )
+        for target, context, snapshot, _ in rows.fetchall():
+            yield (
+                msgspec.json.decode(target, type=Target),
+                Reader(self._database, context, snapshot),
+            )
+
+    def recipes(self, task: str) -> list[Recipe]:
+        """Those that ran right, led by the winner of in-model selection and then the fastest."""
+        rows = self._database.execute(
+            "SELECT recipe FROM trials LEFT JOIN winners USING (context, task, recipe) "
+            "WHERE context = ? AND task = ? AND outcome = 'ok' "
+            "ORDER BY winners.seconds ISNULL, trials.seconds / coalesce(standard_s, 1), id",
+            (self._context, task),
+        )
+        return [msgspec.json.decode(text, type=Recipe) for (text,) in rows]
 
     def losses(self) -> list[tuple[float, str, str]]:
         """The time, device and cause of every device loss in the folder, in any context."""

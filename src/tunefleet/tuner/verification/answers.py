@@ -1,7 +1,7 @@
 """Holds a model's right answers for its samples, and judges model.so's outputs by them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -15,12 +15,14 @@ from tunefleet.core.errors import InputError, last_line
 from tunefleet.core.log import Log
 from tunefleet.core.memory import is_out_of_memory
 from tunefleet.core.samples import Sample
+from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array
 from tunefleet.measure.float64 import Evaluation, Float64Model
 from tunefleet.measure.made_up_samples import USUAL_COUNT, made_up_samples
 from tunefleet.measure.reference import Edit, Reference, loaded_model, model_reference
 from tunefleet.measure.tolerance import Tolerance, output_disagreement, relative_error
 from tunefleet.tuner.report.result import AccuracyResult
+from tunefleet.tuner.sources import Original
 from tunefleet.tuner.verification.nudging import NUDGES, nudged, open_nudge
 from tunefleet.tuner.verification.replay import Replay
 
@@ -50,8 +52,16 @@ class Answers:
     """
 
     def __init__(
-        self, path: Path, graph: Graph, in_halves: bool, log: Log, edits: Sequence[Edit] = ()
+        self,
+        path: Path,
+        graph: Graph,
+        in_halves: bool,
+        log: Log,
+        edits: Sequence[Edit] = (),
+        original: Original | None = None,
     ) -> None:
+        """`original` is the model that the file is a conversion of."""
+        self._made_up = partial(_without_negative_integers if original else made_up_samples, graph)
         self.samples: list[Sample] = []
         self._path, self._log, self._edits = path, log, edits
         self._keys = {n: graph.types[graph.outputs[n]].dtype for n in graph.selection_keys}
@@ -72,10 +82,43 @@ class Answers:
             if any(map(graph.space.depends_on_data, graph.shape(at)))
         }
         self._choose_samples(graph, graph.samples)
+        if original:
+            self._take_from(original)
 
     @property
     def unexercised(self) -> list[str]:
         return [n for n in self._computed if not self._is_exercised(n, range(len(self.samples)))]
+
+    def _take_from(self, original: Original) -> None:
+        """From now on, the right answers are those of the framework that the model came from.
+
+        The conversion is first held to them. Only then may it settle doubts about rounding.
+        """
+        answers: list[Outputs] = []
+        for sample, own in zip(self.samples, self._expected, strict=True):
+            try:
+                answers.append(dict(zip(own, original.run(sample.inputs), strict=True)))
+            except Exception as error:  # the frameworks' errors have no base of their own
+                if is_out_of_memory(error):
+                    raise
+                cause = f"{original.framework} cannot run the model on {sample.name}"
+                cause += f": {last_line(error)}"
+                if not sample.is_made_up:
+                    raise InputError(cause, "Correct that sample, or leave it out") from None
+                answers.append({})
+            # Where scores tie, as they do on a flat input, either choice is right.
+            if sample.is_made_up and self._keys and not self._agree(own, answers[-1]):
+                answers[-1], cause = {}, f"{original.framework} chooses otherwise on {sample.name}"
+        if not (kept := [number for number, each in enumerate(answers) if each]):
+            raise InputError(cause, "So no result could be verified. Give real inputs as samples")
+        self.samples = [self.samples[number] for number in kept]
+        self._expected, answers = ([x[n] for n in kept] for x in (self._expected, answers))
+        if problem := self.judge(answers).disagreement:
+            raise InputError(
+                f"{original.framework} does not give the answers of {self._path}: {problem}",
+                "So the conversion is at fault. Convert the model in another way, and tune that",
+            )
+        self._expected = answers
 
     def judge(self, actual: Sequence[Outputs]) -> Judgement:
         """Takes model.so's outputs for each sample, or none for one that passes a bound."""
@@ -133,9 +176,7 @@ class Answers:
             self._expected.append(outputs)
         # The model is timed on the first. The other kinds of value need no size as large.
         smaller = graph.space.tuning_points[-2:][0]
-        kinds = chain(
-            islice(made_up_samples(graph), 1), islice(made_up_samples(graph, smaller), 1, None)
-        )
+        kinds = chain(islice(self._made_up(), 1), islice(self._made_up(smaller), 1, None))
         for number, sample in enumerate(kinds):
             is_usual, unexercised = number < USUAL_COUNT and not given, self.unexercised
             if self.samples and not (is_usual or unexercised):
@@ -149,7 +190,7 @@ class Answers:
                 del self.samples[-1], self._expected[-1]
         # Whatever else there is, both ends of each range are tried, and odd sizes between them.
         for point in checking_points(graph.space) if graph.space.symbols else ():
-            sample = next(islice(made_up_samples(graph, point), 1, None))
+            sample = next(islice(self._made_up(point), 1, None))
             if (outputs := answer(sample)) is not None:
                 self.samples.append(sample)
                 self._expected.append(outputs)
@@ -282,8 +323,16 @@ class Answers:
 
     @cached_property
     def _float64(self) -> Float64Model:
-        self._log.note("The model differs from ONNX Runtime: evaluating it in float64 to decide")
+        self._log.note("The answers differ: evaluating the model in float64 to decide")
         return Float64Model(loaded_model(self._path, self._edits))
+
+
+def _without_negative_integers(graph: Graph, point: Point | None = None) -> Iterator[Sample]:
+    """ONNX counts a negative index from the end, where other frameworks refuse it."""
+    for sample in made_up_samples(graph, point):
+        indices = (name for name, x in sample.inputs.items() if x.dtype.name in ("int32", "int64"))
+        turned = {name: np.maximum(sample.inputs[name], ~sample.inputs[name]) for name in indices}
+        yield replace(sample, inputs={**sample.inputs, **turned})
 
 
 class _DisagreementError(Exception):

@@ -42,6 +42,10 @@ class Assembly:
     problem: str | None = None  # why it is not verified
     fallbacks: dict[str, str] = field(default_factory=dict)  # why a task lost its best kernel
 
+    @property
+    def kernels(self) -> dict[str, Kernel]:
+        return {key: choice.kernel for key, choice in self.choices.items()}
+
 
 class Linkable(Protocol):
     """The part of a `Workload` that is needed to link a model.so and check it."""
@@ -69,11 +73,21 @@ class Assembler:
     """
 
     def __init__(
-        self, workload: Linkable, searches: Mapping[str, History], trials: TrialRunner
+        self,
+        workload: Linkable,
+        searches: Mapping[str, History],
+        trials: TrialRunner,
+        is_timed: bool = True,
     ) -> None:
+        self._is_timed = is_timed
         self._workload = workload
         self._searches = searches
         self._trials = trials
+
+    async def link_unchecked(self, reason: str) -> Assembly:
+        assembly = await self._link(await self._for_each_task(untuned=False))
+        assembly.problem = reason
+        return assembly
 
     async def assemble(self) -> Assembly:
         fallbacks: dict[str, str] = {}
@@ -82,7 +96,7 @@ class Assembler:
             assembly = await self._link(choices)
             assembly.fallbacks = fallbacks
             try:
-                await self._check(assembly)
+                await self._check(assembly, self._is_timed)
             except PoolError as error:
                 assembly.problem = str(error)
                 return assembly
@@ -150,7 +164,7 @@ class Assembler:
         library = await asyncio.to_thread(lambda: Blob((workload or self._workload).link(kernels)))
         return Assembly(library, dict(choices))
 
-    async def _check(self, assembly: Assembly, timed: bool = True) -> None:
+    async def _check(self, assembly: Assembly, timed: bool) -> None:
         workload = self._workload
         try:
             outputs = await self._run_samples(workload, assembly, timed)

@@ -37,6 +37,7 @@ class Workload(ABC):
     samples: list[Sample]  # for checking model.so, which is timed on the first
     weights_bytes = 0
     has_peers = False
+    reference = "ONNX Runtime"
     precision = "float32"
     bounds: Sequence[Bound] = ()  # of sizes that depend on the data
     routines: Sequence[str] = ()  # the operators with a part that is C code, and no kernel
@@ -90,6 +91,9 @@ class Workload(ABC):
 
     @abstractmethod
     def link(self, kernels: Mapping[str, Kernel]) -> memoryview: ...
+
+    def keep_for_next_turn(self, kernels: Mapping[str, Kernel]) -> None:  # noqa: B027
+        """Leaves its code for the library of the next processor, if it is a model."""
 
     @abstractmethod
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:

@@ -1,7 +1,7 @@
 """Tunes an ONNX model. ONNX Runtime supplies the right answers, for each task and the whole."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,7 @@ from tunefleet.compiler.builder.jobs import Built, Define, Executor, JobError, S
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.compiler.frontend.points import sizes_remark
 from tunefleet.compiler.ir import Graph
-from tunefleet.compiler.link.header import check_name
-from tunefleet.compiler.link.library import describe_model, link_model
+from tunefleet.compiler.link.library import Variant, describe_model, link_model
 from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.partitioning import Model, extract_tasks
 from tunefleet.compiler.passes.float16 import store_in_halves
@@ -27,8 +26,8 @@ from tunefleet.core.errors import InputError, TunefleetError, last_line
 from tunefleet.core.hardware import Target
 from tunefleet.core.log import Log
 from tunefleet.core.memory import is_out_of_memory, release_memory
-from tunefleet.core.quantities import GivenShape, counted
-from tunefleet.core.samples import Sample, SampleSource, read_samples
+from tunefleet.core.quantities import counted
+from tunefleet.core.samples import Sample
 from tunefleet.core.sizes import Point
 from tunefleet.core.tensors import Array
 from tunefleet.measure.models import ModelFailure
@@ -47,6 +46,7 @@ from tunefleet.tuner.search.profiling_run import profiling_run
 from tunefleet.tuner.search.task_search import TaskSearch
 from tunefleet.tuner.search.trials import TrialRunner
 from tunefleet.tuner.search.warm_start import WarmStart
+from tunefleet.tuner.sources import Source
 from tunefleet.tuner.store.database import Store
 from tunefleet.tuner.verification.answers import Answers, Judgement
 from tunefleet.tuner.workloads.base import Workload
@@ -56,39 +56,50 @@ class ModelWorkload(Workload):
     """Its kernels are chosen by their times inside the model, and shared with later tunes."""
 
     _searches: dict[str, TaskSearch]
+    # The layers that `--precision` is to leave in float, if that is not to be measured.
+    float_for_speed: Collection[str] | None = None
 
     def __init__(
         self,
-        path: Path,
-        shapes: Mapping[str, GivenShape],
+        source: Callable[[], Source],
         precision: Precision | None = None,
-        samples: SampleSource | Iterable[SampleSource] = (),
         states: Mapping[str, str] | None = None,
         prefix: str = DEFAULT_NAME,
         outputs: Sequence[str] = (),
         bounds: Mapping[str, int] | None = None,
+        older: list[Variant] | None = None,
     ) -> None:
-        check_name(prefix)
+        """`source` reads the model. `older` is the code of earlier turns, and gains this one's."""
+        self._read_source, self._older = source, [] if older is None else older
         self._states, self._prefix, self._outputs, self._bounds = states, prefix, outputs, bounds
         self._precision = precision or Precision()
-        self.name, self.precision = path.name, self._precision.name
-        self._path, self._shapes, self._sample_sources = path, dict(shapes), samples
-        self._tuned_path = path
+        self.precision = self._precision.name
 
     def read(self) -> None:
-        self._graph = self._import(self._path, read_samples(self._sample_sources))
+        self._source = source = self._read_source()
+        self.name, self._path, self._tuned_path = source.name, source.path, source.path
+        if source.original and self._outputs:
+            raise InputError(
+                f"--outputs names ONNX tensors, and {source.place} is not ONNX",
+                "Export the model with the outputs that you want",
+            )
+        self._graph = self._import(self._path, source.samples)
 
     def _import(self, path: Path, samples: Sequence[Sample]) -> Graph:
-        graph = import_model(path, self._shapes, samples, self._states, self._outputs, self._bounds)
+        with self._source.naming_errors():
+            settings = self._states, self._outputs, self._bounds
+            graph = import_model(path, self._source.shapes, samples, *settings)
         release_memory()
         return graph
 
     async def prepare(self, target: Target, executor: Executor, log: Log) -> None:
         self._log, in_halves = log, self.precision == "float16" and bool(target.gpu)
         self._answers = await asyncio.to_thread(
-            Answers, self._tuned_path, self._graph, in_halves, log, cut_at(self._outputs)
+            self._find_answers, self._tuned_path, in_halves, log
         )
         self.samples = self._answers.samples
+        if self._source.original and self._tuned_path == self._path:
+            self.reference = self._source.original.framework
         release_memory()
         if unexercised := self._answers.unexercised:
             log.note(unexercised_remark(unexercised))
@@ -111,6 +122,11 @@ class ModelWorkload(Workload):
         self.target = target.using(used).for_weights(model.anchor_weight_bytes)
         self._programs = ProgramMaker(self.target)
         await self._refuse_inexpressible(executor, log)
+
+    def _find_answers(self, path: Path, in_halves: bool, log: Log) -> Answers:
+        original = self._source.original if path == self._path else None
+        with self._source.naming_errors():
+            return Answers(path, self._graph, in_halves, log, cut_at(self._outputs), original)
 
     def searches(self, store: Store, options: Options) -> dict[str, TaskSearch]:
         model, self._earlier_tunes = self._model, EarlierTunes(store)
@@ -145,7 +161,9 @@ class ModelWorkload(Workload):
     async def choose(
         self, searches: Collection[History], trials: TrialRunner, seconds_left: Callable[[], float]
     ) -> None:
-        make_profiling_run = partial(profiling_run, self._model, threads=self.target.threads)
+        make_profiling_run = partial(
+            profiling_run, self._model, threads=self.target.running_threads
+        )
         try:
             await select_in_model(searches, trials, make_profiling_run, seconds_left)
         except (ModelFailure, PoolError, JobError) as error:
@@ -176,7 +194,10 @@ class ModelWorkload(Workload):
         return describe_model(self._model, self.target, self._prefix)
 
     def link(self, kernels: Mapping[str, Kernel]) -> memoryview:
-        return link_model(self._model, kernels, self.target, self._prefix)
+        return link_model(self._model, kernels, self.target, self._prefix, self._older)
+
+    def keep_for_next_turn(self, kernels: Mapping[str, Kernel]) -> None:
+        self._older.insert(0, Variant(self._model, kernels, self.target))
 
     def judge(self, outputs: Sequence[Mapping[str, Array]]) -> Judgement:
         return self._answers.judge(outputs)
@@ -184,13 +205,14 @@ class ModelWorkload(Workload):
     def with_keys(self) -> "ModelWorkload":
         telling, graph = copy(self), replace(self._model.graph, hidden=frozenset())
         telling._model = replace(self._model, graph=graph)
+        telling._older = []
         return telling
 
     def profiling_run(self, kernels: Mapping[str, Kernel]) -> Program | None:
         if not 0 < len(kernels) <= MAX_KERNELS:
             return None
         return profiling_run(
-            self._model, [kernels], self.target.threads, [self._point(self.samples[0])]
+            self._model, [kernels], self.target.running_threads, [self._point(self.samples[0])]
         )
 
     def work_at(self, sample: Sample) -> float:
@@ -209,14 +231,14 @@ class ModelWorkload(Workload):
         return tuple(sample.inputs[symbol.input].shape[symbol.axis] for symbol in symbols)
 
     def peers(self) -> list[Callable[[Mapping[str, Array]], object]]:
-        threads = self.target.profile.cores if self.target.gpu else self.target.threads
+        threads = self.target.profile.cores if self.target.gpu else self.target.running_threads
         return [Reference.of_model(self._path, threads, edits=cut_at(self._outputs)).run]
 
     def _refuse_missing_floats(self, model: Model, target: Target) -> None:
         used = {kind.dtype for task in model.tasks.values() for kind in task.graph.types.values()}
         if target.gpu and (missing := used & {"float16", "float64"} - set(target.gpu.floats)):
             raise InputError(
-                f"{self._path} computes in {min(missing)}, which {target.gpu.name} cannot",
+                f"{self._source.place} computes in {min(missing)}, which {target.gpu.name} cannot",
                 "Export it as float32. --precision float16 then works on any GPU",
             )
 
@@ -236,5 +258,5 @@ class ModelWorkload(Workload):
         general = (task for task in tasks if len(templates_for(task, self.target)) == 1)
         found = await asyncio.gather(*map(problem, general))
         if problems := list(dict.fromkeys(filter(None, found))):
-            headline = f"{self._path}: these operators are unsupported in this form:"
+            headline = f"{self._source.place}: these operators are unsupported in this form:"
             raise InputError("\n".join([headline, *problems]), "Export the model without them")

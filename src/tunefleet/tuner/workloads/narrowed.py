@@ -48,9 +48,13 @@ class NarrowedWorkload(ModelWorkload):
             )
         settings = cut_at(self._outputs), precision, rounds_inputs, self._precision.max_error, log
         async with pool.host.working():
+            if self._source.original:  # All else is measured against its conversion.
+                await asyncio.to_thread(self._find_answers, self._path, False, log)
             narrowing = await asyncio.to_thread(Narrowing, self._path, self._graph, *settings)
             del self._graph
-        if not pool.profile.is_emulated:
+        if self.float_for_speed is not None:
+            narrowing.leave_for_speed(self.float_for_speed)
+        elif not pool.profile.is_emulated:
             async with pool.host.working():
                 floats = await asyncio.to_thread(tasks_of, narrowing.float_path)
                 narrow = await asyncio.to_thread(lambda: tasks_of(narrowing.write()))

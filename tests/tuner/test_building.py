@@ -1,0 +1,162 @@
+"""`tunefleet build`, and libraries for named processors."""
+
+import asyncio
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from models import Builder
+from support.arrays import assert_same_outputs
+from support.building import make_with
+from support.processes import tunefleet as command
+
+import tunefleet
+from tunefleet.compiler.processors import named_profile, oldest_first, profile_on
+from tunefleet.core.hardware import X86_FEATURES, Profile, derive_target
+from tunefleet.measure.reference import model_answers
+from tunefleet.runtime.model import check_processor, describe
+
+ON_X86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs an x86-64 machine")
+AVX512 = Profile("x86_64", "any", tuple(sorted(X86_FEATURES)), 2, 1 << 15, 1 << 20, 1 << 25)
+X = np.random.default_rng(0).standard_normal((1, 32, 12, 12), np.float32)
+
+
+def network(path, seed=0, outputs=40):
+    m = Builder()
+    m.random = np.random.default_rng(seed)
+    x = m.op("Relu", m.conv(m.input(*X.shape), 32, 48))
+    return m.save(path, m.conv(x, 48, outputs, 1))
+
+
+def assert_is_right(out, model):
+    assert_same_outputs(tunefleet.load(out).run({"x": X}), model_answers(model, {"x": X}))
+
+
+@pytest.mark.slow
+def test_new_weights_get_the_tunes_schedules_and_new_tasks_are_named(executor, tmp_path):
+    tuned, out = tmp_path / "tuned", tmp_path / "out"
+    first = make_with(executor, network(tmp_path / "old.onnx"), tuned, trials=12)
+    same = make_with(executor, tmp_path / "old.onnx", out, tuned_folder=tuned)
+    assert (out / "model.so").read_bytes() == (tuned / "model.so").read_bytes()
+    assert (same.latency_ms, same.first_choices, sum(same.trials.values())) == (None, [], 0)
+
+    again = make_with(executor, new := network(tmp_path / "new.onnx", 1), out, tuned_folder=tuned)
+    assert again.verified
+    assert [k.schedule for k in again.kernels] == [k.schedule for k in first.kernels]
+    assert_is_right(out, new)
+
+    ended = command("build", wider := network(new, outputs=64), "-o", out, "--from", tuned)
+    assert ended.returncode == 0, ended.stderr
+    assert "first choice: conv1x1 48>64 12x12" in ended.stdout
+    assert "conv3x3" not in ended.stdout
+    assert "latency was not measured" in ended.stdout
+    assert "verified against ONNX Runtime" in ended.stdout
+    assert_is_right(out, wider)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("qemu")
+def test_a_build_for_a_board_is_checked_under_qemu_or_says_that_it_was_not(
+    executor, tmp_path, monkeypatch
+):
+    model, out, other = network(tmp_path / "m.onnx"), tmp_path / "out", tmp_path / "other"
+    result = make_with(executor, model, out, cpus="cortex-a76", threads=8)
+    assert (result.verified, result.devices[0].emulated, result.threads) == (True, True, 8)
+    # Its float code has no dot product, so an older core may run it.
+    check_processor(describe(out / "model.so"), "aarch64", set(), False)
+
+    monkeypatch.setenv("PATH", "")
+    ended = command("build", model, "-o", other, "--cpu", "cortex-a76", "--threads", 8)
+    assert ended.returncode == 0, ended.stderr
+    assert "NOT verified: nothing here runs code for cortex-a76" in ended.stdout
+    assert json.loads((other / "result.json").read_text())["verified"] is False
+    assert (other / "model.so").read_bytes() == (out / "model.so").read_bytes()
+
+
+def test_a_library_with_dot_products_demands_them(executor, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    m = Builder()
+    product = m.op("MatMulInteger", m.input(8, 64, dtype="int8"), np.ones((64, 16), np.int8))
+    make_with(executor, m.save(tmp_path / "m.onnx", product), tmp_path / "out", cpus="cortex-a55")
+    assert describe(tmp_path / "out/model.so")["features"] == ["asimddp"]
+
+
+@ON_X86
+@pytest.mark.slow
+@pytest.mark.needs("qemu", "cc")
+def test_one_library_picks_its_code_on_each_processor(executor, tmp_path):
+    model, tuned, out = network(tmp_path / "m.onnx"), tmp_path / "tuned", tmp_path / "out"
+    result = make_with(executor, model, tuned, trials=8, cpus=["x86-64-v3", "x86-64-v2"])
+    assert (result.verified, result.processors) == (True, ["x86-64-v3", "x86-64-v2"])
+    assert make_with(executor, model, out, tuned_folder=tuned).first_choices == []
+    assert (out / "model.so").read_bytes() == (tuned / "model.so").read_bytes()
+    assert_is_right(out, model)
+
+    source, program = Path(__file__).parents[2] / "examples/run_model.c", tmp_path / "main"
+    subprocess.run(["cc", f"-I{out}", source, out / "model.so", "-o", program], check=True)
+    (answer,) = model_answers(model, {"x": X})
+
+    def run(processor):
+        emulator = ["qemu-x86_64", "-cpu", processor]
+        return subprocess.run([*emulator, program], input=X.tobytes(), capture_output=True)
+
+    results = []
+    for processor in ("Haswell", "Nehalem"):
+        printed = np.frombuffer(run(processor).stdout, np.float32)
+        assert_same_outputs([printed.reshape(answer.shape)], [answer])
+        results.append(printed.tobytes())
+    # Only the newer code fuses its multiplies, and so it rounds otherwise.
+    assert results[0] != results[1]
+    assert b"which this one lacks" in run("core2duo").stderr
+
+
+@ON_X86
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("x86-64-v3", {}),
+        ("haswell", {}),
+        (None, {"mcpu": "haswell"}),
+        (None, {"mattr": ["-avx512f"]}),
+    ],
+)
+def test_vectors_and_demands_follow_the_chosen_processor(executor, name, overrides):
+    profile = asyncio.run(profile_on(AVX512, name, overrides, executor))
+    target = derive_target(profile, None, overrides)
+    assert (target.lanes, target.registers) == (8, 16)
+    assert "avx2" in target.required_features
+    assert not any("512" in each for each in target.required_features)
+
+
+def test_processors_that_cannot_be_used_are_explained(executor):
+    board = Profile("aarch64", "0x41 0xd08", (), 4, 1, 1, 1)
+    for asking, words in [
+        (named_profile("cortex-a67", executor), "The nearest are .*cortex-a76"),
+        (named_profile("cortex-m4", executor), "too old or too small"),
+        (profile_on(board, "cortex-a76", {}, executor), "lacks asimddp.*tunefleet build"),
+        (oldest_first(["x86-64-v3", "cortex-a53"], executor, "aarch64"), "one architecture"),
+        (oldest_first(["cortex-a72", "cortex-a53"], executor, "aarch64"), "tell them apart"),
+    ]:
+        with pytest.raises(tunefleet.InputError, match=words):
+            asyncio.run(asking)
+
+
+@pytest.mark.slow
+def test_a_compact_library_is_hardly_larger_than_its_model(executor, tmp_path):
+    m = Builder()
+    x = m.conv(m.op("Relu", m.conv(m.input(1, 256, 28, 28), 256, 256)), 256, 320)
+    model = m.save(tmp_path / "m.onnx", x)
+    fast, small = (make_with(executor, model, tmp_path / o, optimize=o) for o in ("speed", "size"))
+    assert small.verified
+    assert small.library_bytes == (tmp_path / "size/model.so").stat().st_size
+    assert small.library_bytes < 1.05 * model.stat().st_size + 1e6 < fast.library_bytes
+    assert small.memory_bytes >= 4 * 28 * 28 * (256 + 320)
+
+
+def test_a_folder_that_no_tune_wrote_is_refused(executor, one_product, tmp_path):
+    with pytest.raises(tunefleet.InputError, match=r"has no tuning\.db"):
+        make_with(executor, one_product, tmp_path / "out", tuned_folder=tmp_path)
+    assert not (tmp_path / "out").exists()

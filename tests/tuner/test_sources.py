@@ -1,0 +1,87 @@
+"""Models that are not ONNX files. test_frameworks.py has those that need an extra."""
+
+import pickle
+import sys
+import zipfile
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from models import Builder
+from safetensors.numpy import save_file
+from support.building import make_with
+
+from tunefleet import InputError
+from tunefleet.tuner import sources
+
+
+def archive(*names):
+    def write(path):
+        with zipfile.ZipFile(path, "w") as file:
+            for name in names:
+                file.writestr(name, b"")
+
+    return write
+
+
+def content(data):
+    return lambda path: path.write_bytes(data)
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("it was unpickled",)
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (content(pickle.dumps(Trap())), "pickled checkpoint.*torch.export.save"),
+        (archive("net/data.pkl", "net/version"), "pickled checkpoint"),
+        (archive("net/data.pkl", "net/constants.pkl"), "TorchScript"),
+        (lambda path: save_file({"w": np.ones(3)}, path), "safetensors"),
+        (archive("config.json", "model.weights.h5"), "Keras.*model.export"),
+        (content(b"\x89HDF\r\n\x1a\n"), "Keras"),
+        (content(b"GGUF\3\0\0\0"), "GGUF.*optimum-cli"),
+        (content(b"PK\3\4 and no more"), "cut off"),
+        (content(b"\x1c\0\0\0TFL3"), r"pip install 'tunefleet\[tflite\]'"),
+        (archive("net/archive_format", "net/data.pkl"), r"pip install 'tunefleet\[torch\]'"),
+    ],
+)
+def test_a_format_is_named_by_its_content(tmp_path, monkeypatch, write, words):
+    for name in ("onnxscript", "tf2onnx"):
+        monkeypatch.setitem(sys.modules, name, None)
+    write(path := tmp_path / "model.bin")
+    with pytest.raises(InputError, match=words):
+        sources.read_source(path, {}, ())
+
+
+def test_any_other_object_is_told_what_would_do():
+    with pytest.raises(InputError, match=r"of the type dict.*torch\.nn\.Module"):
+        sources.read_source({}, {}, ())
+
+
+def test_a_model_in_memory(executor, one_product, tmp_path):
+    assert make_with(executor, onnx.load(one_product), tmp_path / "out").verified
+    m = Builder()
+    unsupported = onnx.load(m.save(tmp_path / "m.onnx", m.op("Det", m.input(3, 3))))
+    with pytest.raises(InputError, match=r"^the ModelProto: "):
+        make_with(executor, unsupported, tmp_path / "out")
+
+
+def test_a_wrong_conversion_is_caught_before_any_work(executor, tmp_path, monkeypatch):
+    m = Builder()
+    source = sources.read_source(m.save(tmp_path / "m.onnx", m.op("Relu", m.input(40))), {}, ())
+
+    def make(meant):
+        original = sources.Original("NumPy", lambda inputs: [meant(inputs["x"])])
+        monkeypatch.setattr(sources, "read_source", lambda *_: replace(source, original=original))
+        return make_with(executor, source.path, tmp_path / "out")
+
+    with pytest.raises(InputError, match="NumPy does not give the answers"):
+        make(np.abs)
+    assert not (tmp_path / "out").exists()
+    result = make(lambda x: np.maximum(x, 0) * np.float32(1 + 1e-5))
+    assert (result.verified, result.reference) == (True, "NumPy")
+    assert result.relative_error > 5e-6
