@@ -45,6 +45,7 @@ bench: $(READY) system-packages
 	$(MAKE) --no-print-directory $(EXTRAS)/.ready
 	$(EXTRAS)/bin/python benchmarks/shipping.py
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/vta.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/scaling.py

@@ -21,6 +21,7 @@ nav:
       - guides/board.md
       - guides/phone.md
       - guides/gpu.md
+      - guides/vta.md
       - guides/sizes.md
       - guides/precision.md
       - guides/lab.md

@@ -89,6 +89,9 @@ class Rack:
     def __init__(self, size):
         self._size, self._numbers = size, itertools.count()
 
+    async def set_up(self):
+        pass
+
     async def count(self, checks):
         return self._size
 

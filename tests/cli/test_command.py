@@ -26,6 +26,7 @@ from tunefleet.compiler.recipes import Templated, recipe_text
 from tunefleet.measure.reference import model_answers
 
 FILES = {"model.h", "model.py", "model.so", "report.html", "result.json", "tune.log", "tuning.db"}
+FILES |= {"Model.java", "tunefleet-config.cmake"}
 
 
 def contents(folder):

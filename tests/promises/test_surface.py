@@ -48,7 +48,7 @@ def surface():
     for kind in (KernelTrial, TunedKernel):
         yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
     for kind in (
-        *(result.Result, result.KernelResult, result.DeviceResult, Hop),
+        *(result.Result, result.KernelResult, result.DeviceResult, result.AcceleratorResult, Hop),
         *(
             tunes.TuneReport,
             tunes.Failure,

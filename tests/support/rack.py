@@ -84,6 +84,9 @@ class Rack:
         self.boards[name] = Board(name, traits.pop("machine", name), **traits)
         return self.boards[name]
 
+    async def set_up(self):
+        pass
+
     async def count(self, checks):
         return len(self.boards)
 

@@ -16,8 +16,12 @@ from support.processes import tunefleet as command
 import tunefleet
 from tunefleet.compiler.processors import named_profile, oldest_first, profile_on
 from tunefleet.core.hardware import X86_FEATURES, Profile, derive_target
+from tunefleet.core.platforms import Platform
+from tunefleet.device.urls import parse_url
 from tunefleet.measure.reference import model_answers
+from tunefleet.runtime.binaries import binaries_for, program_for
 from tunefleet.runtime.model import check_processor, describe
+from tunefleet.tuner.running import run_remotely
 
 ON_X86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs an x86-64 machine")
 AVX512 = Profile("x86_64", "any", tuple(sorted(X86_FEATURES)), 2, 1 << 15, 1 << 20, 1 << 25)
@@ -60,8 +64,9 @@ def test_new_weights_get_the_tunes_schedules_and_new_tasks_are_named(executor, t
 @pytest.mark.slow
 @pytest.mark.needs("qemu")
 def test_a_build_for_a_board_is_checked_under_qemu_or_says_that_it_was_not(
-    executor, tmp_path, monkeypatch
+    executor, tmp_path, monkeypatch, compile_once
 ):
+    compile_once("aarch64", lambda: asyncio.run(program_for(Platform("aarch64"), print)))
     model, out, other = network(tmp_path / "m.onnx"), tmp_path / "out", tmp_path / "other"
     result = make_with(executor, model, out, cpus="cortex-a76", threads=8)
     assert (result.verified, result.devices[0].emulated, result.threads) == (True, True, 8)
@@ -76,7 +81,9 @@ def test_a_build_for_a_board_is_checked_under_qemu_or_says_that_it_was_not(
     assert (other / "model.so").read_bytes() == (out / "model.so").read_bytes()
 
 
-def test_a_library_with_dot_products_demands_them(executor, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_library_with_dot_products_demands_them(executor, tmp_path, monkeypatch, compile_once):
+    compile_once("aarch64", lambda: binaries_for(Platform("aarch64")))
     monkeypatch.setenv("PATH", "")
     m = Builder()
     product = m.op("MatMulInteger", m.input(8, 64, dtype="int8"), np.ones((64, 16), np.int8))
@@ -160,3 +167,15 @@ def test_a_folder_that_no_tune_wrote_is_refused(executor, one_product, tmp_path)
     with pytest.raises(tunefleet.InputError, match=r"has no tuning\.db"):
         make_with(executor, one_product, tmp_path / "out", tuned_folder=tmp_path)
     assert not (tmp_path / "out").exists()
+
+
+@ON_X86
+def test_a_library_that_needs_an_extension_runs_on_a_device_that_has_it(executor, bench, tmp_path):
+    if not bench.device.profile.extensions:
+        pytest.skip("this processor has none")
+    m, x = Builder(), np.ones((8, 64), np.uint8)
+    product = m.op("MatMulInteger", m.input(*x.shape, dtype="uint8"), np.ones((64, 16), np.int8))
+    make_with(executor, m.save(tmp_path / "m.onnx", product), tmp_path / "out")
+    library, url = tmp_path / "out/model.so", parse_url("local")
+    ran = run_remotely(url, library.read_bytes(), describe(library), {"x": x}, 1, False)
+    assert (ran.outputs[product] == 64).all()

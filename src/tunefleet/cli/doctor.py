@@ -2,7 +2,7 @@
 
 from typer import Exit
 
-from tunefleet.cli.flags import AsJson, Backend, Devices, TokenFile, Verbose
+from tunefleet.cli.flags import AsJson, Backend, Devices, TokenFile, Verbose, VtaConfig
 from tunefleet.cli.output import complain, exit_status, say, say_json
 
 _FORMAT = 1
@@ -11,6 +11,7 @@ _FORMAT = 1
 def doctor(
     device: Devices = None,
     backend: Backend = None,
+    vta_config: VtaConfig = None,
     as_json: AsJson = False,
     token_file: TokenFile = None,
     verbose: Verbose = False,
@@ -30,7 +31,7 @@ def doctor(
             say(f"  {'ok' if hop.ok else 'FAILED':<6} {hop.name:<14} {detail}")
         hops.append(hop)
 
-    failure = diagnose(read_devices(device, token_file, backend), show, complain)
+    failure = diagnose(read_devices(device, token_file, backend, vta_config), show, complain)
     if as_json:
         say_json({"format": _FORMAT, "ok": not failure, "hops": hops})
     else:

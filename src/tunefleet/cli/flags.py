@@ -20,7 +20,10 @@ Devices = Annotated[
 ]
 Backend = Annotated[
     str | None,
-    Option(metavar="NAME", help="cpu (the default), or for a GPU, opencl or cuda."),
+    Option(metavar="NAME", help="cpu (the default); opencl or cuda for a GPU; or vta."),
+]
+VtaConfig = Annotated[
+    str | None, Option(metavar="FILE", help="VTA's vta_config.json. Default: the PYNQ's.")
 ]
 AllowReboot = Annotated[
     bool, Option("--allow-reboot", help="Reboot a board that does not recover, over ssh.")

@@ -12,8 +12,10 @@ from tunefleet.cli.flags import (
     BootTime,
     Devices,
     PowerCycle,
+    Setup,
     TokenFile,
     Verbose,
+    VtaConfig,
 )
 from tunefleet.cli.output import INTERRUPTED, complain, say
 
@@ -41,6 +43,8 @@ def tune(
     bound: model_flags.Bounds = None,
     name: model_flags.Name = "tunefleet",
     backend: Backend = None,
+    vta_config: VtaConfig = None,
+    setup: Setup = None,
     precision: model_flags.Precision = "float32",
     max_error: model_flags.MaxError = None,
     cpu: model_flags.Cpus = None,
@@ -100,6 +104,8 @@ def tune(
         use_cache=not no_cache,
         backend=backend,
         ray=ray,
+        vta_config=vta_config,
+        setup=setup,
         cpus=cpu,
         optimize=optimize,
         name=name,

@@ -23,6 +23,7 @@ _FIXES = {
     "TVM generation": "Use ssh:// or adb://, which need no TVM on the device",
     "architecture": "Use a device that runs Linux or Android, on x86-64, ARM or RISC-V",
     "GPU": "Check the GPU's driver, or leave --backend out",
+    "accelerator": "Check the board's bitstream and driver, or leave --backend out",
     "build": "Install tunefleet again, in a fresh virtual environment",
     "upload": "Check the device's free memory, and that its work folder has room",
     "load": "Check that the device lets programs map executable memory",

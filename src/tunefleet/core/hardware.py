@@ -15,6 +15,8 @@ from tunefleet.core.errors import InputError
 from tunefleet.core.platforms import Platform, architecture_named
 from tunefleet.core.quantities import counted
 
+GPU_BACKENDS, ACCELERATORS = ("opencl", "cuda"), ("vta",)
+
 _X86_LEVELS = {
     "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     "x86-64-v3": {"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"},
@@ -104,6 +106,19 @@ class Gpu(msgspec.Struct, frozen=True):
         return f"{self.name} ({f'sm_{self.architecture}' if self.architecture else self.backend})"
 
 
+class Accelerator(msgspec.Struct, frozen=True):
+    """Hardware beside the CPU, to which the CPU's kernels hand the work that it can do."""
+
+    backend: str
+    name: str
+    settings: tuple[int, ...]  # which only its own back end reads
+    is_simulated: bool
+
+    @property
+    def summary(self) -> str:
+        return f"simulated {self.name}" if self.is_simulated else self.name
+
+
 class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     """A device's processor, its caches, and its GPU if one is used.
 
@@ -124,6 +139,7 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
     # Features for narrow values. A model's target keeps only those that its kernels use.
     extensions: tuple[str, ...] = ()
     is_named: bool = False  # whether `cpu` is LLVM's name, from `--cpu`
+    accelerator: Accelerator | None = None
 
     def is_like(self, other: "Profile") -> bool:
         """Whether the two are one kind of device. An ARM core that is off shows no caches."""
@@ -138,13 +154,13 @@ class Profile(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def summary(self) -> str:
-        if self.gpu:
-            return f"{self.gpu.summary} on {self.platform}"
+        if unit := self.gpu or self.accelerator:
+            return f"{unit.summary} on {self.platform}"
         return f"{self.cpu} ({self.platform}, {counted(self.cores, 'core')})"
 
     @property
     def backend(self) -> str:
-        return self.gpu.backend if self.gpu else "cpu"
+        return unit.backend if (unit := self.gpu or self.accelerator) else "cpu"
 
 
 class Target(msgspec.Struct, frozen=True):

@@ -11,8 +11,9 @@ import msgspec
 from tunefleet.core.binary import ProtocolError
 from tunefleet.core.checks import Checks
 from tunefleet.core.errors import DeviceError
-from tunefleet.core.hardware import Profile
+from tunefleet.core.hardware import ACCELERATORS, Profile
 from tunefleet.device import gpus, sensors, spool, survey
+from tunefleet.device.accelerators import find_accelerator
 from tunefleet.device.spool import Spool
 from tunefleet.device.transports import Link
 from tunefleet.device.urls import DeviceUrl
@@ -80,13 +81,16 @@ class Device:
                 device.profile = survey.read_profile(link.platform, cores, files, link.is_emulated)
                 hop.detail = device.profile.summary
             device.unit = device.machine = files[survey.BOOT_ID].strip() or link.name
-            if url and url.backend != "cpu":
+            device._room = min(_MOST_KEPT_BYTES, survey.available_bytes(files) // 4)
+            if url and url.backend in ACCELERATORS:
+                with checks.hop("accelerator") as hop:
+                    hop.detail = await device._use_accelerator(url)
+            elif url and url.backend != "cpu":
                 with checks.hop("GPU") as hop:
                     hop.detail = await device._use_gpu(Processor(url.backend, url.gpu or 0))
         except BaseException:
             await device.close()
             raise
-        device._room = min(_MOST_KEPT_BYTES, survey.available_bytes(files) // 4)
         return device
 
     async def vitals(self) -> sensors.Vitals:
@@ -183,6 +187,15 @@ class Device:
             if self.spool.sizes:
                 await self._ask(runner.clear_spool())
         await self.link.close()
+
+    async def _use_accelerator(self, url: DeviceUrl) -> str:
+        found = await find_accelerator(self, url)
+        self.profile = msgspec.structs.replace(self.profile, accelerator=found)
+        if found.is_simulated:
+            self.name += " (simulated)"
+            # Its time is counted and not measured, so simulated boards need not take turns.
+            self.unit += f" {self.name}" * url.is_queued
+        return found.summary
 
     async def _use_gpu(self, processor: Processor) -> str:
         backend, number = processor.backend, processor.gpu_number

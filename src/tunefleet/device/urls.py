@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote, unquote, urlsplit
 
 from tunefleet.core.errors import InputError
+from tunefleet.core.hardware import ACCELERATORS, GPU_BACKENDS
 from tunefleet.core.platforms import ARCHITECTURES, architecture_named
 from tunefleet.core.quantities import parse_duration
 from tunefleet.net.addresses import SERVER_PORT, TRACKER_PORT, Address
 from tunefleet.net.tokens import Token
-from tunefleet.runtime.formats.gpu import BACKENDS
 
 _FORMS = (
     "local, ssh://[USER@]HOST[:PORT], adb://[SERIAL], qemu://ARCHITECTURE, "
@@ -45,6 +45,8 @@ class DeviceUrl:
     recovery_settings: RecoverySettings = RecoverySettings()
     backend: str = "cpu"
     gpu: int | None = None  # from `?gpu=N`; None means every GPU of the same kind as the first
+    accelerator_settings: tuple[int, ...] = ()  # none for its default
+    setup: str | None = None  # what `--setup` gave
 
     @property
     def address(self) -> Address:
@@ -77,12 +79,12 @@ def read_recovery_settings(
 
 
 def parse_url(text: str, token: Token | None = None, backend: str = "cpu") -> DeviceUrl:
-    if backend not in BACKENDS:
-        raise InputError(f"there is no back end {backend!r}: choose from {', '.join(BACKENDS)}")
+    if backend not in (known := ("cpu", *GPU_BACKENDS, *ACCELERATORS)):
+        raise InputError(f"there is no back end {backend!r}: choose from {', '.join(known)}")
     if not (chosen := _GPU.fullmatch(text.strip())):
         return replace(_parse_place(text, token), backend=backend)
-    if backend == "cpu":
-        raise InputError(f"{text} names a GPU, but the back end is cpu", "Give --backend")
+    if backend not in GPU_BACKENDS:
+        raise InputError(f"{text} names a GPU, but the back end is {backend}", "Give --backend")
     return replace(_parse_place(chosen[1], token), backend=backend, gpu=int(chosen[2]))
 
 

@@ -1,7 +1,7 @@
 """The health check: a small matrix product that any working device gets right.
 
-It runs on all of the device's threads, or on its GPU. Its time is also the reading by which
-`calibration.py` follows the device's speed.
+It runs on all of the device's threads, or on its GPU or accelerator. Its time is also the reading
+by which `calibration.py` follows the device's speed.
 """
 
 import asyncio
@@ -11,8 +11,9 @@ import statistics
 from tunefleet.compiler.builder.deadlines import BUILD_DEADLINE_S
 from tunefleet.compiler.builder.jobs import Build, Executor, JobError
 from tunefleet.compiler.frontend.reading import OLDEST_OPSET
-from tunefleet.compiler.ir import Graph
+from tunefleet.compiler.ir import WEIGHT_BITS, Graph
 from tunefleet.compiler.recipes import Templated
+from tunefleet.compiler.schedules import templates_for
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.checks import Checks
 from tunefleet.core.errors import DeviceError, InputError, TunefleetError, last_line
@@ -46,6 +47,20 @@ def make_task() -> Task:
     return Task(graph, frozenset([right]))
 
 
+def _task_and_recipe(target: Target) -> tuple[Task, Templated]:
+    if not target.profile.accelerator:
+        return make_task(), GPU_RECIPE if target.gpu else RECIPE
+    graph = Graph(OLDEST_OPSET)
+    left, right = (graph.tensor(TensorType((rows, 128), "int8")) for rows in (256, 128))
+    sums = graph.append(
+        "MatMul", [left, right], TensorType((256, 128), "int32"), **{WEIGHT_BITS: 8}
+    )
+    graph.inputs, graph.outputs = {left: left, right: right}, {"result": sums}
+    task = Task(graph, frozenset([right]))
+    template = next(iter(templates_for(task, target).values()))
+    return task, Templated(template.name, template.ranked()[0])
+
+
 async def check_health(
     device: Device, health_check: Program, checks: Checks | None = None, timed: bool = True
 ) -> float:
@@ -70,7 +85,8 @@ async def check_health(
         if ended.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT, Verdict.NOT_COMPILED):
             raise UnhealthyError(failure)
         threads = counted(health_check.threads, "thread")
-        hop.detail = "on the GPU" if device.profile.gpu else f"on {threads}"
+        place = device.profile.accelerator.summary if device.profile.accelerator else threads
+        hop.detail = "on the GPU" if device.profile.gpu else f"on {place}"
     with checks.hop("right answer") as hop:
         if ended.verdict == Verdict.WRONG:
             raise UnhealthyError(failure)
@@ -105,7 +121,7 @@ async def build_health_check(
 ) -> Program:
     """Builds the health check. If the user overrode the target, a failure is an `InputError`."""
     with checks.hop("build") as hop:
-        task, recipe = make_task(), GPU_RECIPE if target.gpu else RECIPE
+        task, recipe = _task_and_recipe(target)
         try:
             built = await executor.run(Build(task, target, recipe), BUILD_DEADLINE_S)
         except JobError as error:

@@ -249,10 +249,9 @@ class DevicePool:
         if self._tasks or (patience_s or 0) <= _QUIET_WAIT_S or not url.is_queued:
             notice.cancel()
         try:
-            checks = Checks()
-            return await Device.open(
-                await self._transports[url].connect(checks, patience_s), checks, url
-            )
+            checks, transport = Checks(), self._transports[url]
+            await transport.set_up()
+            return await Device.open(await transport.connect(checks, patience_s), checks, url)
         finally:
             notice.cancel()
 

@@ -30,8 +30,16 @@ _PROGRAM = ("program", "routines", "selection", "sorting", "roi_align")
 _ONLY_IN_MODEL = ("model", "model_python", "model_java", "context", "processor", "sizes", *_PROGRAM)
 _MODEL = (*_ONLY_IN_MODEL, "bytes", "lock", "per_thread", "plan", "system")
 _ON_CPU = ("engine_cpu", "cores", "pool", "workspace")
-_ON_GPU = ("engine_gpu", "gpu", "gpu_plan", *(path.stem for path in SOURCES.glob("backends/*.c")))
-_NOT_IN_RUNNER = (*_ONLY_IN_MODEL, "engine_cpu", "engine_gpu", "main", "start", "serve_tvm")
+_ON_GPU = ("engine_gpu", "gpu", "gpu_plan", *sorted(p.stem for p in SOURCES.glob("backends/*.c")))
+_NOT_IN_RUNNER = (
+    *_ONLY_IN_MODEL,
+    "engine_cpu",
+    "engine_gpu",
+    "main",
+    "start",
+    "serve_tvm",
+    "accelerator_probe",
+)
 _ONE_BUILD = Lock()  # several devices may ask for the same at once
 _T = TypeVar("_T")
 
@@ -43,9 +51,10 @@ class Binaries(msgspec.Struct, frozen=True):
     objects: dict[str, bytes]  # by source
     system_parts: dict[str, bytes]  # what every link ends with, by file name
 
-    def model_parts(self, on_gpu: bool) -> dict[str, bytes]:
+    def model_parts(self, on_gpu: bool, backend: str = "cpu") -> dict[str, bytes]:
         """What model.so is linked from, besides its kernels and data."""
-        return self.parts((*_MODEL, *(_ON_GPU if on_gpu else _ON_CPU)))
+        own = sorted(path.stem for path in SOURCES.glob(f"accelerators/{backend}/*.c"))
+        return self.parts((*_MODEL, *(_ON_GPU if on_gpu else _ON_CPU), *own))
 
     def parts(self, sources: Iterable[str]) -> dict[str, bytes]:
         return {f"{name}.o": self.objects[name] for name in sources} | self.system_parts

@@ -17,7 +17,10 @@ Read `tuning.py` first. It takes a tune through these stages:
 
 Around that:
 
-- `api.py`: `tunefleet.tune` and `tunefleet.load`. `options.py` checks a tune's settings.
+- `api.py`: `tunefleet.tune`, `build` and `load`. `options.py` checks their settings.
+- `sources/`: models from PyTorch and TFLite, as ONNX.
+- `building.py`: a library with no search, from what `tuned_schedules.py` reads of a tune.
+- `turns.py`: a tune or a build for each of several processors.
 - `supervision.py`: the thread that a tune runs on, and its handling of Ctrl-C.
 - `tvm_api/`: `Builder`, `Runner` and `tune_kernel`, for people's own TVM scripts.
 - `running.py`, `doctor.py`: the work of `tunefleet run` and `tunefleet doctor`.

@@ -11,8 +11,10 @@ from typing import Any
 from tunefleet.compiler.link.header import check_name
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import check_writable_folder
+from tunefleet.core.hardware import GPU_BACKENDS
 from tunefleet.core.platforms import architecture_named
 from tunefleet.core.quantities import parse_duration, parse_share
+from tunefleet.device.accelerators import read_settings
 from tunefleet.device.urls import DeviceUrl, RecoverySettings, parse_url
 from tunefleet.net.tokens import read_token
 from tunefleet.runtime.model import DEFAULT_NAME
@@ -73,6 +75,8 @@ def read_options(
     optimize: str = "speed",
     name: str = DEFAULT_NAME,
     tuned_folder: PathLike | None = None,
+    vta_config: PathLike | None = None,
+    setup: str | None = None,
 ) -> Options:
     """Parses the settings as the user gave them, and raises `InputError` for a bad one."""
     if ray is not None and not re.fullmatch(r"auto|(ray://)?[\w.:\[\]-]+:\d{1,5}", ray.strip()):
@@ -95,11 +99,10 @@ def read_options(
     )
     if exported:
         check_writable_folder(exported, "--export-database")
+    urls = read_devices(devices, token_file, backend, vta_config, setup)
     return Options(
         Path(output).expanduser(),
-        _with_remedies(
-            read_devices(devices, token_file, backend), recovery_settings or RecoverySettings()
-        ),
+        _with_remedies(urls, recovery_settings or RecoverySettings()),
         None if budget is None else parse_duration(budget),
         trials,
         threads,
@@ -128,7 +131,7 @@ class Precision:
 def read_precision(name: str, max_error: str | float | None, backend: str | None) -> Precision:
     if name not in (choices := ("float32", *_USUAL_ERRORS)):
         raise InputError(f"--precision is {name!r}: choose from {', '.join(choices)}")
-    on_gpu = backend not in (None, "cpu")
+    on_gpu = backend in GPU_BACKENDS
     if on_gpu and name in ("bfloat16", "int8"):
         raise InputError(f"--precision {name} is for CPUs", "On a GPU, give --precision float16")
     if name != "float32" and not on_gpu:
@@ -146,11 +149,22 @@ def check_counts(counts: Mapping[str, int | None]) -> None:
 
 
 def read_devices(
-    devices: str | Sequence[str] | None, token_file: PathLike | None, backend: str | None = None
+    devices: str | Sequence[str] | None,
+    token_file: PathLike | None,
+    backend: str | None = None,
+    vta_config: PathLike | None = None,
+    setup: str | None = None,
 ) -> tuple[DeviceUrl, ...]:
     token = read_token(token_file)
-    urls = [devices] if isinstance(devices, str) else devices or ["local"]
-    return tuple(dict.fromkeys(parse_url(url, token, backend or "cpu") for url in urls))
+    settings = read_settings("vta", backend, None if vta_config is None else Path(vta_config))
+    texts = [devices] if isinstance(devices, str) else devices or ["local"]
+    urls = dict.fromkeys(parse_url(text, token, backend or "cpu") for text in texts)
+    if setup and any(url.is_queued for url in urls) and not Path(setup).expanduser().is_file():
+        raise InputError(
+            f"--setup {setup} is no file, and a TVM server can only be sent a bitstream",
+            "Give a command to `tunefleet serve --setup`, or use ssh://",
+        )
+    return tuple(replace(url, accelerator_settings=settings, setup=setup) for url in urls)
 
 
 def _with_remedies(

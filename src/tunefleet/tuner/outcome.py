@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tunefleet.compiler.link.data import description_in
+from tunefleet.compiler.recipes import Templated
 from tunefleet.measure.pool import DevicePool
 from tunefleet.tuner.final_timing import FinalTiming, spread
 from tunefleet.tuner.report import result
@@ -57,11 +58,28 @@ def tune_result(
         bounds=[result.BoundResult(*each) for each in workload.bounds],
         routines=list(workload.routines),
         accuracy=assembly.judgement.accuracy,
+        accelerator=_accelerator(workload, assembly, dict(zip(searches, kernels, strict=True))),
         reference=workload.reference,
         processors=description["processors"],
         library_bytes=len(assembly.library.data),
         memory_bytes=description["memory_bytes"],
     )
+
+
+def _accelerator(
+    workload: Workload, assembly: Assembly, kernels: Mapping[str, KernelResult]
+) -> result.AcceleratorResult | None:
+    if not (found := workload.target.profile.accelerator):
+        return None
+    # One whose every schedule failed runs on the CPU.
+    recipes = {key: assembly.choices[key].recipe for key in kernels if key in workload.offloaded}
+    own = [
+        kernels[k]
+        for k, r in recipes.items()
+        if isinstance(r, Templated) and r.template != "fallback"
+    ]
+    names = [each.name for each in own]
+    return result.AcceleratorResult(found.name, found.is_simulated, names, result.total_ms(own))
 
 
 def _timed_shapes(workload: Workload) -> dict[str, list[int]]:

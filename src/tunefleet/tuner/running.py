@@ -18,6 +18,7 @@ import numpy as np
 from tunefleet.core.checks import Checks
 from tunefleet.core.errors import InputError
 from tunefleet.core.files import write_for_user
+from tunefleet.core.hardware import ACCELERATORS
 from tunefleet.core.log import Log
 from tunefleet.core.samples import is_archive, read_array, read_samples
 from tunefleet.core.tensors import Array, TensorType
@@ -61,7 +62,9 @@ def run_folder(
         inputs = _gather_inputs(description, files, log)
         names = [entry["name"] for entry in description["inputs"]]
         conformed = dict(zip(names, conform(description, inputs), strict=True))
-        model = Model(library, url.gpu or 0) if url.scheme == "local" else None
+        # Only the runner's clock follows a simulator.
+        is_here = url.scheme == "local" and url.backend not in ACCELERATORS
+        model = Model(library, url.gpu or 0) if is_here else None
     tuned: Any = {}
     with suppress(OSError, ValueError):  # model.so runs without its report
         tuned = json.loads((folder / RESULT).read_bytes())
@@ -113,7 +116,10 @@ def run_remotely(
             found = pool.profile
             try:
                 check_processor(
-                    description, found.architecture, set(found.features), found.is_android
+                    description,
+                    found.architecture,
+                    {*found.features, *found.extensions},
+                    found.is_android,
                 )
             except ValueError as error:
                 raise InputError(f"{url}: {error}") from None

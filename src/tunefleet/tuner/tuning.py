@@ -274,7 +274,7 @@ class Tuning:
         self._store.set_snapshot(msgspec.json.encode(snapshot).decode())
 
     def _status(self) -> Status:
-        searches = self._searches.values()
+        searches, accelerator = self._searches.values(), self._pool.profile.accelerator
         kernels = [
             kernel_result(search, next(search.shippable()), self._workload.origins(key))
             for key, search in self._searches.items()
@@ -286,6 +286,7 @@ class Tuning:
             self._options.trials,
             self._seconds_left(),
             self._pool.online,
+            bool(accelerator and accelerator.is_simulated),
         )
 
     async def _write(self, assembly: Assembly, output: folder.OutputFolder) -> Result:

@@ -28,7 +28,7 @@ def refusal(path, shapes=None):
         (b"hello, world\n" * 9, "not an ONNX model"),
         (LFS_POINTER, "git lfs pull"),
         (b"\xef\xbb\xbf" + LFS_POINTER.replace(b"\n", b"\r\n"), "git lfs pull"),
-        (b"PK\x03\x04....", "PyTorch checkpoint"),
+        (b"PK\x03\x04....", "zip archive that is cut off"),
         (b"<!DOCTYPE html>", "web page"),
     ],
 )

@@ -61,9 +61,14 @@ def description_in(library: bytes | memoryview) -> Any:
 
 def _tables(variant: VariantData, weights_size: int) -> dict[str, bytes]:
     description, plan, program = variant.description, variant.plan, variant.program
+    backend = description["backend"]  # An accelerator's kernels are the CPU's, to the engine.
     table = msgspec.convert(description["sizes"], SizeTable)
     facts = [
-        *(BACKENDS.index(description["backend"]), description["threads"], signature(description)),
+        *(
+            BACKENDS.index(backend if backend in BACKENDS else "cpu"),
+            description["threads"],
+            signature(description),
+        ),
         *(len(variant.kernels), variant.arena_size, weights_size, len(plan)),
         *(len(table.inputs), len(table.outputs), len(table.states)),
         table.dimension_count,

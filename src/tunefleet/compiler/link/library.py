@@ -17,7 +17,7 @@ from tunefleet.compiler.link.planning import ARENA, Constants, Planner
 from tunefleet.compiler.link.program import straight_program
 from tunefleet.compiler.partitioning import Model
 from tunefleet.compiler.recipes import Kernel
-from tunefleet.core.hardware import Target
+from tunefleet.core.hardware import GPU_BACKENDS, Target
 from tunefleet.core.memory import map_file
 from tunefleet.core.platforms import Platform
 from tunefleet.core.tensors import TensorType
@@ -26,7 +26,7 @@ from tunefleet.runtime.binaries import binaries_for
 from tunefleet.runtime.formats.plan import Call, Placed, encode_plan
 from tunefleet.runtime.model import DEFAULT_NAME
 
-_OTHER_EXPORTS = ("__tunefleet_try", "__tvm_ffi_main", "PyInit_model")
+_OTHER_EXPORTS = ("__tunefleet_try", "__tunefleet_accelerator_*", "__tvm_ffi_main", "PyInit_model")
 # With the weights last, a library that is cut off among them still loads, and can say so.
 _LAYOUT = """
 SECTIONS { .weights ALIGN(CONSTANT(MAXPAGESIZE)) : { KEEP(*(.weights)) } } INSERT AFTER .bss;
@@ -103,7 +103,8 @@ def _link(variants: Sequence[VariantData], weights: Constants) -> memoryview:
     with tempfile.TemporaryDirectory(prefix="tunefleet-") as folder:
         text = data_source(description, [*newer, oldest], weights.size, scratch := Path(folder))
         parts = {f"{k.symbol}.o": k.object_code for each in variants for k in each.kernels}
-        parts.update(binaries_for(platform).model_parts(on_gpu=description["backend"] != "cpu"))
+        backend = description["backend"]
+        parts.update(binaries_for(platform).model_parts(backend in GPU_BACKENDS, backend))
         for file, content in parts.items():
             (scratch / file).write_bytes(content)
         objects = [

@@ -7,6 +7,7 @@ knobs, which `codegen` applies as a schedule to TVM's definition of the task.
 - `base.py`: what a template must provide. Read this first.
 - `cpu/`, `gpu/`: the templates. Convolution tiling is in `cpu/conv.py` for a CPU, and in
   `gpu/tiles.py` and `gpu/tiled.py` for a GPU.
+- `vta/`: the template for VTA, whose kernels run on the CPU and hand their products over.
 - `writer.py`, `gpu/writer.py`: the helpers with which templates write TIR.
 
 The search imports this package in the tuner's own process, so importing a template must not load
@@ -31,6 +32,7 @@ from tunefleet.compiler.schedules.gpu.fallback import GpuFallback
 from tunefleet.compiler.schedules.gpu.rows import GpuRows
 from tunefleet.compiler.schedules.gpu.staged import StagedProduct
 from tunefleet.compiler.schedules.gpu.winograd import GpuWinograd
+from tunefleet.compiler.schedules.vta.product import VtaProduct
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 from tunefleet.core.sizes import always
@@ -58,8 +60,9 @@ _FOR_GPUS: tuple[type[ScheduleTemplate], ...] = (
     GpuRows,
     GpuFallback,
 )
+_FOR_ACCELERATORS: dict[str, tuple[type[ScheduleTemplate], ...]] = {"vta": (VtaProduct,)}
 
-__all__ = ["LoopTemplate", "ScheduleTemplate", "templates_for", "version_for"]
+__all__ = ["LoopTemplate", "ScheduleTemplate", "is_offloaded", "templates_for", "version_for"]
 
 
 def version_for(target: Target) -> int:
@@ -69,6 +72,10 @@ def version_for(target: Target) -> int:
 
 def templates_for(task: Task, target: Target) -> dict[str, ScheduleTemplate]:
     """The templates that apply to the task, by name, with the fallback last."""
+    # What an accelerator can do, it does. A simulated one could not win a race against the CPU.
+    for family in _FOR_ACCELERATORS.get(target.profile.backend, ()):
+        if family.applies(task) and (template := family(task, target)).has_settings():
+            return {family.name: template, Fallback.name: Fallback(task, target)}
     families = _FOR_GPUS if target.gpu else _FOR_CPUS
     # A GPU's loop templates need fixed sizes, and a CPU's need tensors that are never empty.
     sizes = (kind.size for kind in task.graph.types.values())
@@ -77,3 +84,7 @@ def templates_for(task: Task, target: Target) -> dict[str, ScheduleTemplate]:
     if target.is_compact:  # its transformed weights are up to four times as large
         families = tuple(family for family in families if family is not WinogradConv)
     return {family.name: family(task, target) for family in families if family.applies(task)}
+
+
+def is_offloaded(task: Task, target: Target) -> bool:
+    return any(each.is_offloaded for each in templates_for(task, target).values())

@@ -25,6 +25,7 @@ class ScheduleTemplate(ABC):
     """
 
     name: ClassVar[str]
+    is_offloaded: ClassVar[bool] = False  # whether its kernels use an accelerator
 
     def __init__(self, task: Task, target: Target) -> None:
         self.task = task
@@ -65,6 +66,12 @@ class ScheduleTemplate(ABC):
 
     def _worth_trying(self, pairs: list[tuple[float, Knobs]]) -> list[tuple[float, Knobs]]:
         return pairs
+
+    def has_settings(self) -> bool:
+        """Whether any setting is worth a trial. It stops at the first that is."""
+        choices = self.choices()
+        points = (dict(zip(choices, p, strict=True)) for p in product(*choices.values()))
+        return any(self.estimate(knobs) < math.inf for knobs in points)
 
     def ranked(self) -> list[Knobs]:
         return [knobs for _, knobs in self.estimated()]

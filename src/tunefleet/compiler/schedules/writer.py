@@ -189,9 +189,15 @@ class KernelWriter:
     def store(self, buffer: Any, offset: Expr, value: Expr) -> None:
         builder.buffer_store(buffer, value, [self._lanes_from(offset, value.ty.dtype.lanes)])
 
-    def scratch(self, size: int) -> Any:
+    def scratch(self, size: int, dtype: str = "float32") -> Any:
         """Allocates a buffer that lasts to the end of the enclosing loop's body."""
-        return builder.alloc_buffer((self._index(size),), "float32")
+        return builder.alloc_buffer((self._index(size),), dtype)
+
+    def call(self, function: str, *buffers: Any) -> None:
+        """Calls a function of the runtime. Unless that returns 0, the kernel fails."""
+        addresses = (tirx.address_of(each[self._index(0)]) for each in buffers)
+        for _ in self.when(tirx.call_extern("int32", function, *addresses) != 0):
+            builder.evaluate(tirx.tvm_throw_last_error())
 
     def real(self, size: int) -> Expr:
         return self._index(size).astype("float32")

@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tunefleet.core.checks import Checks
+from tunefleet.core.errors import DeviceError
 from tunefleet.core.platforms import Platform
 from tunefleet.device.shells import Shell
 from tunefleet.device.urls import DeviceUrl
+from tunefleet.net.programs import run_program
 
 MAX_REPLY_BYTES = 2 << 30
+_SETUP_DEADLINE_S = 600
 
 
 class Link(ABC):
@@ -37,6 +40,16 @@ class Transport(ABC):
 
     def __init__(self, url: DeviceUrl, note: Callable[[str], None]) -> None:
         self._url, self._note = url, note
+
+    async def set_up(self) -> None:
+        """Runs `--setup` before each connection. A TVM server's link does its own."""
+        if (command := self._url.setup) and not self._url.is_queued:
+            if self.shell:
+                finished = await self.shell.run(command, _SETUP_DEADLINE_S)
+            else:
+                finished = await run_program(["sh", "-c", command], _SETUP_DEADLINE_S)
+            if finished.failure:
+                raise DeviceError(f"on {self._url}, --setup {finished.failure}")
 
     async def count(self, checks: Checks) -> int:
         """Returns how many devices the URL names at present. Raises if there are none."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from tunefleet.core.binary import ProtocolError
 from tunefleet.core.checks import Checks, Hop
@@ -16,6 +17,7 @@ from tunefleet.runtime.formats import runner
 
 _PLATFORMS = [Platform(name, is_android) for is_android in (False, True) for name in ARCHITECTURES]
 _REPLY_FILE = "tunefleet-reply"
+_PROGRAMMING = "tvm.contrib.vta.init"
 
 
 class RpcTransport(Transport):
@@ -25,7 +27,9 @@ class RpcTransport(Transport):
         address = self._url.address
         with checks.hop("connection"):
             stream = await Stream.dial(f"the TVM server at {address}", *address)
-        return await _DirectLink(str(address), stream, address.host).open(self._url.key, checks)
+        return await _DirectLink(str(address), stream, address.host).open(
+            self._url.key, checks, self._url.setup
+        )
 
 
 class RpcLink(Link):
@@ -46,7 +50,7 @@ class RpcLink(Link):
         self._reply_path = ""
         self._fetching: list[bytes] = []
 
-    async def open(self, key: str, checks: Checks) -> "RpcLink":
+    async def open(self, key: str, checks: Checks, bitstream: str | None = None) -> "RpcLink":
         try:
             with self._hop(checks, "connection") as hop:
                 await self._greet(key)
@@ -60,6 +64,9 @@ class RpcLink(Link):
                 hop.detail = (
                     "none: it is lent" if is_lent else "0.8 to 0.20" if is_old else "0.21 or newer"
                 )
+            if bitstream:
+                with self._hop(checks, "upload"):
+                    await self._program(Path(bitstream).expanduser())
             if not is_lent:
                 with self._hop(checks, "architecture"):
                     await self._load_runner(checks)
@@ -142,6 +149,17 @@ class RpcLink(Link):
             raise ProtocolError("it lends a device of an unknown architecture")
         self.platform, self.is_emulated, self._step = loan.platform, loan.is_emulated, step
         return True
+
+    async def _program(self, bitstream: Path) -> None:
+        """A TVM server runs no command for a client, but one for an FPGA loads a bitstream."""
+        if not isinstance(program := await self._look_up(_PROGRAMMING), rpc.Handle):
+            raise InputError(
+                f"{self._stream.name} cannot load a bitstream",
+                "Give --setup to `tunefleet serve` or `tunefleet lend`, and not here",
+            )
+        name, upload = "tunefleet.bit", await self._function("tvm.rpc.server.upload")
+        await self._call(upload, name, await asyncio.to_thread(bitstream.read_bytes))
+        await self._call(program, name)
 
     async def _load_runner(self, checks: Checks) -> None:
         upload, load, find, locate, download = [

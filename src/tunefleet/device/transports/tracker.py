@@ -56,12 +56,13 @@ class TrackerTransport(Transport):
             with checks.hop("connection"):
                 if not relayed:
                     return await RpcLink(hop.detail, await _dial(address), address.host).open(
-                        grant.matchkey, checks
+                        grant.matchkey, checks, url.setup
                     )
                 # Dial the URL's address: the one in the grant may be wrong behind NAT.
                 stream = await dial_tracker_port(url.address, url.token)
             stream.name = f"{hop.detail} behind {stream.name}"
-            link = await _RelayedLink(hop.detail, stream, client).open(grant.matchkey, checks)
+            link = _RelayedLink(hop.detail, stream, client)
+            await link.open(grant.matchkey, checks, url.setup)
             unless_relayed.pop_all()
             return link
 

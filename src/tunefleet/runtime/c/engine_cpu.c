@@ -75,6 +75,6 @@ const char *engine_read(Engine *engine, const Tensor *tensor, void *data, size_t
 const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch) {
     (void)engine;
     for (int64_t call = model()->stretches[stretch]; call < model()->stretches[stretch + 1]; call++)
-        if (call_run(&plan->calls[call])) return NO_MEMORY;
+        if (call_run(&plan->calls[call])) return kernel_failure ?: NO_MEMORY;
     return NULL;
 }

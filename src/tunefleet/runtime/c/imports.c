@@ -14,6 +14,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "accelerator.h"
 #include "pool.h"
 #include "workspace.h"
 
@@ -68,6 +69,8 @@ static const Import IMPORTS[] = {
     C(sched_setaffinity), C(sched_yield), C(sigfillset), C(syscall), C(strtol), C(close), C(open), C(read), C(snprintf),
     /* And these, for a GPU. */
     C(dlerror), C(dlopen), C(dlsym), C(strstr), C(strncmp), C(strlen), C(vsnprintf),
+    /* And these, for an accelerator. */
+    C(accelerator_launch), C(accelerator_probe), C(getenv),
 };
 
 static const Import BACKEND[] = {

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "accelerator.h"
 #include "imports.h"
 #include "job_gpu.h"
 #include "pool.h"
@@ -47,6 +48,14 @@ static bool fail(const char *reason) {
     dprintf(STDERR_FILENO, "%s\n", reason);
     return false;
 }
+
+static bool fail_in_kernel(void) { return fail(kernel_failure ?: "the program returned an error"); }
+
+/* A model has its own code for the accelerator. */
+static int64_t (*accelerator_lead_ns)(void) = __tunefleet_accelerator_lead_ns;
+
+/* The clock by which programs are timed. A simulated accelerator moves it. */
+static uint64_t program_ns(void) { return now_ns() + (uint64_t)accelerator_lead_ns(); }
 
 void job_allow(Report *report, uint64_t ns) {
     report->allowed_ms = (uint32_t)((now_ns() - report->started_ns + ns) / 1000000);
@@ -115,11 +124,11 @@ static void release(Program *program, const Job *job) {
 
 static bool run(const Program *program, uint64_t repeats, uint64_t *elapsed_ns) {
     if (program->is_mirrored) return job_gpu_run(&program->plan, repeats, elapsed_ns);
-    uint64_t started = now_ns();
+    uint64_t started = program_ns();
     for (uint64_t repeat = 0; repeat < repeats; repeat++)
-        if (!(program->request ? run_model(program) : !plan_run(&program->plan) || fail("the program returned an error")))
+        if (!(program->request ? run_model(program) : !plan_run(&program->plan) || fail_in_kernel()))
             return false;
-    *elapsed_ns = now_ns() - started + 1;
+    *elapsed_ns = program_ns() - started + 1;
     return true;
 }
 
@@ -207,10 +216,10 @@ static bool take_samples(const Program *program, const Job *job, Report *report)
 }
 
 static bool run_by_kernel(const Plan *plan, double *seconds) {
-    uint64_t before = now_ns();
+    uint64_t before = program_ns();
     for (const Call *call = plan->calls; call < plan->calls + plan->call_count; call++) {
-        if (call_run(call)) return fail("the program returned an error");
-        uint64_t after = now_ns();
+        if (call_run(call)) return fail_in_kernel();
+        uint64_t after = program_ns();
         seconds[call->kernel_number] += (double)(after - before) * 1e-9;
         before = after;
     }
@@ -272,7 +281,12 @@ Verdict job_run(const Job *job, Report *report) {
     bool is_model = !job->plan.left; /* which is this child's last job */
     if (!image_load(&image, job->image->data, job->image->size, is_model)) return JOB_NOT_LOADED;
     if (!load(&program, job, report, &image)) return gpu_fault() == GPU_NOT_COMPILED ? JOB_NOT_COMPILED : JOB_CRASHED;
+    void *lead = image_symbol(&image, "__tunefleet_accelerator_lead_ns");
+    if (lead) *(void **)&accelerator_lead_ns = lead;
     Verdict verdict = check_and_time(&program, job, report);
+    void (*release_accelerator)(void) = __tunefleet_accelerator_release;
+    if (lead) *(void **)&release_accelerator = image_symbol(&image, "__tunefleet_accelerator_release");
+    release_accelerator();
     if (verdict == JOB_OK && program.is_mirrored) release(&program, job);
     return verdict;
 }

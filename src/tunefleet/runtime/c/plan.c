@@ -4,6 +4,8 @@
 
 enum { MIN_TENSOR_BYTES = 24, MIN_CALL_BYTES = 8 };
 
+const char *_Atomic kernel_failure;
+
 static bool read_tensor(Tensor *tensor, Reader *encoded, const Region *regions, uint32_t region_count) {
     uint32_t region = read_u32(encoded);
     uint64_t offset = read_u64(encoded);

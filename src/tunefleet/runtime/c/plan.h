@@ -34,6 +34,8 @@ typedef struct {
 /* False if the encoding is cut off or points outside its regions or kernels. Free it either way. */
 bool plan_read(Plan *plan, Reader encoded, const Region *regions, uint32_t region_count, const Kernel *kernels,
                uint32_t kernel_count);
+/* Why the last kernel that failed did, if it could say. Otherwise it lacked memory. */
+extern const char *_Atomic kernel_failure;
 int plan_run(const Plan *plan);
 int call_run(const Call *call);
 void plan_free(Plan *plan);

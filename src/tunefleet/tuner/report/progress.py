@@ -29,6 +29,7 @@ class Status:
     trial_limit: int | None
     seconds_left: float
     devices: int
+    is_simulated: bool = False
 
     @property
     def headline(self) -> str:
@@ -36,7 +37,7 @@ class Status:
             timed = sum(kernel.time_ms is not None for kernel in self.kernels)
             parts = [f"{timed} of {counted(len(self.kernels), 'task')} scheduled"]
         else:
-            parts = [f"model {format_time(self.latency_ms)}"]
+            parts = [f"model {format_time(self.latency_ms)}{' simulated' * self.is_simulated}"]
         if self.trial_limit:
             parts.append(f"{self.trials:,} of {counted(self.trial_limit, 'trial')}")
         else:

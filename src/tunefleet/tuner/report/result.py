@@ -63,6 +63,15 @@ class AccuracyResult(msgspec.Struct, frozen=True):
     float_for_speed: list[str]
 
 
+class AcceleratorResult(msgspec.Struct, frozen=True):
+    """An accelerator beside the CPU, and what ran on it."""
+
+    name: str
+    simulated: bool
+    kernels: list[str]
+    time_ms: float | None  # of those, over all their calls, with the CPU's part of each
+
+
 class Result(msgspec.Struct, frozen=True):
     """The outcome of a tune. Times that could not be measured are None."""
 
@@ -94,11 +103,12 @@ class Result(msgspec.Struct, frozen=True):
     bounds: list[BoundResult] | UnsetType = UNSET
     routines: list[str] | UnsetType = UNSET  # the operators that run as C code, on the CPU
     accuracy: AccuracyResult | UnsetType | None = UNSET
-    reference: str = "ONNX Runtime"  # what gave the right answers
+    reference: str | UnsetType = UNSET  # what gave the right answers
     processors: list[str] | UnsetType = UNSET  # those of `--cpu`, the newest first
     library_bytes: int | UnsetType = UNSET
     memory_bytes: int | UnsetType = UNSET  # of one context's tensors
     first_choices: list[str] | UnsetType = UNSET  # the tasks that `--from` had no schedule for
+    accelerator: AcceleratorResult | UnsetType | None = UNSET
 
     @property
     def is_refuted(self) -> bool:

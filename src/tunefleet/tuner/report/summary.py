@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import UNSET
 
+from tunefleet.core.hardware import GPU_BACKENDS
 from tunefleet.core.quantities import (
     counted,
     format_bytes,
@@ -12,7 +13,7 @@ from tunefleet.core.quantities import (
     format_time,
 )
 from tunefleet.core.tensors import shape_text
-from tunefleet.tuner.report.result import AccuracyResult, Result
+from tunefleet.tuner.report.result import AcceleratorResult, AccuracyResult, Result
 from tunefleet.tuner.report.wording import decimal, name_list, unexercised_remark
 from tunefleet.tuner.store.folder import LIBRARY, latest_library
 
@@ -24,7 +25,9 @@ def _latency_lines(result: Result) -> list[str]:
         rows.append(("ONNX Runtime", result.onnxruntime_latency_ms))
     lines = []
     for label, time in rows:
-        ratio = ""
+        ratio = (
+            "  simulated" if time and result.accelerator and result.accelerator.simulated else ""
+        )
         # Other programs can slow one of two rivals far more than the other.
         if time and tuned and label != "Tuned" and not result.device_shared:
             ratio = f"  {decimal(time / tuned, 2)}x the tuned time"
@@ -41,13 +44,15 @@ def remarks(result: Result) -> list[str]:
             names.setdefault(shape_text(tuple(shape)), name)
         sizes = ", ".join(f"{name} at {size}" for size, name in names.items())
         lines.append(f"The times are for {sizes}.")
+    if result.accelerator:
+        lines += _accelerator_lines(result, result.accelerator)
     if result.bounds:
         limits = [f"{each.name} at {each.limit:,} ({each.source})" for each in result.bounds]
         lines.append(
             f"Sizes that depend on the data are bounded: {name_list(limits, whole=True)}. "
             "A run that needs more ends with an error. --bound NAME=N allows more."
         )
-    if result.routines and result.backend != "cpu":
+    if result.routines and result.backend in GPU_BACKENDS:
         lines.append(f"These have no GPU kernel, and run on the CPU: {', '.join(result.routines)}.")
     if result.device_shared and result.latency_spread_ms:
         peer = result.onnxruntime_spread_ms
@@ -72,6 +77,17 @@ def remarks(result: Result) -> list[str]:
         lines.append("These times are an emulator's, and mean nothing.")
     if result.unexercised_outputs:
         lines.append(unexercised_remark(result.unexercised_outputs))
+    return lines
+
+
+def _accelerator_lines(result: Result, found: AcceleratorResult) -> list[str]:
+    share = f"{len(found.kernels)} of {counted(len(result.kernels), 'kernel')}"
+    time = f", and take {format_time(found.time_ms)}" if found.time_ms else ""
+    others = [kernel.name for kernel in result.kernels if kernel.name not in found.kernels]
+    lines = [f"{share} run on {found.name}{time}."]
+    lines += [f"On the CPU: {name_list(others)}."] * bool(others)
+    if found.simulated:
+        lines.append("It was simulated, and so are its times. The CPU's are this device's own.")
     return lines
 
 

@@ -64,6 +64,9 @@ class TaskSearch(History):
         loop_templates = {n: t for n, t in self._templates.items() if isinstance(t, LoopTemplate)}
         self._searched = loop_templates or self._templates
         self._has_loop_template = bool(loop_templates)
+        if any(template.is_offloaded for template in self._templates.values()):
+            self._empty_samples = _EMPTY_SAMPLES_TO_GIVE_UP  # Those would be the CPU's kernels.
+            self._claimed.add(recipe_text(Untuned()))
         for trial in history:
             self.record(trial)
             self._samples += isinstance(trial.recipe, Traced)

@@ -40,6 +40,7 @@ class Workload(ABC):
     reference = "ONNX Runtime"
     precision = "float32"
     bounds: Sequence[Bound] = ()  # of sizes that depend on the data
+    offloaded: Collection[str] = ()  # the tasks that an accelerator can run
     routines: Sequence[str] = ()  # the operators with a part that is C code, and no kernel
 
     def read(self) -> None:  # noqa: B027

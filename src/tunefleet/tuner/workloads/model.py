@@ -19,7 +19,7 @@ from tunefleet.compiler.origins import NodeOrigin
 from tunefleet.compiler.partitioning import Model, extract_tasks
 from tunefleet.compiler.passes.float16 import store_in_halves
 from tunefleet.compiler.recipes import Kernel, Recipe, Untuned
-from tunefleet.compiler.schedules import templates_for
+from tunefleet.compiler.schedules import is_offloaded, templates_for
 from tunefleet.compiler.schedules.cpu.dots import byte_type, dot_for
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.errors import InputError, TunefleetError, last_line
@@ -117,6 +117,15 @@ class ModelWorkload(Workload):
             log.note(remark)
         # A run fills a state that grows, so such a model cannot be timed from Python at one size.
         self.has_peers = all(state.before == state.after for state in model.states)
+        if accelerator := target.profile.accelerator:
+            self.has_peers = False  # Only the runner's clock follows a simulator.
+            self.offloaded = {k for k, task in model.tasks.items() if is_offloaded(task, target)}
+            if not self.offloaded:
+                raise InputError(
+                    f"{accelerator.name} can run no layer of {self._source.place}: it takes int8 "
+                    "convolutions and products of fixed size, with one group and 16 or more inputs",
+                    "Quantise the model, or give --precision int8 and --samples",
+                )
         self.weights_bytes = sum(value.nbytes for value in model.graph.constants.values())
         used = {dot_for(task, target).extension for task in model.tasks.values()}
         self.target = target.using(used).for_weights(model.anchor_weight_bytes)

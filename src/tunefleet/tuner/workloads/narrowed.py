@@ -54,7 +54,7 @@ class NarrowedWorkload(ModelWorkload):
             del self._graph
         if self.float_for_speed is not None:
             narrowing.leave_for_speed(self.float_for_speed)
-        elif not pool.profile.is_emulated:
+        elif not (pool.profile.is_emulated or pool.profile.accelerator):
             async with pool.host.working():
                 floats = await asyncio.to_thread(tasks_of, narrowing.float_path)
                 narrow = await asyncio.to_thread(lambda: tasks_of(narrowing.write()))

@@ -51,7 +51,8 @@ _FMLAL = Dot("fmlal", extension="asimdfhm", attributes=("+fullfp16", "+fp16fml")
 
 def byte_type(target: Target) -> str:
     """The type of the activations that the processor multiplies by signed weights."""
-    return "uint8" if target.profile.architecture == "x86_64" else "int8"
+    profile = target.profile
+    return "uint8" if profile.architecture == "x86_64" and not profile.accelerator else "int8"
 
 
 def multiplies(dtype: str, target: Target) -> bool:
@@ -70,7 +71,7 @@ def dot_for(task: Task, target: Target) -> Dot:
     window = Window.of(task) if node.op == BLOCKED_CONV else None
     terms = window.group_inputs if window else weights.shape[0]
     if types[node.output].dtype == "int32":
-        if target.profile.architecture == "x86_64":
+        if byte_type(target) == "uint8":
             dots = [*_BYTES_ON_X86[target.lanes]]
         elif "asimddp" in target.profile.features:
             dots = [_SMMLA] * (not window and terms % _SMMLA.terms == 0) + [_SDOT]
