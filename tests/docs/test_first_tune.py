@@ -53,7 +53,7 @@ def follow(page, folder):
 def labels(summary):
     """Each line without its figures, of which a slow machine may have measured none."""
     lines = (line for line in summary.splitlines() if "shared with other work" not in line)
-    return [re.split("  |:", line)[0] for line in lines]
+    return [re.split(r"  |:|[\d.]+ MB", line)[0] for line in lines]
 
 
 def scores(output):

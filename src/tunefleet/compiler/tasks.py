@@ -98,6 +98,17 @@ class Task:
         return {"MatMul", "Softmax"} <= {node.op for node in self.graph.nodes}
 
     @cached_property
+    def stages(self) -> list["Task"]:
+        """One for each convolution, with its epilogue. They keep the whole task's inputs."""
+        nodes = self.graph.nodes
+        starts = [at for at, node in enumerate(nodes) if node.op == BLOCKED_CONV]
+        parts = [*map(slice, starts, (*starts[1:], None))]
+        return [
+            replace(self, graph=replace(self.graph, nodes=nodes[part]), origins=self.origins[part])
+            for part in parts
+        ]
+
+    @cached_property
     def is_narrow(self) -> bool:
         """Whether it has quantised or bfloat16 values."""
         return any(is_narrow(node, self.graph) for node in self.graph.nodes)
@@ -110,6 +121,9 @@ class Task:
         if self.is_attention:
             at = [node.op for node in nodes].index("Softmax")
             return f"attention {shape_text(self.graph.shape(nodes[at].output))}"
+        if len(self.stages) > 1:
+            (first, channels, _), (second, _, size) = (each.name.split() for each in self.stages)
+            return f"{first}_{second} {channels} {size}"
         name = kernel_name([node.op for node in nodes], origins)
         bits = nodes[0].attributes.get(WEIGHT_BITS)
         return f"{name} {bits}-bit" if bits else name

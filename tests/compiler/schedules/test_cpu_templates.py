@@ -146,3 +146,33 @@ def test_fitted_corrections_reorder_the_estimates_only_where_they_were_fitted(be
         factors = [time / template.estimate(knobs) for time, knobs in template.estimated()]
         assert 0.5 < min(factors) <= max(factors) < 2
         assert (min(factors) < max(factors)) == is_fitted
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_a_1x1_and_a_depthwise_convolution_as_one_kernel(executor, tmp_path, monkeypatch, lanes):
+    monkeypatch.setattr("tunefleet.compiler.passes.fusion._FUSED_IMAGE_BYTES", 0)
+    m, chance, outputs = Builder(), random.Random(lanes), []
+    pick = chance.randint
+    for inputs in (3, 24, pick(17, 40)):
+        x, channels = m.input(pick(1, 2), inputs, pick(9, 14), pick(9, 33)), pick(2, 70)
+        x = m.op("HardSwish", m.conv(x, inputs, channels, 1))
+        steps = {"strides": [pick(1, 3), pick(1, 2)], "dilations": [pick(1, 2), pick(1, 2)]}
+        weights, pads = (
+            m.normal(channels, 1, pick(1, 5), pick(2, 5)),
+            [pick(0, 3) for _ in range(4)],
+        )
+        x = m.op("Conv", x, weights, m.normal(channels), group=channels, pads=pads, **steps)
+        outputs.append(m.op("Relu", x))
+    with closing(Workbench(executor)) as bench:
+        bench.target = msgspec.structs.replace(bench.target, lanes=lanes)
+        tasks = [
+            t for t in bench.model(m.save(tmp_path / "m.onnx", *outputs)).tasks.values() if t.anchor
+        ]
+        assert [task.name.count("_depthwise") for task in tasks] == [1] * 3
+        ranked = [
+            (task, templates_for(task, bench.target)["bottleneck"].ranked()) for task in tasks
+        ]
+        pairs = [
+            (t, Templated("bottleneck", k)) for t, own in ranked for k in chance.sample(own, 2)
+        ]
+        bench.check([*pairs, (tasks[1], Untuned())])

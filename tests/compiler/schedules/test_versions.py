@@ -50,8 +50,11 @@ def tasks_for(target):
     y = m.op("Softmax", m.op("Erf", m.op("MatMul", m.input(13, 72), m.normal(72, 44))))
     weights = m.op("Softmax", m.op("MatMul", m.input(2, 21, 9), m.input(2, 9, 35)))
     z = m.op("MatMul", weights, m.input(2, 35, 9))
+    outputs = [x, y, m.op("Sin", z)]
+    if not target.gpu:
+        outputs.append(m.conv(m.conv(m.input(1, 20, 83, 85), 20, 37, 1), 37, 37, group=37))
     with tempfile.TemporaryDirectory() as folder:
-        graph = import_model(m.save(Path(folder, "m.onnx"), x, y, m.op("Sin", z)), {})
+        graph = import_model(m.save(Path(folder, "m.onnx"), *outputs), {})
     return extract_tasks(graph, target.lanes).tasks
 
 

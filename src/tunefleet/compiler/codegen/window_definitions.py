@@ -44,7 +44,11 @@ def _blocked_conv(given: Operands) -> Any:
         y, x = rows.source(y, row_tap) + rows.padding, columns.source(x, tap) + columns.padding
         place = (image, source, y, x, within)
         value = given.factor(0, place) if padded is None else padded(*place)
-        return te.sum(value * given.factor(1, (target, channel, row_tap, tap, lane)), steps)
+        if given.node == given.graph.nodes[0]:  # Only a task's first weights are packed.
+            return te.sum(value * given.factor(1, (target, channel, row_tap, tap, lane)), steps)
+        output = target * window.lanes + lane
+        weight = given.factor(1, (tirx.min(output, window.outputs - 1), channel, row_tap, tap))
+        return te.sum(value * tirx.Select(output < window.outputs, weight, given.number(0)), steps)
 
     return given.compute(convolve, "conv")
 

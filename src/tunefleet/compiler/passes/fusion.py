@@ -1,9 +1,10 @@
 """Operator fusion: groups nodes into kernels. Only a group's last result is stored in memory.
 
 On a CPU, attention is grouped first. Then each convolution or matrix product, an anchor, takes the
-elementwise nodes after it as its epilogue. Then each reduction along the last axis takes the nodes
-that work on the same rows. Last, each node that is left joins the group that reads it, where that
-repeats no work. On a CPU, nodes that only move values also join across the views between them.
+elementwise nodes after it as its epilogue, and a 1x1 convolution may join a depthwise one. Then
+each reduction along the last axis takes the nodes that work on the same rows. Last, each node that
+is left joins the group that reads it, where that repeats no work. On a CPU, nodes that only move
+values also join across the views between them.
 """
 
 import bisect
@@ -24,6 +25,7 @@ _MAPPED_TYPES = {"float32", "int8", "uint8", "bfloat16"}
 _INLINED = operators.ELEMENTWISE | operators.MOVING
 _ABSORBING = _INLINED | operators.REDUCING
 _LARGEST_QUANTISED_EPILOGUE = 18
+_FUSED_IMAGE_BYTES = 1 << 20  # A smaller one stays in the cache from one kernel to the next.
 # Only our own definitions know narrow values, and they have these in every form.
 _BESIDE_NARROW = {
     *(operators.ELEMENTWISE | operators.ROW_REDUCING),
@@ -91,6 +93,9 @@ def fuse(graph: Graph, lanes: int, on_gpu: bool = False) -> list[list[Node]]:
         if is_anchor(node, graph) and node.output not in fuser.group_of:
             fuser.grow_epilogue(node, requantises=not on_gpu)
     for node in graph.nodes:
+        if node.op == BLOCKED_CONV and not on_gpu:
+            fuser.join_depthwise(node)
+    for node in graph.nodes:
         if is_along_rows(node, graph):
             fuser.grow_rows(node)
     for node in reversed(graph.nodes):
@@ -137,6 +142,24 @@ class _Fuser:
 
         is_quantised = types[anchor.output].dtype == "int32"
         self._grow(anchor, fits, _LARGEST_QUANTISED_EPILOGUE if is_quantised else _LARGEST_GROUP)
+
+    def join_depthwise(self, first: Node) -> None:
+        """Joins a 1x1 convolution to the depthwise one after it, if the image between is large."""
+        graph, group = self._graph, self.group_of[first.output]
+        between, (second, *others) = group[-1].output, self._consumers[group[-1].output] or [first]
+        if group[0] is not first or others or between in self._outputs or second.op != BLOCKED_CONV:
+            return
+        members = [*group, *self.group_of[second.output]]
+        if any(is_narrow(n, graph) or graph.varies(*n.inputs, n.output) for n in members):
+            return
+        settings = first.attributes
+        is_pointwise = graph.shape(first.inputs[1])[2:] == (1, 1) and settings["group"] == 1
+        is_pointwise &= set(settings["strides"]) == {1} and not any(settings["pads"])
+        is_depthwise = graph.shape(second.inputs[1])[:2] == (second.attributes["group"], 1)
+        is_depthwise &= second.attributes["group"] > 1
+        is_large = graph.types[between].nbytes >= _FUSED_IMAGE_BYTES
+        if is_pointwise and is_depthwise and is_large and self._are_near(first, second):
+            self.group_of.update(dict.fromkeys((node.output for node in members), members))
 
     def grow_rows(self, first: Node) -> None:
         """A normalisation that was exported as its steps becomes one pass over each row."""

@@ -18,6 +18,7 @@ import operator
 
 from tunefleet.compiler.schedules.base import LoopTemplate, ScheduleTemplate
 from tunefleet.compiler.schedules.cpu.attention import FusedAttention
+from tunefleet.compiler.schedules.cpu.bottleneck import Bottleneck
 from tunefleet.compiler.schedules.cpu.conv import DirectConv
 from tunefleet.compiler.schedules.cpu.depthwise import DepthwiseConv
 from tunefleet.compiler.schedules.cpu.fallback import Fallback
@@ -45,6 +46,7 @@ _FOR_CPUS: tuple[type[ScheduleTemplate], ...] = (
     DirectConv,
     WinogradConv,
     DepthwiseConv,
+    Bottleneck,
     TiledMatMul,
     FusedAttention,
     RowPasses,

@@ -263,12 +263,15 @@ class KernelWriter:
             vector = join(*halves)
         return vector
 
-    def finish(self, total: Any, place: Place) -> None:
+    def finish(self, total: Any, place: Place, stage: Task | None = None) -> None:
         """Apply the epilogue to a sum, and store it."""
-        shape, lanes = self._task.output_type.shape, total[0].ty.dtype.lanes
-        load = partial(self.load_input, full_shape=shape, place=place, lanes=lanes)
-        value = apply_epilogue(self._task, total[0], load, self.named)
+        value = self.after_epilogue(stage or self._task, total, place)
         self.store(self.result, self.result_offset(place), value)
+
+    def after_epilogue(self, stage: Task, total: Any, place: Place) -> Expr:
+        shape, lanes = stage.output_type.shape, total[0].ty.dtype.lanes
+        load = partial(self.load_input, full_shape=shape, place=place, lanes=lanes)
+        return apply_epilogue(stage, total[0], load, self.named)
 
     def result_offset(self, place: Place) -> Expr:
         shape = self._task.output_type.shape

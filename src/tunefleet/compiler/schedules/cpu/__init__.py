@@ -3,6 +3,7 @@
     conv.py         convolution tiling: direct convolution in register tiles
     winograd.py     Winograd convolution, whose loops are in patches.py
     depthwise.py    depthwise convolution
+    bottleneck.py   a 1x1 convolution and the depthwise one after it
     matmul.py       matrix multiplication
     attention.py    scores, softmax and values in one kernel
     pooling.py      max and average pools

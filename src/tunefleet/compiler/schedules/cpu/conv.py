@@ -23,7 +23,7 @@ from tunefleet.compiler.schedules.cpu.blocking import (
 )
 from tunefleet.compiler.schedules.cpu.dots import dot_for
 from tunefleet.compiler.schedules.tiling import TileRun
-from tunefleet.compiler.schedules.window import Axis, Window, is_conv
+from tunefleet.compiler.schedules.window import Axis, Window
 from tunefleet.compiler.tasks import Task
 from tunefleet.core.hardware import Target
 from tunefleet.core.tensors import ceil_div
@@ -46,7 +46,7 @@ class DirectConv(LoopTemplate["KernelWriter"]):
 
     @classmethod
     def applies(cls, task: Task) -> bool:
-        return is_conv(task) and not Window.of(task).is_depthwise
+        return len(task.stages) == 1 and not Window.of(task).is_depthwise
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
