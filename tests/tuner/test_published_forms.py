@@ -38,6 +38,32 @@ def test_scores_that_nearly_tie_may_swap_and_no_others(tmp_path):
     assert "'at' differ" in judge(9, with_scores=True).disagreement
 
 
+def test_phases_are_verified_from_the_librarys_own_coordinates(tmp_path):
+    text = """(float[4000] x) => (phase) {
+        turns = CumSum(x, axis)
+        angle = Mul(turns, rate)
+        across = Sin(angle)
+        along = Cos(angle)
+        slope = Div(across, along)
+        phase = Atan(slope)
+    }"""
+    x = np.abs(normal(4000))
+    path = text_model(tmp_path, text, axis=0, rate=np.float32(300))
+    graph = imported(path, samples=[{"x": x}])
+    assert set(graph.selection_keys) == {"angle", "across", "along"}
+    answers = Answers(path, graph, False, Log(print, time.monotonic()))
+
+    def judge(rate, sign=1):
+        angle = (np.cumsum(x, dtype=np.float64) * rate).astype(np.float32)
+        across, along = np.sin(angle), np.cos(angle)
+        own = {"angle": angle, "across": across, "along": along}
+        return answers.judge([own | {"phase": sign * np.arctan(across / along)}])
+
+    assert judge(300).disagreement is None
+    assert judge(300).relative_error < 1e-5
+    assert "'phase' differ" in judge(300, sign=-1).disagreement
+
+
 @pytest.mark.slow
 def test_a_ranking_of_near_ties_is_verified(tmp_path):
     path, x = text_model(tmp_path, RANKING, count=[500]), normal(2000, scale=1e-5) + 0.3

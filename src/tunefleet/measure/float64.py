@@ -7,7 +7,7 @@ otherwise in ONNX's reference implementation.
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,12 +64,14 @@ class Float64Model:
         """`largest` is the greatest float that the real model can hold.
 
         With `noise`, each result that a real machine would round is changed by about that share of
-        itself, at random. That shows how far rounding can move the outputs.
+        itself, at random. That shows how far rounding can move the outputs. `inputs` may also have
+        tensors that the model computes, which then stand in their place.
         """
         run = _Run(self, largest, noise, np.random.default_rng(seed), set(inputs))
         graph = self._model.graph
         with np.errstate(all="ignore"):
-            results = run.visit(graph, {name: _widened(each) for name, each in inputs.items()})
+            given = {name: _widened(each) for name, each in inputs.items()}
+            results = run.visit(graph, given, given.keys())
         outputs = dict(zip((each.name for each in graph.output), results, strict=True))
         return Evaluation(outputs, run.out_of_domain & outputs.keys())
 
@@ -140,7 +142,9 @@ class _Run:
     from_data: set[str]
     out_of_domain: set[str] = field(default_factory=set)
 
-    def visit(self, graph: onnx.GraphProto, outer: Mapping[str, Array]) -> list[Array]:
+    def visit(
+        self, graph: onnx.GraphProto, outer: Mapping[str, Array], kept: Collection[str] = ()
+    ) -> list[Array]:
         values, weights = dict(outer), {each.name: each for each in graph.initializer}
         uses = Counter(name for node in graph.node for name in tensors_read(node))
         uses.update(each.name for each in graph.output)
@@ -153,6 +157,8 @@ class _Run:
             load(read := tensors_read(node))
             results = self._compute(node, values)
             for name, result in zip(filter(None, node.output), results, strict=True):
+                if name in kept:
+                    continue
                 values[name] = _widened(result)
                 if read & self.from_data and node.op_type not in operators.TYPE_READING:
                     self.from_data.add(name)

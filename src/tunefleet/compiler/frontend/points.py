@@ -120,5 +120,6 @@ def sizes_remark(graph: Graph) -> str:
         " with ".join(shape_text(graph.types[graph.inputs[name]].at(point).shape) for name in names)
         for point in space.tuning_points
     )
-    lines.append(f"Tuning for {', '.join(sizes)}. The search's times are of all those together")
+    together = ". The search's times are of all those together" * (len(space.tuning_points) > 1)
+    lines.append(f"Tuning for {', '.join(sizes)}{together}")
     return "\n".join(lines)

@@ -1,10 +1,11 @@
 """Finds the floats on whose last bits a model's choices depend, such as the scores of its boxes.
 
 Two right programs can choose differently where those nearly tie. So a library can be linked to
-give them too, and tuner/verification then holds its choices to its own values of them.
+give them too, and tuner/verification then holds its choices to its own values of them. Angles
+are treated alike, where rounding can turn them far.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx
 
@@ -17,6 +18,7 @@ _STEPPING = {
     *("Less", "LessOrEqual", "Round", "Sign"),
 }
 _COPYING = (operators.MOVING | operators.RESHAPING | {"Compress", "Split", "TopK"}) - {"Pad"}
+_CARRYING = _COPYING | operators.ELEMENTWISE | {"Resize"}
 
 
 def selection_keys(graph: onnx.GraphProto, is_computed_float: Callable[[str], bool]) -> list[str]:
@@ -48,4 +50,29 @@ def selection_keys(graph: onnx.GraphProto, is_computed_float: Callable[[str], bo
             node.op_type, ()
         )
         deciding.update(name for at, name in enumerate(node.input) if name and at in steering)
+    for name in _unsteady_angles(nodes, producers, is_computed_float):
+        keys.update(dict.fromkeys(sources(name)))
     return list(keys)
+
+
+def _unsteady_angles(
+    nodes: Sequence[onnx.NodeProto],
+    producers: Mapping[str, onnx.NodeProto],
+    is_computed_float: Callable[[str], bool],
+) -> Iterator[str]:
+    """The phase of an oscillator, and the two coordinates of which a phase is taken.
+
+    The first is a running sum, which grows to thousands of turns. The second jumps by a turn
+    where one coordinate changes its sign, and is anything at all where both are nearly zero.
+    """
+    running: set[str] = set()
+    for node in nodes:
+        op, first = node.op_type, "".join(node.input[:1])
+        if op == "Atan" and first in producers and producers[first].op_type == "Div":
+            yield from producers[first].input
+        elif op in ("Sin", "Cos"):
+            yield from running & {first}
+        elif (op == "CumSum" and is_computed_float(first)) or (
+            op in _CARRYING and running.intersection(node.input)
+        ):
+            running.update(node.output)

@@ -66,7 +66,7 @@ class Answers:
         self._path, self._log, self._edits = path, log, edits
         self._keys = {n: graph.types[graph.outputs[n]].dtype for n in graph.selection_keys}
         self._expected: list[Outputs] = []
-        self._evaluations: dict[tuple[int, float, float], Evaluation] = {}
+        self._evaluations: dict[tuple[int, float, int, float], Evaluation] = {}
         self._tolerances = {
             name: Tolerance.of(
                 dtypes | {"float16"} if in_halves and "float32" in dtypes else dtypes,
@@ -127,14 +127,17 @@ class Answers:
         for number, sample in enumerate(self.samples):
             expected: Outputs = self._expected[number] if actual[number] else {}
             nudging: Nudging = cache(partial(self._nudged, number))
+            own_keys: Outputs = {}
             if self._keys and not self._agree(actual[number], expected):
                 if self._keys.keys() - actual[number].keys():
                     return Judgement(f"on {sample.name}, it chooses otherwise", needs_keys=True)
-                expected, nudging = self._replayed(number, actual[number]) or (expected, nudging)
+                if replayed := self._replayed(number, actual[number]):
+                    expected, nudging = replayed
+                    own_keys = {name: actual[number][name] for name in self._keys}
             for name, wanted in expected.items():
                 try:
                     got = actual[number][name]
-                    right = self._confirm(number, name, got, wanted, nudging)
+                    right = self._confirm(number, name, got, wanted, nudging, own_keys)
                 except _DisagreementError as error:
                     return Judgement(f"on {sample.name}, {error}", relative_error([error.pair]))
                 if right is not None:
@@ -269,7 +272,7 @@ class Answers:
         return model_reference(self._path, [*self._edits, open_nudge])
 
     def _confirm(
-        self, number: int, name: str, got: Array, expected: Array, nudging: Nudging
+        self, number: int, name: str, got: Array, expected: Array, nudging: Nudging, keys: Outputs
     ) -> Array | None:
         """The right answer that the output agrees with, or None if the sample can show nothing."""
         sample, tolerance = self.samples[number], self._tolerances[name]
@@ -288,8 +291,10 @@ class Answers:
                 return None
             problem = output_disagreement(name, got, expected, differs)
             raise _DisagreementError(f"{problem}, which rounding does not explain", got, expected)
+        # An output that is a key must not vouch for itself.
+        evaluate = partial(self._evaluate, number, tolerance, {} if name in keys else keys)
         try:
-            exact = self._evaluate(number, tolerance, 0)
+            exact = evaluate(0)
             differs = tolerance.differences(got, right := exact.outputs[name])
             if tolerance.allows(differs, got):
                 self._log.write(f"On {sample.name}, float64 confirms the output {name!r}")
@@ -297,7 +302,7 @@ class Answers:
             if sample.is_made_up and name in exact.out_of_domain:
                 return None
             noise = tolerance.rounding_noise
-            noisy = [self._evaluate(number, tolerance, n).outputs[name] for n in (noise, -noise)]
+            noisy = [evaluate(n).outputs[name] for n in (noise, -noise)]
         except Exception as error:
             if is_out_of_memory(error):  # which must not pass for a wrong answer
                 raise
@@ -314,10 +319,13 @@ class Answers:
         is_within = partial(self._tolerances[name].is_within_steps, got, wanted)
         return got.shape == wanted.shape and any(is_within(nudging(by)[name]) for by in NUDGES)
 
-    def _evaluate(self, number: int, tolerance: Tolerance, noise: float) -> Evaluation:
+    def _evaluate(
+        self, number: int, tolerance: Tolerance, keys: Outputs, noise: float
+    ) -> Evaluation:
         """It is kept, because the search for a culprit asks again and again."""
-        if (key := (number, tolerance.largest, noise)) not in self._evaluations:
-            inputs = self.samples[number].inputs
+        digest = hash(tuple(each.tobytes() for each in keys.values()))
+        if (key := (number, tolerance.largest, digest, noise)) not in self._evaluations:
+            inputs = {**self.samples[number].inputs, **keys}
             self._evaluations[key] = self._float64.evaluate(inputs, tolerance.largest, noise)
         return self._evaluations[key]
 
