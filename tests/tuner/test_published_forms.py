@@ -4,6 +4,8 @@ import time
 
 import numpy as np
 import pytest
+from models import Builder
+from onnxruntime.quantization import quantize_dynamic
 from support.arrays import assert_same_outputs
 from support.planting import read_result
 from support.processes import tunefleet as command
@@ -114,3 +116,15 @@ def test_an_lstm_keeps_its_state_over_chunks_of_any_length(tmp_path):
     model, zeros = tunefleet.load(tmp_path / "out"), np.zeros((1, 1, 8), "f")
     streamed = np.concatenate([model.run({"x": chunk})[0] for chunk in np.split(x, [1, 8])])
     assert_same_outputs([streamed], model_answers(path, {"x": x, "h": zeros, "c": zeros})[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [1, pytest.param(6, marks=pytest.mark.long)])
+def test_a_dynamically_quantised_lstm_runs_in_integers(tmp_path, batch):
+    m = Builder()
+    weights = [m.normal(*shape, scale=0.15) for shape in ((2, 256, 40), (2, 256, 64), (2, 512))]
+    y = m.op("LSTM", m.input(20, batch, 40), *weights, hidden_size=64, direction="bidirectional")
+    quantize_dynamic(m.save(tmp_path / "m.onnx", y), path := tmp_path / "q.onnx", per_channel=True)
+    result = tunefleet.tune(path, tmp_path / "out", trials=1)
+    assert result.verified
+    assert sum(kernel.name.endswith("8-bit") for kernel in result.kernels) == 2

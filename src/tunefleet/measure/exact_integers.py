@@ -15,6 +15,7 @@ from tunefleet.measure.node_writer import NodeWriter, rewrite_nodes
 _OPERANDS: dict[str, tuple[tuple[int | None, int], ...]] = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), ((0, 2), (1, 3))),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), ((0, 2), (3, 5), (None, 7))),
+    "com.microsoft.DynamicQuantizeLSTM": ((1, 9), (2, 11)),
     "com.microsoft.DynamicQuantizeMatMul": ((1, 3),),
     "com.microsoft.MatMulIntegerToFloat": ((0, 4), (1, 5)),
     "com.microsoft.QAttention": ((0, 6), (1, 7)),

@@ -138,6 +138,15 @@ def test_every_unsupported_operator_is_listed(tmp_path):
         assert f"{op} (x1)" in message
 
 
+def test_a_cut_of_many_tensors_is_not_spelled_out(tmp_path):
+    sides = "".join(f"s{n} = Relu(x) y{n + 1} = Add(y{n}, s{n}) " for n in range(30))
+    text = f"(float[2, 2] x) => (y30) {{ features = Neg(x) y0 = Det(features) {sides} }}"
+    assert refusal(text_model(tmp_path, text)).splitlines()[-1] == (
+        "A cut around all that follows takes 31 tensors. What leads up to it can be tuned, "
+        "with --outputs features"
+    )
+
+
 def test_a_refusal_looks_inside_branches_and_names_a_cut(tmp_path):
     text = """(float[2, 2] x, bool flag, int64[1] axes) => (y, z, kept) {
         features = Relu(x)

@@ -22,6 +22,7 @@ _FOREIGN = "operators that are not ONNX's"
 _UNSUPPORTED = "unsupported operators"
 _TRAINING = "operators in training mode, so export it for inference"
 _SETTINGS = "axes, steps or scales that depend on the data"
+_LONGEST_CUT = 16  # in tensors, that a message names
 
 
 class _Offence(NamedTuple):
@@ -72,6 +73,10 @@ def cut_advice(graph: onnx.GraphProto, offenders: list[onnx.NodeProto]) -> str:
     ends = dict.fromkeys((*read, *(each.name for each in graph.output)))
     if not (cut := [str(name) for name in ends if name in from_data - inputs]):
         return "No cut with --outputs avoids that. Export the model without it"
+    own = [name for name in cut if any(name in tensors_read(node) for node in offenders)]
+    if len(cut) > _LONGEST_CUT and own:
+        whole = f"A cut around all that follows takes {len(cut)} tensors. What leads up to it"
+        return f"{whole} can be tuned, with --outputs {shlex.quote(','.join(own[:_LONGEST_CUT]))}"
     return f"All before that can be tuned, with --outputs {shlex.quote(','.join(cut))}"
 
 

@@ -19,7 +19,7 @@ from tunefleet.measure.node_writer import NodeWriter, rewrite_nodes
 NUDGES = tuple(sign * size for size in np.geomspace(1e-4, 1e-3, 8).tolist() for sign in (1, -1))
 
 _INPUT = "the nudge"
-_DYNAMIC = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
+_DYNAMIC = ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 _HALVES = (TensorProto.BFLOAT16, TensorProto.FLOAT16)
 _TYPICAL_SHARE = 1 / 8  # of a tensor's largest value
 # Where the scale of the result stands.

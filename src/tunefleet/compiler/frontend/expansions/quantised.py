@@ -161,9 +161,14 @@ def _matmul_to_float(_: Builder, call: Call) -> Sequence[Value]:
     return [(result + bias.cast("float32") if bias else result).cast(left_scale.dtype)]
 
 
+def dynamic_product(left: Tensor, right: Sequence[Any]) -> Tensor:
+    """Quantises `left` by its own range. `right` is weights, their scale and their zero point."""
+    return _product(_dynamic(left), right)
+
+
 def _dynamic_matmul(_: Builder, call: Call) -> Sequence[Value]:
     left, *right, bias = call.padded(5)
-    result = _product(_dynamic(left), right)
+    result = dynamic_product(left, right)
     return [result + bias if bias else result]
 
 

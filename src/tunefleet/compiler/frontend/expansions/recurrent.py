@@ -7,9 +7,11 @@ from functools import partial
 from tunefleet.compiler.frontend.converting import MisfitError, UnsupportedError
 from tunefleet.compiler.frontend.expansions.builder import Builder, Call, Rule, Tensor, Value
 from tunefleet.compiler.frontend.expansions.loops import Trip, scan
+from tunefleet.compiler.frontend.expansions.quantised import dynamic_product
 
 Activation = Callable[[Tensor], Tensor]
 
+_QUANTISED = "DynamicQuantizeLSTM"  # whose weights are transposed, and have scales
 _DEFAULT_ACTIVATIONS = {
     "GRU": ["Sigmoid", "Tanh"],
     "LSTM": ["Sigmoid", "Tanh", "Tanh"],
@@ -33,17 +35,18 @@ class _Cell:
 
     call: Call
     weights: Tensor  # [state, gates]
+    multiply: Activation  # by those
     activations: Sequence[Activation]
     clip: Activation
     late_bias: Tensor | None = None  # the part of a GRU's that its reset gate scales
     peepholes: Sequence[Tensor] = ()
 
     def rnn(self, states: Sequence[Tensor], given: Tensor) -> list[Tensor]:
-        return [self.activations[0](self.clip(states[0] @ self.weights + given))]
+        return [self.activations[0](self.clip(self.multiply(states[0]) + given))]
 
     def lstm(self, states: Sequence[Tensor], given: Tensor) -> list[Tensor]:
         (hidden, cell), (gate, inner, outer) = states, self.activations
-        enter, leave, forget, new = (hidden @ self.weights + given).parts(1, 4)
+        enter, leave, forget, new = (self.multiply(hidden) + given).parts(1, 4)
         if self.peepholes:
             enter, forget = enter + self.peepholes[0] * cell, forget + self.peepholes[2] * cell
         enter = gate(self.clip(enter))
@@ -57,7 +60,7 @@ class _Cell:
         (hidden,), (gate, inner), size = states, self.activations, self.weights.shape[0]
         *gates, new = given.parts(1, 3)
         if self.call.attributes.get("linear_before_reset"):
-            *own, late = (hidden @ self.weights).parts(1, 3)
+            *own, late = self.multiply(hidden).parts(1, 3)
             update, reset = (gate(self.clip(a + b)) for a, b in zip(gates, own, strict=True))
             new += reset * (late + self.late_bias if self.late_bias else late)
         else:
@@ -68,14 +71,29 @@ class _Cell:
         return [new + update * (hidden - new)]
 
 
+def _kind(call: Call) -> str:
+    return "LSTM" if call.node.op_type == _QUANTISED else call.node.op_type
+
+
+def _product(call: Call, side: int, position: int) -> tuple[Tensor, Activation]:
+    """One direction's weights at that input, as [terms, gates], and what multiplies by them."""
+    inputs = call.padded(12)
+    weights = inputs[position].at(0, side)
+    if call.node.op_type != _QUANTISED:
+        weights = weights.transpose(1, 0)
+        return weights, lambda rows: rows @ weights
+    scale, zero = (each.at(0, side) for each in inputs[6 + 2 * position :][:2])
+    return weights, partial(dynamic_product, right=(weights, scale, zero))
+
+
 def _recurrent(b: Builder, call: Call) -> Sequence[Value]:
-    op, attributes = call.node.op_type, call.attributes
-    data, weights, recurrent, _, lengths, *initial = call.padded(7 if op == "LSTM" else 6)
-    if data.rank != 3 or data.shape[-1] != weights.shape[-1]:
+    attributes, terms = call.attributes, 1 if call.node.op_type == _QUANTISED else 2
+    data, weights, recurrent, _, lengths, *initial = call.padded(7 if _kind(call) == "LSTM" else 6)
+    if data.rank != 3 or data.shape[-1] != weights.shape[terms]:
         raise MisfitError(b.graph, call.node, [data.name, weights.name], "they do not match")
     if attributes.get("layout"):
         raise UnsupportedError("its batch comes first, which ONNX Runtime cannot run")
-    (steps, batch, _), (directions, _, size) = data.shape, recurrent.shape
+    (steps, batch, _), directions, size = data.shape, recurrent.shape[0], recurrent.shape[terms]
     initial = [each or b.full((directions, batch, size), 0, data.dtype) for each in initial]
     if lengths and lengths.values is not None and all(n == steps for n in lengths.setting()):
         lengths = None
@@ -110,10 +128,11 @@ def _direction(
     activations: Iterator[Activation],
 ) -> list[Tensor]:
     """The last states, and then the first of the states at every step."""
-    op, attributes, inputs = call.node.op_type, call.attributes, call.padded(8)
-    weights, recurrent, biases, peepholes = (x and x.at(0, side) for x in (*inputs[1:4], inputs[7]))
-    (steps, batch, width), (gates, size) = data.shape, recurrent.shape
-    given, late_bias = data.reshape(steps * batch, width) @ weights.transpose(1, 0), None
+    op, attributes, inputs = _kind(call), call.attributes, call.padded(8)
+    biases, peepholes = (x and x.at(0, side) for x in (inputs[3], inputs[7]))
+    (_, project), (recurrent, multiply) = (_product(call, side, at) for at in (1, 2))
+    (steps, batch, width), (size, gates) = data.shape, recurrent.shape
+    given, late_bias = project(data.reshape(steps * batch, width)), None
     if biases:
         first, second = biases.parts(0, 2)
         if attributes.get("linear_before_reset"):
@@ -123,7 +142,8 @@ def _direction(
     limit = attributes.get("clip")
     cell = _Cell(
         call,
-        recurrent.transpose(1, 0),
+        recurrent,
+        multiply,
         [next(activations) for _ in _DEFAULT_ACTIVATIONS[op]],
         (lambda x: b.Clip(x, -limit, limit)) if limit else (lambda x: x),
         late_bias,
@@ -147,7 +167,7 @@ def _activations(b: Builder, call: Call, directions: int) -> Iterator[Activation
     given = {
         name: iter(call.attributes.get(f"activation_{name}", ())) for name in ("alpha", "beta")
     }
-    names = call.attributes.get("activations") or _DEFAULT_ACTIVATIONS[call.node.op_type]
+    names = call.attributes.get("activations") or _DEFAULT_ACTIVATIONS[_kind(call)]
     for name in names * directions:
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"its activation {name!r} is unknown")
@@ -155,4 +175,6 @@ def _activations(b: Builder, call: Call, directions: int) -> Iterator[Activation
         yield partial(b.emit, op, **{key: next(given[key], x) for key, x in defaults.items()})
 
 
-RULES: dict[str, Rule] = dict.fromkeys(_DEFAULT_ACTIVATIONS, _recurrent)
+RULES: dict[str, Rule] = dict.fromkeys(
+    (*_DEFAULT_ACTIVATIONS, f"com.microsoft.{_QUANTISED}"), _recurrent
+)
