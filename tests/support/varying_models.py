@@ -110,6 +110,18 @@ def skip_connection(m, x, chance):
 
 
 @image_step
+def learned_positions(m, x, chance):
+    """As in a vision transformer, whose table of positions is resized to fit the picture."""
+    settings = {
+        "cubic_coeff_a": chance.choice([-0.5, -0.75]),
+        "coordinate_transformation_mode": chance.choice(["align_corners", "half_pixel"]),
+    }
+    table, sizes = m.normal(1, C, 7, 5), m.op("Shape", x)
+    sizes = m.op("Concat", np.array([1]), m.op("Slice", sizes, [1], [4]), axis=0)
+    return m.op("Add", x, m.op("Resize", table, "", "", sizes, mode="cubic", **settings))
+
+
+@image_step
 def resize_to_match(m, x, chance):
     settings = {
         "mode": chance.choice(["nearest", "linear"]),

@@ -185,8 +185,17 @@ def _resize(given: Operands) -> Any:
             (clamped(axis, below + real(1)), share),
         ]
 
+    def cubic(axis: int, at: Expr) -> list[tuple[Expr, Expr]]:
+        position, number = source(axis, at), given.number
+        share = (position - (below := tirx.floor(position))).astype(given.dtype)
+        a, rest = attributes.get("cubic_coeff_a", -0.75), number(1) - share
+        near = [(number(a + 2) * x - number(a + 3)) * x * x + number(1) for x in (share, rest)]
+        far = [number(a) * x * y * y for x, y in ((share, rest), (rest, share))]
+        weights = enumerate((far[0], *near, far[1]), -1)
+        return [(clamped(axis, below + real(step)), weight) for step, weight in weights]
+
     def value(*place: Expr) -> Expr:
-        taps = nearest if attributes.get("mode", "nearest") == "nearest" else linear
+        taps = {"cubic": cubic, "linear": linear}.get(attributes.get("mode", ""), nearest)
         axes = [
             [(at, None)] if sizes[axis] == given.shape[axis] else taps(axis, at)
             for axis, at in enumerate(place)

@@ -42,12 +42,15 @@ def _of_varying_size(graph: Graph, node: Node, opset: int, kind: TensorType) -> 
     transformation = attributes.get("coordinate_transformation_mode", "half_pixel")
     mode = attributes.get("mode", "nearest")
     if (
-        not (mode == "nearest" or (mode in ("bilinear", "linear") and kind.is_float))
+        not (mode == "nearest" or (mode in ("bilinear", "cubic", "linear") and kind.is_float))
         or transformation not in _USUAL_TRANSFORMATIONS
         or attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch"
         or attributes.get("antialias")
+        or (mode == "cubic" and attributes.get("exclude_outside"))
     ):
-        raise VaryingSizeError("only its nearest and linear forms take a size that varies")
+        raise VaryingSizeError(
+            "it takes a size that varies only without antialiasing, cropping or exclude_outside"
+        )
     given = graph.constants.get((*node.inputs, "", "")[1 if opset < 11 else 2], np.array([]))
     axes, scales = attributes.pop("axes", range(rank)), np.ones(rank, np.float32)
     inputs = [node.inputs[0], "", "", graph.integers(kind.shape)]
