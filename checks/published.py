@@ -118,6 +118,21 @@ def piper_voice(_):
 
 
 @case
+def kokoro(_, name="model"):
+    """The voices are separate files. A seeded one stands in for them."""
+    path = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{name}.onnx"))
+    ids = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]])
+    style = np.random.default_rng(0).standard_normal((1, 256), np.float32) / 10
+    inputs = {"input_ids": ids, "style": style, "speed": np.float32([1])}
+    return path, inputs, {"shapes": {"input_ids": "1x4..32"}}
+
+
+@case
+def quantised_kokoro(downloads):
+    return kokoro(downloads, "model_quantized")
+
+
+@case
 def optimised_minilm(downloads):
     from onnxruntime.transformers.optimizer import optimize_model
 

@@ -184,6 +184,9 @@ class _Run:
         if result.dtype.kind == "f":
             overflows = np.isfinite(result) & (np.abs(result) > self.largest)
             return not (np.isnan(result).any() or overflows.any())
+        if node.op_type == "Pow" and operand is not None:  # which is computed in floats
+            power = operand.astype(np.float64) ** values[node.input[1]]
+            return bool((np.abs(power) < np.iinfo(result.dtype).max).all())
         is_truncation = node.op_type in ("Cast", "CastLike") and result.dtype.kind in "iu"
         if is_truncation and operand is not None and operand.dtype.kind == "f":
             return bool((np.trunc(operand) == result).all())

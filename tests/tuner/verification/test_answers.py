@@ -73,6 +73,19 @@ def test_only_the_users_samples_count_outside_a_models_domain(tmp_path):
     assert "is 0, not nan" in answers.judge(outputs(answers)).disagreement
 
 
+def test_a_made_up_power_that_overflows_its_integers_shows_nothing(tmp_path):
+    m = Builder()
+    whole = m.op("Cast", m.input(64), to=TensorProto.INT32)
+    answers = answers_for(m.save(tmp_path / "m.onnx", y := m.op("Pow", whole, 9.0)))
+
+    def power(x, exponent=9):
+        exact = np.trunc(x).astype(np.float64) ** exponent
+        return np.where(np.abs(exact) < 2**31, exact, 0).astype(np.int32)
+
+    assert judge(answers, y, power).disagreement is None
+    assert judge(answers, y, lambda x: power(x, 7)).disagreement
+
+
 @pytest.mark.parametrize(
     ("op", "shift", "is_exercised"),
     [("Log", 16, True), ("Relu", 16, True), ("Log", 1e6, False), ("Relu", 1e6, False)],

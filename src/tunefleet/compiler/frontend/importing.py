@@ -120,13 +120,13 @@ class _Importer(Builder):
         return {name: self._dtypes_behind(at) for name, at in graph.outputs.items()}
 
     def _output(self, source: onnx.GraphProto, name: str) -> Tensor:
+        nodes = [each for each in source.node if name in each.output]
         if not isinstance(result := self._value(name), Tensor):
-            node = next(each for each in source.node if name in each.output)
             raise InputError(
-                f"the output {name!r} is a sequence or an optional, from {describe(node)}",
-                support.cut_advice(source, [node]),
+                f"the output {name!r} is a sequence or an optional, from {describe(nodes[0])}",
+                support.cut_advice(source, nodes),
             )
-        checked(result.kind, f"the output {name!r}")
+        checked(result.kind, f"the output {name!r}" + "".join(f" of {n.op_type}" for n in nodes))
         depends = any(map(self.graph.space.depends_on_data, result.shape))
         if depends and upper_bound(result.kind.nbytes) > _MOST_OUTPUT_BYTES:
             raise InputError(
