@@ -1,4 +1,4 @@
-/* Every piece of every launch runs exactly once, whether the workers are spinning or asleep. */
+/* Every piece of every launch runs exactly once, in either order, whether the workers spin or sleep. */
 #include <assert.h>
 #include <unistd.h>
 
@@ -26,6 +26,25 @@ static int fail_last(int task, ParallelEnv *env, void *tasks) {
     return task == env->task_count - 1 ? -7 : 0;
 }
 
+static int note_turn(int task, ParallelEnv *env, void *turns) {
+    static _Thread_local int turn;
+    (void)env;
+    ((int *)turns)[task] = ++turn;
+    return 0;
+}
+
+/* The caller takes the first two of its eight pieces together, unless a worker gets there first. */
+static void check_order(Pool *pool, bool is_reversed) {
+    int agreeing = 0;
+    pool_reverse(pool, is_reversed);
+    for (int launch = 0; launch < LAUNCHES; launch++) {
+        int turns[MOST_TASKS];
+        assert(pool_launch(note_turn, turns, 0) == 0);
+        agreeing += is_reversed ? turns[6] == turns[7] + 1 : turns[1] == turns[0] + 1;
+    }
+    assert(agreeing > LAUNCHES / 2);
+}
+
 int main(void) {
     for (int restart = 0; restart < 2; restart++) {
         int counts[MOST_TASKS] = {0}, tasks = 0;
@@ -34,9 +53,11 @@ int main(void) {
         assert(pool_launch(fail_last, &tasks, 0) == -7 && tasks >= THREADS);
         for (int launch = 1; launch <= LAUNCHES; launch++) {
             if (launch % 500 == 0) usleep(5000);
+            pool_reverse(pool, launch % 3 == 0);
             assert(pool_launch(nest_and_count, counts, 0) == 0);
             for (int task = 0; task < tasks; task++) assert(counts[task] == launch);
         }
+        check_order(pool, restart);
         pool_stop(pool);
     }
     return 0;

@@ -34,19 +34,24 @@ typedef struct {
     bool has_worker;
 } Lane;
 
+/* A cache line takes up to 200 ns to pass between cores, so the fields are grouped by who reads them. */
 struct Pool {
+    /* What a worker needs to start, which arrives with the news of a launch. */
+    atomic_int launches, sleepers;
+    atomic_bool stopping;
+    bool is_reversed;
     ParallelBody body;
     void *closure;
     ParallelEnv env;
-    int threads, first_core;
-    atomic_int workers_placed;
-    bool launching;
+    int threads;
+    /* What the caller waits for. */
     alignas(64) atomic_int unfinished;
     atomic_int failure;
     atomic_bool has_overflowed;
-    alignas(64) atomic_int launches;
-    atomic_int sleepers;
-    atomic_bool stopping;
+    /* What workers seldom read. */
+    alignas(64) bool launching, will_reverse;
+    int first_core;
+    atomic_int workers_placed;
     Lane lanes[]; /* the first is the caller's */
 };
 
@@ -64,19 +69,22 @@ static bool spin(unsigned *spins) {
 
 /* The loop is read only after a piece is claimed: it cannot be replaced until that piece is done. */
 static void run_pieces(Pool *pool, int own_lane) {
-    int done = 0;
     for (int step = 0; step < pool->threads; step++) {
-        int lane = (own_lane + step) % pool->threads;
-        int left = atomic_load(&pool->lanes[lane].pieces_left);
+        int lane = (own_lane + step) % pool->threads, done = 0;
+        /* To guess that its own lane is full saves fetching the line once to read and again to write. */
+        int left = step ? atomic_load(&pool->lanes[lane].pieces_left) : PIECES_PER_THREAD;
         while (left > 0) {
-            if (!atomic_compare_exchange_weak(&pool->lanes[lane].pieces_left, &left, left - 1)) continue;
-            int status = pool->body((lane + 1) * PIECES_PER_THREAD - left, &pool->env, pool->closure);
-            if (status) atomic_store(&pool->failure, status);
-            done++;
-            left--;
+            /* A claim waits for the stores before it, so a thread claims half of its own at a time. */
+            int rest = step ? left - 1 : left / 2;
+            if (!atomic_compare_exchange_weak(&pool->lanes[lane].pieces_left, &left, rest)) continue;
+            for (; left > rest; left--, done++) {
+                int piece = pool->is_reversed ? left - 1 : PIECES_PER_THREAD - left;
+                int status = pool->body(lane * PIECES_PER_THREAD + piece, &pool->env, pool->closure);
+                if (status) atomic_store(&pool->failure, status);
+            }
         }
+        if (done) atomic_fetch_sub(&pool->unfinished, done);
     }
-    if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
 static void await_launch_after(Pool *pool, int seen) {
@@ -150,6 +158,8 @@ void pool_stop(Pool *pool) {
 
 bool pool_enter(Pool *pool) { return thread_set(THREAD_LANE, pool->lanes); }
 
+void pool_reverse(Pool *pool, bool is_reversed) { pool->will_reverse = is_reversed; }
+
 Workspace *pool_workspace(void) { return &((Lane *)thread_get(THREAD_LANE))->workspace; }
 
 int pool_flag_overflow(void) { return ((Lane *)thread_get(THREAD_LANE))->pool->has_overflowed = true; }
@@ -162,6 +172,7 @@ int pool_launch(ParallelBody body, void *closure, int requested_tasks) {
     Pool *pool = own ? own->pool : NULL;
     if (!pool || pool->threads == 1 || pool->launching) return body(0, &(ParallelEnv){NULL, 1}, closure);
     pool->launching = true;
+    pool->is_reversed = pool->will_reverse;
     pool->body = body;
     pool->closure = closure;
     atomic_store_explicit(&pool->unfinished, pool->env.task_count, memory_order_relaxed);
@@ -171,5 +182,5 @@ int pool_launch(ParallelBody body, void *closure, int requested_tasks) {
     run_pieces(pool, 0);
     for (unsigned spins = 0; atomic_load(&pool->unfinished);) spin(&spins);
     pool->launching = false;
-    return atomic_exchange(&pool->failure, 0);
+    return atomic_load(&pool->failure) ? atomic_exchange(&pool->failure, 0) : 0;
 }

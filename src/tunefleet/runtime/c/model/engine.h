@@ -34,8 +34,8 @@ const char *engine_copy_rows(Engine *engine, const Tensor *tensor, const Engine 
 const char *engine_finish(Engine *engine);
 /* Reads and clears the number that a kernel leaves if a layer overflows. It is 0 if none did. */
 const char *engine_take_flag(Engine *engine, int32_t *flag);
-/* Runs one of `model()->stretches`. */
-const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch);
+/* Runs one of `model()->stretches`. A CPU's threads may take each kernel's work in reverse order. */
+const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch, bool is_reversed);
 
 static inline bool read_model_plan(Plan *plan, void *arena) {
     Region regions[] = {{(void *)model_weights, model()->facts->weights_size}, {arena, model()->facts->arena_size}};

@@ -123,14 +123,20 @@ static const char *run_routine(const Run *run, int64_t number, const int64_t *nu
 const char *program_run(const Run *run) {
     const Tensor *tensors = run->plan->tensors;
     const char *error = NULL;
+    /* Every other trip of a loop reads its weights backwards, so it starts on those still in the cache. */
+    bool is_reversed = false;
     for (const int64_t *word = model()->program; !error && *word != STOP;) {
         const int64_t instruction = word[0], tensor_count = word[1], size_count = word[2], *numbers = word + 3;
         int64_t sizes[size_count];
         word = numbers + tensor_count;
         for (int64_t at = 0; at < size_count; at++) sizes[at] = evaluate(&word, run->symbols);
         switch (instruction) {
-        case CALLS: error = engine_run(run->engine, run->plan, sizes[0]); break;
-        case JUMP: word = sizes[1] ? word : model()->program + sizes[0]; break;
+        case CALLS: error = engine_run(run->engine, run->plan, sizes[0], is_reversed); break;
+        case JUMP:
+            if (sizes[1]) break;
+            is_reversed = model()->program + sizes[0] < word && !is_reversed;
+            word = model()->program + sizes[0];
+            break;
         case CHECK: error = check(run, sizes[0], sizes[1], sizes[2], sizes[3]); break;
         case SET: error = program_assign(run, sizes[0], sizes[1]); break;
         case READ: error = read_size(run, &tensors[numbers[0]], sizes[0], sizes[1]); break;

@@ -116,8 +116,8 @@ const char *engine_finish(Engine *engine) { return (void)engine, NULL; }
 
 const char *engine_take_flag(Engine *engine, int32_t *flag) { return *flag = pool_take_overflow(engine->pool), NULL; }
 
-const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch) {
-    (void)engine;
+const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch, bool is_reversed) {
+    pool_reverse(engine->pool, is_reversed);
     for (int64_t call = model()->stretches[stretch]; call < model()->stretches[stretch + 1]; call++)
         if (call_run(&plan->calls[call])) return kernel_failure ?: NO_MEMORY;
     return NULL;

@@ -135,7 +135,8 @@ const char *engine_finish(Engine *engine) { return (void)engine, gpu->finish() ?
 
 const char *engine_take_flag(Engine *engine, int32_t *flag) { return gpu_plan_take_flag(&engine->plan, flag) ? NULL : gpu_error(); }
 
-const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch) {
+const char *engine_run(Engine *engine, const Plan *plan, int64_t stretch, bool is_reversed) {
+    (void)is_reversed;
     (void)plan;
     return gpu->run(&engine->stretches[stretch]) ? NULL : gpu_error();
 }
