@@ -87,3 +87,15 @@ def test_a_transposed_convolution_is_a_convolution(bench, tmp_path, taps, attrib
         "ConvTranspose", m.input(2, 19, 5, 4), m.normal(19, 7, *taps), m.normal(7), **attributes
     )
     assert "BlockedConv Add" in kernels_of(bench, m, tmp_path, y)
+
+
+@pytest.mark.parametrize(
+    "batch, attributes, product",
+    [(1, {}, "MatMul"), (3, {}, "MatMul Add"), (1, {"clip": 0.7}, "MatMul Add")],
+)
+def test_an_lstm_takes_three_kernels_a_step(bench, tmp_path, batch, attributes, product):
+    m = Builder()
+    weights = m.normal(1, 64, 8, scale=0.3), m.normal(1, 64, 16, scale=0.3)
+    y = m.op("LSTM", m.input(5, batch, 8), *weights, hidden_size=16, **attributes)
+    over_all_steps, *step = kernels_of(bench, m, tmp_path, y)
+    assert (over_all_steps, step[0], len(step)) == ("MatMul", product, 3)

@@ -49,7 +49,7 @@ class _Cell:
 
     def lstm(self, states: Sequence[Tensor], given: Tensor) -> list[Tensor]:
         (hidden, cell), (gate, inner, outer) = states, self.activations
-        enter, leave, forget, new = (self.multiply(hidden) + given).parts(1, 4)
+        enter, leave, forget, new = self._lstm_gates(self.multiply(hidden), given)
         if self.peepholes:
             enter, forget = enter + self.peepholes[0] * cell, forget + self.peepholes[2] * cell
         enter = gate(self.clip(enter))
@@ -58,6 +58,15 @@ class _Cell:
         if self.peepholes:
             leave = leave + self.peepholes[1] * cell
         return [gate(self.clip(leave)) * outer(cell), cell]
+
+    def _lstm_gates(self, own: Tensor, given: Tensor) -> Sequence[Tensor]:
+        """One row's gates run on one core, so to add `given` there spares the others fetching it.
+
+        With clipping or peepholes the gates' kernel is full, and the product's epilogue adds it.
+        """
+        if own.shape[0] != 1 or self.call["clip"] or self.peepholes:
+            return (own + given).parts(1, 4)
+        return [a + b for a, b in zip(own.parts(1, 4), given.parts(1, 4), strict=True)]
 
     def gru(self, states: Sequence[Tensor], given: Tensor) -> list[Tensor]:
         (hidden,), (gate, inner), size = states, self.activations, self.weights.shape[0]
