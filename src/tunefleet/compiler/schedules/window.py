@@ -15,6 +15,7 @@ from tunefleet.compiler.schedules.tiling import (
     tile_count,
     varying_tiles,
 )
+from tunefleet.compiler.schedules.winograd_matrices import point_counts
 from tunefleet.compiler.tasks.recipes import Packing
 from tunefleet.compiler.tasks.task import Task
 from tunefleet.core.sizes.symbolic import greatest, least, varies
@@ -134,6 +135,17 @@ class Window:
     @property
     def is_depthwise(self) -> bool:
         return self.groups == self.outputs > 1 and self.group_inputs == 1
+
+    @property
+    def suits_winograd(self) -> bool:
+        """Whether it is ungrouped, reads whole blocks, and has a small filter with stride 1."""
+        axes = self.rows, self.columns
+        return (
+            self.groups == 1
+            and self.input_block == self.lanes
+            and any(axis.taps > 1 for axis in axes)
+            and all(axis.stride == axis.dilation == 1 and point_counts(axis.taps) for axis in axes)
+        )
 
     @property
     def depthwise_packing(self) -> Packing:

@@ -51,14 +51,7 @@ class WinogradConv(LoopTemplate["KernelWriter"]):
         node = task.graph.nodes[0]
         if node[WEIGHT_BITS] == 16 and (node[HALF_TERMS] or 0) < _LEAST_SPAN * HALF_ERROR_GROWTH:
             return False
-        window = Window.of(task)
-        axes = window.rows, window.columns
-        return (
-            window.groups == 1
-            and window.input_block == window.lanes
-            and any(axis.taps > 1 for axis in axes)
-            and all(axis.stride == axis.dilation == 1 and point_counts(axis.taps) for axis in axes)
-        )
+        return Window.of(task).suits_winograd
 
     @classmethod
     def suits(cls, task: Task, target: Target) -> bool:

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from tunefleet.compiler.graph.ir import WEIGHT_BITS
 from tunefleet.compiler.schedules.base import LoopTemplate
-from tunefleet.compiler.schedules.cpu.winograd import WinogradConv
 from tunefleet.compiler.schedules.gpu import costs
 from tunefleet.compiler.schedules.gpu.convolution import is_on_image, load_pixel
 from tunefleet.compiler.schedules.gpu.direct import DirectProduct
 from tunefleet.compiler.schedules.gpu.products import WIDEST_UNIT, Product
 from tunefleet.compiler.schedules.gpu.staged import StagedProduct
 from tunefleet.compiler.schedules.gpu.tiled import unlike_tiles
-from tunefleet.compiler.schedules.window import Window, place_in_image
+from tunefleet.compiler.schedules.window import Window, is_conv, place_in_image
 from tunefleet.compiler.schedules.winograd_matrices import Transform, point_counts
 from tunefleet.compiler.tasks.recipes import Knobs, Packing
 from tunefleet.compiler.tasks.task import Task
@@ -43,7 +42,8 @@ class GpuWinograd(LoopTemplate["GpuWriter"]):
     @classmethod
     def applies(cls, task: Task) -> bool:
         """Its transforms are in float32, and know nothing of narrow weights."""
-        return WinogradConv.applies(task) and not task.graph.nodes[0][WEIGHT_BITS]
+        is_float32_conv = is_conv(task) and not task.graph.nodes[0][WEIGHT_BITS]
+        return is_float32_conv and Window.of(task).suits_winograd
 
     @classmethod
     def suits(cls, task: Task, target: Target) -> bool:
