@@ -5,12 +5,13 @@ from collections.abc import Collection
 from tunefleet.compiler.graph.ir import HALF_TERMS, Graph, Node
 from tunefleet.compiler.graph.rewriter import Rewriter
 from tunefleet.compiler.passes.overflow_flags import rounded_layer
+from tunefleet.core.hardware import Target
 
 
 class HalfSums(Rewriter):
     name = "half_sums"
 
-    def __init__(self, source: Graph, layers: Collection[str], terms: int) -> None:
+    def __init__(self, source: Graph, target: Target, layers: Collection[str], terms: int) -> None:
         super().__init__(source)
         self._layers, self._terms = layers, terms
 

@@ -11,23 +11,25 @@ from tunefleet.compiler.graph.operators import Trait
 from tunefleet.compiler.graph.origins import node_names
 from tunefleet.compiler.graph.rewriter import Rewriter
 from tunefleet.compiler.graph.values import Tensor
+from tunefleet.core.hardware import Target
 
 
 class OverflowFlags(Rewriter):
-    """Afterwards `flagged` has the layers' names, in the order of their numbers, from 1 on."""
+    """Appends the layers' names to `flagged`, in the order of their numbers, from 1 on."""
 
     name = "overflow_flags"
 
-    def __init__(self, source: Graph, layers: Collection[str]) -> None:
+    def __init__(
+        self, source: Graph, target: Target, layers: Collection[str], flagged: list[str]
+    ) -> None:
         super().__init__(source)
-        self._layers = layers
-        self.flagged: list[str] = []
+        self._layers, self._flagged = layers, flagged
 
     def rewrite(self, node: Node) -> Tensor | None:
         if not (layer := rounded_layer(node, self.graph, self._layers)):
             return None
-        self.flagged.append(layer)
-        sums, number = self.put(node), self.constant(len(self.flagged), "float32")
+        self._flagged.append(layer)
+        sums, number = self.put(node), self.constant(len(self._flagged), "float32")
         return self.append(FLAG_OVERFLOW, [sums, number], sums.kind)
 
 

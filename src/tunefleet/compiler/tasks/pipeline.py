@@ -1,6 +1,7 @@
 """The one way from an imported graph to its tasks, for tunes, builds, tests and benchmarks."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from tunefleet.compiler.graph.ir import Graph
 from tunefleet.compiler.graph.rewriter import Rewriter
@@ -18,16 +19,6 @@ from tunefleet.compiler.tasks.float16 import check_flag, check_overflows, input_
 from tunefleet.compiler.tasks.partitioning import Model, partition
 from tunefleet.core.hardware import Target
 
-PASSES: tuple[Callable[[Graph, Target], Rewriter], ...] = (
-    StatesInPlace,
-    SharedEmbeddings,
-    SignalsAsImages,
-    Quantisation,
-    Folding,
-    Layout,
-    InPlaceConcatenation,
-)
-
 
 def compile(
     graph: Graph, target: Target, rounded_layers: Collection[str] = (), half_terms: int = 0
@@ -39,19 +30,23 @@ def compile(
     """
     graph = with_wide_caches(graph)
     states, flagged = states_of(graph), list[str]()
-    for rewriter in PASSES:
-        if rewriter is Layout and rounded_layers and target.gpu:
-            flags = OverflowFlags(graph, rounded_layers)
-            graph, flagged = flags.run(), flags.flagged
-        elif rewriter is Layout and rounded_layers and half_terms:
-            graph = HalfSums(graph, rounded_layers, half_terms).run()
+    flags_overflows = bool(rounded_layers and target.gpu)
+    sums_halves = bool(rounded_layers and half_terms and not target.gpu)
+    passes: list[Callable[[Graph, Target], Rewriter] | None] = [
+        StatesInPlace,
+        SharedEmbeddings,
+        SignalsAsImages,
+        Quantisation,
+        Folding,
+        partial(OverflowFlags, layers=rounded_layers, flagged=flagged) if flags_overflows else None,
+        partial(HalfSums, layers=rounded_layers, terms=half_terms) if sums_halves else None,
+        Layout,
+        InPlaceConcatenation,
+    ]
+    for rewriter in filter(None, passes):
         graph = rewriter(graph, target).run()
     model = partition(graph, fuse(graph, target), states)
     if flagged:
         return check_flag(model, [input_of(layer) for layer in flagged])
     model = check_overflows(model, rounded_layers)
-    return (
-        check_flag(model, ["a sum in a layer"])
-        if half_terms and rounded_layers and not target.gpu
-        else model
-    )
+    return check_flag(model, ["a sum in a layer"]) if sums_halves else model
