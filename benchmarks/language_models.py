@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from language_peers import LlamaCpp, OnnxRuntime, write_files
 from peak import read_bytes_per_second
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 import tunefleet
 
@@ -89,8 +89,8 @@ def benchmark(given, folder):
     if not (out := folder / "tuned").exists():
         settings = {"context": CONTEXT, "last": "logits", "budget": given.budget, "no_cache": True}
         tunefleet.tune(model, out, threads=given.threads, **settings)
-    tokenizer = Tokenizer.from_file(str(model.with_name("tokenizer.json"))).compile()
-    tokens = np.resize(tokenizer.encode(TEXT.read_text()).ids, CONTEXT).tolist()
+    tokenizer = AutoTokenizer.from_pretrained(model.parent)
+    tokens = np.resize(tokenizer.encode(TEXT.read_text()), CONTEXT).tolist()
     generators = {
         "tunefleet": Ours(out),
         "ONNX Runtime": OnnxRuntime(model, CONTEXT, given.threads),
