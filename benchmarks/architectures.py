@@ -28,11 +28,12 @@ import tunefleet
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.measure.latency import sample_in_turns
 
+HAS_VNNI = not CPU and "vnni" in Path("/proc/cpuinfo").read_text()
 # The most ratio of each to the fastest peer. A name may end with a count of tokens, or with int8.
 TARGETS = {
     "resnet18": 0.55,
     "resnet50": 0.75,
-    "resnet50-int8": 0.9 if CPU else 0.8,
+    "resnet50-int8": 0.8 if HAS_VNNI else 0.9,
     "yolo": 0.65,
     "torchvision.lraspp_mobilenet_v3_large": 0.65,
     "minilm-128": 0.85,
