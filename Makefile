@@ -6,10 +6,12 @@ READY := $(VENV)/.ready
 EXTRAS := build/extras
 # Many tests wait on other processes, so even two cores keep four busy.
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
-# The system's packages are installed beside Python's, and the linters run beside the tests.
+# For jobs that leave a core idle, such as the linters and the installers.
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --jobs 2
+CHECK := PYTHONPATH=tests:benchmarks $(BIN)/python
+OTHER_CHECKS := check-extras check-examples check-models fuzz-wire fuzz-runner check-kernels check-services
 
-.PHONY: demo test quick pytest lint system-packages bench checks
+.PHONY: demo test quick pytest lint system-packages bench checks $(OTHER_CHECKS)
 
 demo: $(READY)
 	$(BIN)/python benchmarks/models.py build/demo convnet
@@ -65,32 +67,43 @@ bench: $(READY) system-packages
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/chaos.py
 
+# The first two are timed, and the next three fill the cores, so each of those runs alone.
 checks: $(READY) system-packages
+	$(CHECK) checks/real_models.py
+	$(CHECK) checks/limits.py
 	$(PYTEST) -m long
-	$(MAKE) --no-print-directory $(EXTRAS)/.ready
+	$(CHECK) checks/operator_sweep.py
+	$(CHECK) checks/onnx_suite.py operators
+	$(BIN)/python -m pip install --quiet atheris
+	$(SIDE_BY_SIDE) --output-sync=line $(OTHER_CHECKS)
+
+check-extras: $(EXTRAS)/.ready
 	$(EXTRAS)/bin/pytest tests/tuner/test_frameworks.py
-	PYTHONPATH=benchmarks $(BIN)/python checks/onnx_suite.py operators
-	PYTHONPATH=benchmarks $(BIN)/python checks/onnx_suite.py models
-	PYTHONPATH=tests:benchmarks $(BIN)/python checks/operator_sweep.py
-	PYTHONPATH=benchmarks $(BIN)/python checks/planted_faults.py
-	PYTHONPATH=tests:benchmarks $(BIN)/python checks/oclgrind.py
 	$(EXTRAS)/bin/python -m pip install --quiet intel-opencl-rt intel-cmplr-lib-rt
-	PYTHONPATH=tests:benchmarks $(BIN)/python checks/gpu_networks.py
-	PYTHONPATH=tests:benchmarks $(BIN)/python checks/varying_sizes.py
-	PYTHONPATH=tests:benchmarks $(BIN)/python checks/varying_sizes.py --backend opencl --models 0
-	PYTHONPATH=benchmarks $(BIN)/python checks/real_models.py
+	$(CHECK) checks/gpu_networks.py
+
+check-examples: build/smollm2 build/whisper
 	$(BIN)/python examples/sentence_embeddings.py build/embeddings | grep 'cat sleeps.*kitten'
-	$(MAKE) --no-print-directory build/smollm2 build/whisper
 	echo 'What is the capital of France?' | $(BIN)/python examples/chat.py build/smollm2 build/chat | grep Paris
 	espeak-ng -w build/speech.wav 'The water stopped at the garden gate.'
 	$(BIN)/python examples/transcribe.py build/whisper build/transcriber build/speech.wav | grep water
-	$(BIN)/python checks/limits.py
-	PYTHONPATH=benchmarks $(BIN)/python checks/large_model.py
+
+fuzz-wire fuzz-runner: fuzz-%:
+	$(BIN)/python checks/fuzz.py $*
+
+check-models:
+	$(CHECK) checks/onnx_suite.py models
+	$(CHECK) checks/varying_sizes.py
+	$(CHECK) checks/varying_sizes.py --backend opencl --models 0
+	$(CHECK) checks/large_model.py
+
+check-kernels:
+	$(CHECK) checks/planted_faults.py
+	$(CHECK) checks/oclgrind.py
+
+check-services:
 	$(BIN)/pytest tests/device/test_emulated.py --static-runners
 	prlimit --data=2000000000 $(BIN)/pytest tests/fleet/test_admission.py tests/fleet/test_page.py -k "not follows_the_fleet"
-	$(BIN)/python -m pip install --quiet atheris
-	$(BIN)/python checks/fuzz.py wire
-	$(BIN)/python checks/fuzz.py runner
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
