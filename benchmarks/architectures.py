@@ -28,12 +28,13 @@ import tunefleet
 from tunefleet.compiler.frontend.importing import import_model
 from tunefleet.measure.latency import sample_in_turns
 
-HAS_VNNI = not CPU and "vnni" in Path("/proc/cpuinfo").read_text()
+CPU_INFO = Path("/proc/cpuinfo").read_text()
+IS_AVX2_WITHOUT_VNNI = CPU or ("avx2" in CPU_INFO and "vnni" not in CPU_INFO)
 # The most ratio of each to the fastest peer. A name may end with a count of tokens, or with int8.
 TARGETS = {
     "resnet18": 0.55,
     "resnet50": 0.75,
-    "resnet50-int8": 0.8 if HAS_VNNI else 0.9,
+    "resnet50-int8": 0.9 if IS_AVX2_WITHOUT_VNNI else 0.8,
     "yolo": 0.65,
     "torchvision.lraspp_mobilenet_v3_large": 0.65,
     "minilm-128": 0.85,
