@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,18 @@ from models import Builder
 from support import brief_timing
 from support.cable import Cable
 from support.fleet import start_server, wait_for_log
-from support.planting import outcomes, read_result, tune_with, until
+from support.planting import (
+    CRASHING,
+    FAST_AND_WRONG,
+    outcomes,
+    plant,
+    read_result,
+    tune_with,
+    until,
+)
+
+from tunefleet.device.transports.rpc import RpcLink
+from tunefleet.measure.requests import RequestQueue
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +52,31 @@ def test_uploads_resume_and_the_tune_ends_verified(executor, cable, model, tmp_p
     assert result.device_losses >= 2
     assert "keeps cutting uploads: resuming each" in (out / "tune.log").read_text()
     assert not list(tmp_path.glob("board/tunefleet-parts-*"))
+
+
+def test_cuts_in_small_uploads_blame_once_at_most_and_ban_none(
+    executor, cable, one_product, tmp_path, monkeypatch
+):
+    """A small library goes in one request with the order to run it, until a device is lost."""
+    planter, out = plant(executor, tmp_path, {2: FAST_AND_WRONG, 3: CRASHING}), tmp_path / "out"
+    exchange, lose, cuts, blames = RpcLink.exchange, RequestQueue.lose, Counter(), []
+
+    async def cut_each_twice(link, request):
+        for image in planter.images:
+            if image in request and cuts[image] < 2:
+                cuts[image] += 1
+                cable.drop_connections()
+        return await exchange(link, request)
+
+    def note_blame(queue, request, cause, blamed):
+        blames.append(blamed)
+        lose(queue, request, cause, blamed)
+
+    monkeypatch.setattr(RpcLink, "exchange", cut_each_twice)
+    monkeypatch.setattr(RequestQueue, "lose", note_blame)
+    result = tune_with(planter, one_product, out, trials=5, devices=cable.url)
+    assert (outcomes(result), result.device_losses) == ({"ok": 3, "wrong": 1, "crashed": 1}, 4)
+    assert sum(blames) <= 1
 
 
 @pytest.mark.parametrize("limit", [250_000, 650_000])

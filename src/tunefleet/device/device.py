@@ -142,7 +142,11 @@ class Device:
                 self._unsent += command
         is_stale = time.monotonic() - self._answered_at > _FRESH_S
         if is_stale or len(self._unsent) > _MOST_UNSENT_BYTES:
-            await self._ask(runner.ping())
+            await self.ping()
+
+    async def ping(self) -> None:
+        """Sends whatever was held back, and returns once the device has answered."""
+        await self._ask(runner.ping())
 
     async def run(self, program: Program, timing: Timing) -> Ended:
         """Runs a program and returns how it ended. If this is cancelled, call `reset` next."""
@@ -167,7 +171,7 @@ class Device:
         while True:
             await asyncio.sleep(self._asked_at + _PING_S - time.monotonic())
             if time.monotonic() >= self._asked_at + _PING_S:
-                await self._ask(runner.ping())
+                await self.ping()
 
     async def silence(self, seconds: float) -> None:
         """Returns once a request has gone unanswered for `seconds`."""
@@ -265,7 +269,7 @@ class Device:
     async def _resume_upload(self, blob: Blob) -> bool:
         """Sends what the device's file lacks of the blob. False if it cannot keep such files."""
         name = self.spool.name(blob)
-        await self._ask(runner.ping())  # so that a refusal is about the spool alone
+        await self.ping()  # so that a refusal is about the spool alone
         try:
             stored = await self._ask(runner.spooled(name))
             start = stored.size if isinstance(stored, runner.Spooled) else 0

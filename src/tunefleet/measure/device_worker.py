@@ -163,6 +163,10 @@ class DeviceWorker:
     async def _run_request(self, request: Request) -> None:
         await self.device.upload(*(program for program, _ in request.runs))
         if request.suspect:
+            if self.queue.has_lost_devices or request.suspect.losses:
+                # A small upload goes with the order to run, which saves a round trip. But a cut in
+                # it would be blamed on the candidate, as would one outage found on a second device.
+                await self.device.ping()
             request.suspect.note(self.device.machine)
         self._started = True
         try:

@@ -67,6 +67,7 @@ class RequestQueue:
         self._waiting: deque[Request] = deque()
         self._filled = asyncio.Event()
         self.resumes_until = math.inf  # after that time, an upload that is cut is given up
+        self.has_lost_devices = False
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -125,6 +126,7 @@ class RequestQueue:
         The loss counts towards a ban only if it is `blamed` on the request, and the request has a
         suspect.
         """
+        self.has_lost_devices = True
         request.interruptions += 1
         if request.suspect and request.suspect.count_loss(blamed):
             request.finish(KilledDevicesError(f"running at two device losses: {cause}"))
